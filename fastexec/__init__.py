@@ -1,0 +1,1 @@
+"""Lightning Thunder executors that remove the host overhead of small PyTorch programs."""

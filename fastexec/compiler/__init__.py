@@ -1,0 +1,1 @@
+"""Turns a region into compiled code, and remembers the result."""
