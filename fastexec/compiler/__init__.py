@@ -1,1 +1,6 @@
-"""Turns a region into compiled code, and remembers the result."""
+"""Turns one region into a compiled callable."""
+
+from fastexec.compiler.compiled import Compiled, compile_region
+from fastexec.compiler.region import CompileError, Region
+
+__all__ = ["CompileError", "Compiled", "Region", "compile_region"]

@@ -1,0 +1,204 @@
+"""The private steps between torch.compile's graph and Inductor's wrapper source.
+
+Importing this module imports Inductor, which takes seconds.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import CodeType
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch.fx import GraphModule, Node
+
+from fastexec.compat.probe import probe
+
+T = TypeVar("T")
+
+_PLAIN = "regions run through plain torch.compile"
+_aot_module = probe("torch._functorch.aot_autograd:aot_module_simplified", without=_PLAIN)
+_python_dispatcher = probe("torch._dispatch.python:enable_python_dispatcher", without=_PLAIN)
+_detect_fake_mode = probe("torch._guards:detect_fake_mode", without=_PLAIN)
+_disable_modes = probe("torch.utils._python_dispatch:_disable_current_modes", without=_PLAIN)
+_make_fx = probe("torch.fx.experimental.proxy_tensor:make_fx", without=_PLAIN)
+_config = probe("torch._inductor:config", without=_PLAIN)
+_virtualized = probe("torch._inductor.virtualized:V", without=_PLAIN)
+_debug_context = probe("torch._inductor.debug:DebugContext", without=_PLAIN)
+_decomposition_table = probe("torch._inductor.decomposition:select_decomp_table", without=_PLAIN)
+_graph_lowering = probe("torch._inductor.graph:GraphLowering", without=_PLAIN)
+_fallback_handler = probe("torch._inductor.lowering:fallback_handler", without=_PLAIN)
+_post_grad_passes = probe("torch._inductor.fx_passes.post_grad:post_grad_passes", without=_PLAIN)
+_remove_noop_ops = probe("torch._inductor.fx_passes.post_grad:remove_noop_ops", without=_PLAIN)
+_view_to_reshape = probe("torch._inductor.fx_passes.post_grad:view_to_reshape", without=_PLAIN)
+_module_cache = probe("torch._inductor.codecache:PyCodeCache", without=_PLAIN)
+
+_LINGERS = "Dynamo keeps some data for each region"
+_reset_code = probe("torch._dynamo.eval_frame:reset_code", without=_LINGERS)
+_cached_backends = probe("torch._dynamo.eval_frame:cached_backends", without=_LINGERS)
+
+#: Whether every name that lowering needs was found.
+CAN_LOWER = None not in (
+    _aot_module,
+    _python_dispatcher,
+    _detect_fake_mode,
+    _disable_modes,
+    _make_fx,
+    _config,
+    _virtualized,
+    _debug_context,
+    _decomposition_table,
+    _graph_lowering,
+    _fallback_handler,
+    _post_grad_passes,
+    _remove_noop_ops,
+    _view_to_reshape,
+    _module_cache,
+)
+
+#: The key in a node's `meta` that makes it a call of torch's own kernel.
+KEEP_LIBRARY = "fastexec_keep_library"
+
+# Inductor builds a fused expression as nested closures, a few frames for each op.
+_LOWERING_FRAMES = 2000
+
+Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, torch.device]
+
+
+class Wrapper(NamedTuple):
+    """Inductor's generated Python module, with nothing built yet."""
+
+    source: str
+    constants: dict[str, torch.Tensor]  # globals that the source expects
+    layouts: dict[str, Layout]  # by buffer name
+
+
+def forget(code: CodeType, backend: Callable[..., Any]) -> None:
+    """Drop what Dynamo keeps about a function that was compiled with `backend`."""
+    if _reset_code:
+        _reset_code(code)
+    for key, cached in list((_cached_backends or {}).items()):
+        if cached is backend or getattr(cached, "compiler_fn", None) is backend:
+            del _cached_backends[key]
+
+
+def example_value(node: Node) -> Any:
+    """Return the fake result of a node of Dynamo's graph."""
+    return node.meta.get("example_value")
+
+
+@contextlib.contextmanager
+def configured(settings: Mapping[str, Any]) -> Iterator[None]:
+    """Apply those of `settings` that this Inductor has.
+
+    Older versions keep their config in globals. Dynamo's lock, held around a backend, hides it from other compiles.
+    """
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(limit + _LOWERING_FRAMES)
+    try:
+        with _config.patch({name: value for name, value in settings.items() if hasattr(_config, name)}):
+            yield
+    finally:
+        sys.setrecursionlimit(limit)
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """Return a copy of Inductor's table of decompositions."""
+    return dict(_decomposition_table())
+
+
+def with_aten_graph(
+    module: GraphModule,
+    inputs: Sequence[torch.Tensor],
+    table: Mapping[Any, Callable[..., Any]],
+    consume: Callable[[GraphModule], T],
+) -> T:
+    """Trace Dynamo's graph to functional aten ops, and call `consume` while its fake tensors are usable.
+
+    The aten graph has the same inputs. It ends with a `copy_` into each one that is mutated.
+    """
+    results = []
+
+    def compiler(graph: GraphModule, fakes: Sequence[torch.Tensor]) -> Callable[..., Any]:
+        with _disable_modes():
+            results.append(consume(graph))
+        return boxed
+
+    def boxed(arguments: list[torch.Tensor]) -> None:
+        raise AssertionError("a graph that is only lowered was called")
+
+    boxed._boxed_call = True  # type: ignore[attr-defined]
+    with _python_dispatcher():
+        _aot_module(
+            module,
+            inputs,
+            fw_compiler=compiler,
+            inference_compiler=compiler,
+            decompositions=table,
+            keep_inference_input_mutations=True,
+        )
+    return results[0]
+
+
+def trace(
+    function: Callable[..., Any], fakes: Sequence[torch.Tensor], table: Mapping[Any, Callable[..., Any]]
+) -> GraphModule:
+    """Return the aten graph of `function` on fake tensors, decomposed by `table`."""
+    with _detect_fake_mode(fakes):
+        return _make_fx(function, decomposition_table=table)(*fakes)
+
+
+def remove_no_ops(module: GraphModule) -> None:
+    """Drop copies and views that change nothing, unless an output would then alias something."""
+    _remove_noop_ops(module.graph)
+
+
+def generate_wrapper(module: GraphModule, output_strides: Sequence[Sequence[int]]) -> Wrapper:
+    """Run Inductor on an aten graph as far as its wrapper source."""
+    fakes = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    fake_mode = _detect_fake_mode(fakes)
+    output = module.graph.output_node()
+    output.meta["user_visible_output_idxs"] = list(range(len(output_strides)))
+    output.meta["original_output_strides"] = [tuple(strides) for strides in output_strides]
+    _view_to_reshape(module)
+    with _debug_context(), _virtualized.set_fake_mode(fake_mode):
+        _post_grad_passes(module, True)
+        graph = _lowering_class()(module, example_inputs=fakes, shape_env=fake_mode.shape_env, is_inference=True)
+        with _virtualized.set_graph_handler(graph), _virtualized.set_extern_kernel_nodes([]):
+            graph.run(*fakes)
+            source = graph.codegen()[0].value
+            return Wrapper(source, dict(graph.constants), _layouts(graph))
+
+
+def _lowering_class() -> type:
+    class RegionLowering(_graph_lowering):  # type: ignore[misc, valid-type]
+        def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+            if self.current_node.meta.get(KEEP_LIBRARY):
+                return _fallback_handler(target, add_to_fallback_set=False)(*args, **kwargs)
+            return super().call_function(target, args, kwargs)
+
+        def _update_scheduler(self) -> None:
+            super()._update_scheduler()
+            # Left alone, Inductor joins neighbouring loop nests in one function, whose buffers are all alive at
+            # once. With a function for each nest, memory is freed in between and equal nests compile once.
+            if self.device_types <= {"cpu"}:
+                self.scheduler.get_backend(torch.device("cpu")).ready_to_flush = lambda: True
+
+    return RegionLowering
+
+
+def _layouts(graph: Any) -> dict[str, Layout]:
+    layouts = {}
+    for buffer in graph.buffers:
+        # Tuples of results have no layout, and a size that depends on data is not a number.
+        with contextlib.suppress(NotImplementedError, TypeError):
+            layout = buffer.get_layout()
+            sizes, strides = tuple(map(int, layout.size)), tuple(map(int, layout.stride))
+            layouts[buffer.get_name()] = (sizes, strides, layout.dtype, layout.device)
+    return layouts
+
+
+def load_wrapper(source: str, constants: Mapping[str, torch.Tensor]) -> Callable[[list[torch.Tensor]], Any]:
+    """Build the kernels of a wrapper, and return its function, which takes a list of tensors and empties it."""
+    # Without `attrs`, Inductor would keep the module for ever.
+    return _module_cache.load_by_key_path(*_module_cache.write(source), attrs=dict(constants)).call
