@@ -31,6 +31,7 @@ _fallback_handler = probe("torch._inductor.lowering:fallback_handler", without=_
 _post_grad_passes = probe("torch._inductor.fx_passes.post_grad:post_grad_passes", without=_PLAIN)
 _remove_noop_ops = probe("torch._inductor.fx_passes.post_grad:remove_noop_ops", without=_PLAIN)
 _view_to_reshape = probe("torch._inductor.fx_passes.post_grad:view_to_reshape", without=_PLAIN)
+_compile_lock = probe("torch._dynamo.convert_frame:compile_lock", without=_PLAIN)
 _module_cache = probe("torch._inductor.codecache:PyCodeCache", without=_PLAIN)
 
 _LINGERS = "Dynamo keeps some data for each region"
@@ -53,6 +54,7 @@ CAN_LOWER = None not in (
     _post_grad_passes,
     _remove_noop_ops,
     _view_to_reshape,
+    _compile_lock,
     _module_cache,
 )
 
@@ -89,17 +91,20 @@ def example_value(node: Node) -> Any:
 
 @contextlib.contextmanager
 def configured(settings: Mapping[str, Any]) -> Iterator[None]:
-    """Apply those of `settings` that this Inductor has.
-
-    Older versions keep their config in globals. Dynamo's lock, held around a backend, hides it from other compiles.
-    """
-    limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(limit + _LOWERING_FRAMES)
-    try:
-        with _config.patch({name: value for name, value in settings.items() if hasattr(_config, name)}):
+    """Apply those of `settings` that this Inductor has."""
+    # torch 2.9 keeps its config in globals. Dynamo's lock hides the change from other threads' compiles.
+    with _compile_lock, _config.patch(known_settings(settings)):
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(limit + _LOWERING_FRAMES)
+        try:
             yield
-    finally:
-        sys.setrecursionlimit(limit)
+        finally:
+            sys.setrecursionlimit(limit)
+
+
+def known_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of `settings` that this Inductor has."""
+    return {name: value for name, value in settings.items() if hasattr(_config, name)}
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
@@ -200,5 +205,4 @@ def _layouts(graph: Any) -> dict[str, Layout]:
 
 def load_wrapper(source: str, constants: Mapping[str, torch.Tensor]) -> Callable[[list[torch.Tensor]], Any]:
     """Build the kernels of a wrapper, and return its function, which takes a list of tensors and empties it."""
-    # Without `attrs`, Inductor would keep the module for ever.
     return _module_cache.load_by_key_path(*_module_cache.write(source), attrs=dict(constants)).call

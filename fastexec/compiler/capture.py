@@ -1,7 +1,7 @@
 """The one caller of torch.compile."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, Generic, TypeVar
@@ -11,8 +11,13 @@ from torch.fx import GraphModule
 
 from fastexec.compat import inductor
 from fastexec.compiler.region import CompileError, Region, Spec, summarize
+from fastexec.source import define
 
 T = TypeVar("T")
+
+# Dynamo keeps a record for each file name, so all regions share one. It must be a name that linecache knows:
+# any other function is wrapped in a frame whose code, and so whose limit on recompiles, is common to all.
+_NAMESAKE = define("region", "def region(): ...", {})
 
 
 @dataclass(frozen=True)
@@ -86,10 +91,10 @@ def output_specs(module: GraphModule) -> list[Spec]:
 
 
 def compile_plainly(
-    region: Region, inputs: Sequence[torch.Tensor], options: Mapping[str, Any]
+    region: Region, inputs: Sequence[torch.Tensor], options: dict[str, Any]
 ) -> Callable[..., tuple[torch.Tensor, ...]]:
     """Compile `region` by public means alone, which takes a run on copies of the inputs."""
-    compiled = torch.compile(_fresh_copy(region.function), fullgraph=True, dynamic=False, options=dict(options))
+    compiled = torch.compile(_fresh_copy(region.function), fullgraph=True, dynamic=False, options=options)
 
     def call(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         # Dynamo guards on identity, on requires_grad and on Parameter, all of which may vary here.
@@ -104,8 +109,8 @@ def compile_plainly(
 
 
 def _fresh_copy(function: Any) -> FunctionType:
-    """Dynamo counts recompiles on the code object, writes to the globals, and keeps a record for each file name."""
-    code = function.__code__.replace(co_filename="<fastexec region>", co_name="region", co_firstlineno=1)
+    """Dynamo counts recompiles on the code object, and writes to the globals."""
+    code = function.__code__.replace(co_filename=_NAMESAKE.__code__.co_filename, co_name="region", co_firstlineno=1)
     return FunctionType(code, dict(function.__globals__), "region", function.__defaults__, function.__closure__)
 
 

@@ -1,15 +1,13 @@
 """Takes Dynamo's graph of a region through Inductor, as far as the wrapper source."""
 
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
 from fastexec.compat import inductor
-from fastexec.compiler import rewrites
+from fastexec.compiler import epilogues, rewrites
 from fastexec.compiler.capture import output_specs
 from fastexec.compiler.loops import harden_wrapper
 from fastexec.compiler.region import CompileError, Spec
@@ -28,7 +26,9 @@ class Lowered:
     mutated: list[int]  # positions among the graph's inputs
 
 
-def lower(module: GraphModule, examples: list[torch.Tensor], threads: int, seconds: dict[str, float]) -> Lowered:
+def lower(
+    module: GraphModule, examples: list[torch.Tensor], threads: int, for_linker: bool, seconds: dict[str, float]
+) -> Lowered:
     """Lower Dynamo's graph for `threads` threads, and add the time of each stage to `seconds`."""
     _refuse_absolute_offsets(module)
     outputs = output_specs(module)
@@ -43,6 +43,8 @@ def lower(module: GraphModule, examples: list[torch.Tensor], threads: int, secon
         placeholders = graph.graph.find_nodes(op="placeholder")
         mutated = [position for position, node in enumerate(placeholders) if node in written]
         inductor.remove_no_ops(graph)
+        if for_linker:
+            epilogues.fuse_activations(graph, threads)
         rewrites.refuse_negative_indices(graph)
         rewrites.decompose(graph, postponed, table)
         rewrites.keep_integer_divisions(graph)
@@ -53,7 +55,7 @@ def lower(module: GraphModule, examples: list[torch.Tensor], threads: int, secon
 
     with inductor.configured({**PINNED, "cpp.threads": threads}):
         table = inductor.decompositions()
-        postponed: Mapping[Any, Any] = {op: table[op] for op in rewrites.STRICT_INDEX if op in table}
+        postponed = table.keys() & {*rewrites.STRICT_INDEX, *epilogues.ACTIVATION_OPS}
         at_once = {op: decomposition for op, decomposition in table.items() if op not in postponed}
         return inductor.with_aten_graph(module, examples, at_once, generate)
 

@@ -1,6 +1,6 @@
 """Edits to a region's aten graph that make Inductor's code fail where eager fails."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -67,7 +67,7 @@ def keep_integer_divisions(module: GraphModule) -> None:
             node.meta[inductor.KEEP_LIBRARY] = True
 
 
-def decompose(module: GraphModule, postponed: Mapping[Any, Any], table: Mapping[Any, Callable[..., Any]]) -> None:
+def decompose(module: GraphModule, postponed: Collection[Any], table: Mapping[Any, Callable[..., Any]]) -> None:
     """Apply the decompositions that were `postponed` so that other passes could see those ops whole."""
     traced: dict[str, GraphModule] = {}
     for node in list(module.graph.nodes):

@@ -1,0 +1,69 @@
+"""Inductor's C++ toolchain: the compiler, its flags, the precompiled header and the code cache.
+
+Importing this module imports Inductor, which takes seconds.
+"""
+
+import platform
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fastexec.compat.probe import probe
+
+_UNLINKED = "regions run through Inductor's Python wrapper"
+_config = probe("torch._inductor:config", without=_UNLINKED)
+_code_cache = probe("torch._inductor.codecache:CppCodeCache", without=_UNLINKED)
+_precompile_header = probe("torch._inductor.codecache:_precompile_header", without=_UNLINKED)
+_cpp_compiler = probe("torch._inductor.cpp_builder:get_cpp_compiler", without=_UNLINKED)
+_pick_vec_isa = probe("torch._inductor.cpu_vec_isa:pick_vec_isa", without=_UNLINKED)
+
+#: Whether every name that building needs was found.
+CAN_BUILD = None not in (_config, _code_cache, _precompile_header, _cpp_compiler, _pick_vec_isa)
+
+PREFIX_HEADER = "torch/csrc/inductor/cpp_prefix.h"
+
+
+def has_compiler() -> bool:
+    """Whether Inductor finds a C++ compiler. If that cannot be asked, a build will tell."""
+    try:
+        return _cpp_compiler is None or bool(_cpp_compiler())
+    except (RuntimeError, OSError):
+        return False
+
+
+def vector_bits() -> int:
+    """Choose the instruction set as Inductor does, and return its width, or 0 if there is none."""
+    # Inductor test-builds ATen's vector headers for each x86 instruction set, at seconds apiece, to detect
+    # compilers older than any that can build torch's headers at all. The choice is the same without that.
+    trusted = platform.machine() == "x86_64" and getattr(_config.cpp, "vec_isa_ok", False) is None
+    with _config.patch({"cpp.vec_isa_ok": True} if trusted else {}):
+        return _pick_vec_isa().bit_width()
+
+
+def plan_build(source: str, flags: Sequence[str], *, precompiled: bool) -> tuple[bool, Callable[[], str]]:
+    """Return whether the code cache lacks the library, and a function that builds it if so and returns its path.
+
+    With `precompiled`, this makes the precompiled header first.
+    """
+
+    # A class for each build, so that no table in memory outlives the files or answers for them.
+    class Paths(_code_cache):  # type: ignore[misc, valid-type]
+        cache: dict[str, Any] = {}  # noqa: RUF012
+        cpp_compile_command_flags = {"include_pytorch": False, "shared": True}  # noqa: RUF012
+
+        @classmethod
+        def _load_library(cls, path: str, key: str) -> str:
+            return path  # a truncated library would crash the process that loads it
+
+        @classmethod
+        def _get_uncompiled_header(cls, device: str) -> str | None:
+            return PREFIX_HEADER if precompiled else None
+
+    missing: list[object] = []
+    # Inductor submits the build only if its result is missing. With no future to wait for, `build` runs it.
+    build = Paths.load_async(source, "cpu", submit_fn=missing.append, extra_flags=tuple(flags))
+    return bool(missing), build
+
+
+def forget_precompiled_header() -> None:
+    """Make the next build look for the precompiled header again."""
+    _precompile_header.cache_clear()

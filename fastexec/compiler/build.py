@@ -1,0 +1,114 @@
+"""Turns C++ text into a shared library in Inductor's code cache, and never hands out a damaged one."""
+
+import contextlib
+import json
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from fastexec.compat import inductor_runtime
+from fastexec.compiler import machine
+from fastexec.compiler.region import CompileError, summarize
+
+# These follow Inductor's own flags, which give up signed zeros and may be configured to give up more.
+REGION_FLAGS = ("-fno-unsafe-math-optimizations", "-fsigned-zeros", "-ffp-contract=off")
+EXTENSION_FLAGS = ("-O2", "-lc10", *(["-Wl,--no-as-needed"] if sys.platform == "linux" else []))
+
+_TOOLCHAIN_SETTINGS = ("cpp.cxx", "cpp.march", "cpp.simdlen", "cpp.vec_isa_ok")
+_choosing_vectors = threading.Lock()
+
+
+def build_library(source: str, flags: Sequence[str], *, precompiled: bool = False) -> str:
+    """Return the path of the library built from `source`. Inductor is imported only if that takes a build.
+
+    Each finished library gets a receipt with its checksum. One without a receipt may be the work of a killed process.
+    """
+    if inductor_runtime.artifact_directory is None:
+        raise CompileError("this version of torch has no C++ code cache that fastexec knows")
+    try:
+        identity = (source, flags, machine.versions(), machine.cpu(), _toolchain())
+        receipt = Path(inductor_runtime.artifact_directory(), "fastexec", f"{machine.digest(repr(identity))}.json")
+        if path := _vouched_for(receipt):
+            return path
+        import filelock
+
+        receipt.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(receipt.with_suffix(".lock")):
+            if not (path := _vouched_for(receipt)):
+                path = _build(source, flags, precompiled)
+                receipt.write_text(json.dumps([path, machine.digest(Path(path).read_bytes())]))
+            return path
+    except CompileError:
+        raise
+    except Exception as error:
+        raise CompileError(f"the C++ build failed with {summarize(error)}") from error
+
+
+def require_compiler() -> None:
+    """Raise CompileError if there is no C++ compiler."""
+    from fastexec.compat import inductor_build
+
+    if not inductor_build.has_compiler():
+        raise CompileError("no C++ compiler was found (install g++, or name one in CXX)")
+
+
+def vector_bits() -> int:
+    """Return the width of the vectors that Inductor writes and builds for. The first call probes the compiler."""
+    from fastexec.compat import inductor_build
+
+    with _choosing_vectors:
+        return inductor_build.vector_bits() if inductor_build.CAN_BUILD else 0
+
+
+def precompile_header() -> None:
+    """Get Inductor's precompiled header ready for the first region."""
+    from fastexec.compat import inductor_build
+
+    vector_bits()
+    inductor_build.plan_build("", REGION_FLAGS, precompiled=True)
+
+
+def _toolchain() -> list[object]:
+    if not inductor_runtime.CAN_READ_CONFIG:
+        return []
+    settings = inductor_runtime.config_defaults() | dict(inductor_runtime.config_overrides())
+    return [settings.get(name) for name in _TOOLCHAIN_SETTINGS]
+
+
+def _vouched_for(receipt: Path) -> str | None:
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        path, checksum = json.loads(receipt.read_text())
+        if machine.digest(Path(path).read_bytes()) == checksum:
+            return path
+    return None
+
+
+def _build(source: str, flags: Sequence[str], precompiled: bool) -> str:
+    from fastexec.compat import inductor_build
+
+    if not inductor_build.CAN_BUILD:
+        raise CompileError("this version of torch has no C++ code cache that fastexec knows")
+    require_compiler()
+    vector_bits()
+    try:
+        missing, build = inductor_build.plan_build(source, flags, precompiled=precompiled)
+        path = build()
+        if missing and Path(path).with_suffix(".cpp").read_text() == source:
+            return path
+    except Exception:
+        # The header may have been wiped or cut short. A real error in the source comes back below.
+        inductor_build.forget_precompiled_header()
+        precompiled = False
+    # Inductor trusts any file that exists. A new name makes it write the source and build the library afresh.
+    _, build = inductor_build.plan_build(f"{source}\n// {os.urandom(8).hex()}\n", flags, precompiled=precompiled)
+    return build()
+
+
+def _after_fork() -> None:
+    global _choosing_vectors
+    _choosing_vectors = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
