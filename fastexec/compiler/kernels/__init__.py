@@ -14,7 +14,7 @@ from fastexec.compiler.kernels.views import ACTIVATIONS
 __all__ = ["ACTIVATIONS", "attention", "convolution", "matmul", "prelude"]
 
 # Each header builds on those before it.
-_HEADERS = ("vector.h", "activation.h", "product.h", "matmul.h", "attention.h")
+_HEADERS = ("vector.h", "shuffle.h", "activation.h", "tiles.h", "product.h", "matmul.h", "attention.h", "convolution.h")
 
 
 @functools.cache

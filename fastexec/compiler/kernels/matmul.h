@@ -7,10 +7,10 @@ struct Scales {
 };
 
 // out = activation(alpha * out + beta * bias), on a block that has just been written and is still in the cache.
-template <typename Activation, typename Out, typename Bias, typename Scaling>
+template <Index M, Index N, typename Activation, typename Out, typename Bias, typename Scaling>
 FASTEXEC_INLINE void finish(Block block, Out out, Bias bias, Scaling scales) {
-  if constexpr (Out::row_stride == 1 && Out::column_stride != 1) {
-    finish<Activation>(block.transposed(), out.transposed(), bias.transposed(), scales);
+  if constexpr (Out::row_stride == 1 && (Out::column_stride != 1 || M > N)) {
+    finish<N, M, Activation>(block.transposed(), out.transposed(), bias.transposed(), scales);
   } else if constexpr (is_present<Activation> || is_present<Bias> || is_present<Scaling>) {
     const auto finish_vector = [&](Index row, Index column, Index count) FASTEXEC_INLINED {
       Vec values = load<Out::column_stride>(out.at(row, column), count);
@@ -36,17 +36,9 @@ FASTEXEC_INLINE void finish(Block block, Out out, Bias bias, Scaling scales) {
 template <Index Batch, Index M, Index N, Index K, typename Activation, int Threads,
           typename Out, typename A, typename B, typename Bias, typename Scaling>
 FASTEXEC_SHARED void matmul(Out out, A a, B b, Bias bias, Scaling scales) {
-  share_out<Threads>([=](auto part) FASTEXEC_INLINED {
-    const auto run = [&](Range entries, auto part_of_each) FASTEXEC_INLINED {
-      FASTEXEC_KEEP_LOOP
-      for (Index i = entries.begin; i < entries.end; ++i) {
-        const Block block = multiply<M, N, K>(out(0, i), a(0, i), b(0, i), part_of_each);
-        finish<Activation>(block, out(0, i), bias(0, i), scales);
-      }
-    };
-    // Whole entries suit a thread best, if there are enough to keep the load even.
-    if constexpr (Batch % Threads == 0 || Batch >= 4 * Threads) run(part.of(Batch), Whole{});
-    else run(Range{0, Batch}, part);
+  share_out_tasks<Batch, Threads>([=](Index entry, auto part) FASTEXEC_INLINED {
+    const Block block = multiply<M, N, K>(out(0, entry), a(0, entry), b(0, entry), part);
+    finish<M, N, Activation>(block, out(0, entry), bias(0, entry), scales);
   });
 }
 

@@ -11,3 +11,7 @@ def matmul_wins(m: int, n: int, k: int) -> bool:
 
 def attention_wins(queries: int, keys: int) -> bool:
     return queries <= 32
+
+
+def convolution_wins(filters: int, positions: int, depth: int) -> bool:
+    return filters * positions * depth <= 2**22

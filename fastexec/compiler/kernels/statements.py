@@ -1,6 +1,7 @@
 """One C++ statement for each library call that a kernel can replace."""
 
 import math
+from dataclasses import replace
 
 from fastexec.compiler.kernels import rule, views
 from fastexec.compiler.layout import Operand
@@ -16,6 +17,7 @@ def matmul(
     beta: float = 1,
     activation: str | None = None,
     threads: int,
+    force: bool = False,
 ) -> str | None:
     """``out = activation(alpha * a @ b + beta * bias)``, or None to keep the library."""
     activation_type = views.activation_type(activation)
@@ -25,7 +27,7 @@ def matmul(
     if views.is_empty(out):
         return views.NOTHING_TO_DO
     batch, (m, n), k = math.prod(out.sizes[:-2]), out.sizes[-2:], a.sizes[-1]
-    if not rule.matmul_wins(m, n, k):
+    if not (force or rule.matmul_wins(m, n, k)):
         return None
     bias = None if bias is None or beta == 0 else views.broadcast(bias, out.sizes)
     scales = views.ABSENT
@@ -49,6 +51,7 @@ def attention(
     is_causal: bool,
     scale: float | None,
     threads: int,
+    force: bool = False,
 ) -> str | None:
     """Flash attention for the CPU without dropout, or None to keep the library."""
     if not views.all_float32(out, logsumexp, query, key, value, mask):
@@ -65,8 +68,13 @@ def attention(
         logsumexp = views.unsqueeze(logsumexp, 3)
     if is_causal:
         keys = min(keys, queries)
+    elif queries == 1:  # The heads of a group act as its queries, so that keys and values are read once.
+        out, query = _heads_as_queries(out, key_heads), _heads_as_queries(query, key_heads)
+        mask = mask and _heads_as_queries(mask, key_heads)
+        logsumexp = logsumexp and _heads_as_queries(logsumexp, key_heads)
+        heads, queries = key_heads, heads // key_heads
     block = min(queries, 32, views.SCRATCH // (keys + 15))
-    if block == 0 or not rule.attention_wins(queries, keys):
+    if block == 0 or not (force or rule.attention_wins(queries, keys)):
         return None
     threads = min(batch * heads, rule.threads_for(2 * batch * heads * queries * keys * width, threads))
     return views.call(
@@ -79,3 +87,10 @@ def attention(
             views.float_literal(width**-0.5 if scale is None else scale),
         ],
     )
+
+
+def _heads_as_queries(operand: Operand, key_heads: int) -> Operand:
+    """(batch, heads, 1, width) as (batch, key heads, heads of a group, width)."""
+    grouped = views.split(operand, 1, key_heads)
+    sizes, strides = grouped.sizes, grouped.strides
+    return replace(grouped, sizes=(*sizes[:3], sizes[4]), strides=(*strides[:3], strides[4]))

@@ -45,11 +45,15 @@ struct Matrix {
   T* at(Index row, Index column) const { return data + row * RowStride + column * ColumnStride; }
   Matrix from(Index row, Index column) const { return {at(row, column)}; }
   Matrix<T, ColumnStride, RowStride> transposed() const { return {data}; }
+
+  template <Index RowStep, Index ColumnStep>
+  Matrix<T, RowStride * RowStep, ColumnStride * ColumnStep> every() const { return {data}; }
 };
 
 // Matrices under two more dimensions, such as batch and head.
 template <typename T, Index OuterStride, Index InnerStride, Index RowStride, Index ColumnStride>
 struct Matrices {
+  static constexpr Index inner_stride = InnerStride;
   T* data;
 
   Matrix<T, RowStride, ColumnStride> operator()(Index outer, Index inner) const {
@@ -97,6 +101,20 @@ FASTEXEC_INLINE void share_out(Job job) {
   }
 }
 
+// Calls job(task, part). A thread takes whole tasks if there are enough to keep the load even, or else a part of each.
+template <Index Tasks, int Threads, typename Job>
+FASTEXEC_INLINE void share_out_tasks(Job job) {
+  share_out<Threads>([=](auto part) FASTEXEC_INLINED {
+    constexpr bool whole_tasks = Tasks % Threads == 0 || Tasks >= 4 * Threads;
+    const Range tasks = whole_tasks ? part.of(Tasks) : Range{0, Tasks};
+    FASTEXEC_KEEP_LOOP
+    for (Index task = tasks.begin; task < tasks.end; ++task) {
+      if constexpr (whole_tasks) job(task, Whole{});
+      else job(task, part);
+    }
+  });
+}
+
 template <Index Value>
 using Constant = std::integral_constant<Index, Value>;
 
@@ -117,41 +135,6 @@ FASTEXEC_INLINE void for_each_tile(Range range, Visit visit) {
 template <Index Extent, Index Tile, typename Visit>
 FASTEXEC_INLINE void for_each_tile(Visit visit) {
   for_each_tile<Extent, Tile>(Range{0, Extent}, visit);
-}
-
-// Reads `count` floats that lie `Stride` apart. The other lanes are zero, unless `Stride` is.
-template <Index Stride = 1>
-FASTEXEC_INLINE Vec load(const float* source, Index count = kLanes) {
-  if constexpr (Stride == 0) {
-    return Vec(*source);
-  } else if constexpr (Stride == 1) {
-    return Vec::loadu(source, count);
-  } else {
-    float lanes[kLanes] = {};
-    for (Index lane = 0; lane < count; ++lane) lanes[lane] = source[lane * Stride];
-    return Vec::loadu(lanes);
-  }
-}
-
-template <Index Stride = 1>
-FASTEXEC_INLINE void store(float* target, Vec values, Index count = kLanes) {
-  if constexpr (Stride == 1) {
-    values.store(target, count);
-  } else {
-    float lanes[kLanes];
-    values.store(lanes);
-    for (Index lane = 0; lane < count; ++lane) target[lane * Stride] = lanes[lane];
-  }
-}
-
-FASTEXEC_INLINE float sum_of_lanes(Vec values) {
-  return at::vec::vec_reduce_all<float>([](Vec a, Vec b) { return a + b; }, values);
-}
-
-// Stores the sum of the lanes of each of the first `Count` vectors.
-template <Index Count, Index Stride>
-FASTEXEC_INLINE void store_sums(float* target, const Vec (&vectors)[4]) {
-  for (Index i = 0; i < Count; ++i) target[i * Stride] = sum_of_lanes(vectors[i]);
 }
 
 }  // namespace fastexec

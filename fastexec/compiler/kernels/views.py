@@ -1,6 +1,7 @@
 """Operands as the views that the headers take."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -52,6 +53,35 @@ def unsqueeze(operand: Operand, dim: int) -> Operand:
     return replace(operand, sizes=(*sizes[:dim], 1, *sizes[dim:]), strides=(*strides[:dim], 0, *strides[dim:]))
 
 
+def transpose(operand: Operand) -> Operand:
+    """The operand with its last two dimensions swapped."""
+    sizes, strides = operand.sizes, operand.strides
+    return replace(operand, sizes=(*sizes[:-2], *sizes[:-3:-1]), strides=(*strides[:-2], *strides[:-3:-1]))
+
+
+def split(operand: Operand, dim: int, parts: int) -> Operand:
+    """The operand with ``dim`` as two dimensions, the first of size ``parts``."""
+    sizes, strides = operand.sizes, operand.strides
+    each = sizes[dim] // parts
+    return replace(
+        operand,
+        sizes=(*sizes[:dim], parts, each, *sizes[dim + 1 :]),
+        strides=(*strides[:dim], each * strides[dim], *strides[dim:]),
+    )
+
+
+def flatten(operand: Operand, start: int) -> Operand | None:
+    """The operand with its dimensions from ``start`` on as one, if a single stride can walk them."""
+    size, stride = 1, 1
+    for outer_size, outer_stride in reversed(list(zip(operand.sizes[start:], operand.strides[start:], strict=True))):
+        if size == 1:
+            stride = outer_stride
+        elif outer_size != 1 and outer_stride != size * stride:
+            return None
+        size *= outer_size
+    return replace(operand, sizes=(*operand.sizes[:start], size), strides=(*operand.strides[:start], stride))
+
+
 def matrices(operand: Operand | None, *, writable: bool = False) -> str:
     """A ``fastexec::Matrices`` over an operand of up to four dimensions."""
     if operand is None:
@@ -72,6 +102,10 @@ def float_literal(value: float) -> str:
     return f"static_cast<float>({float(value)!r})"
 
 
-def call(function: str, constants: list[int | bool | str], arguments: list[str]) -> str:
+def template(name: str, constants: Sequence[int | str]) -> str:
     spelled = [str(constant).lower() if isinstance(constant, bool) else str(constant) for constant in constants]
-    return f"fastexec::{function}<{', '.join(spelled)}>({', '.join(arguments)});"
+    return f"fastexec::{name}<{', '.join(spelled)}>"
+
+
+def call(function: str, constants: Sequence[int | str], arguments: Sequence[str]) -> str:
+    return f"{template(function, constants)}({', '.join(arguments)});"
