@@ -26,6 +26,7 @@ _config = probe("torch._inductor:config", without=_PLAIN)
 _virtualized = probe("torch._inductor.virtualized:V", without=_PLAIN)
 _debug_context = probe("torch._inductor.debug:DebugContext", without=_PLAIN)
 _decomposition_table = probe("torch._inductor.decomposition:select_decomp_table", without=_PLAIN)
+_ir = probe("torch._inductor.ir", without=_PLAIN)
 _graph_lowering = probe("torch._inductor.graph:GraphLowering", without=_PLAIN)
 _fallback_handler = probe("torch._inductor.lowering:fallback_handler", without=_PLAIN)
 _post_grad_passes = probe("torch._inductor.fx_passes.post_grad:post_grad_passes", without=_PLAIN)
@@ -49,6 +50,7 @@ CAN_LOWER = None not in (
     _virtualized,
     _debug_context,
     _decomposition_table,
+    _ir,
     _graph_lowering,
     _fallback_handler,
     _post_grad_passes,
@@ -65,6 +67,8 @@ KEEP_LIBRARY = "fastexec_keep_library"
 _LOWERING_FRAMES = 2000
 
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, torch.device]
+#: Asked of each pointwise node that Inductor would inline into its users, with those of its operands that are inlined.
+StoragePolicy = Callable[[Node, set[Node]], bool]
 
 
 class Wrapper(NamedTuple):
@@ -158,7 +162,9 @@ def remove_no_ops(module: GraphModule) -> None:
     _remove_noop_ops(module.graph)
 
 
-def generate_wrapper(module: GraphModule, output_strides: Sequence[Sequence[int]]) -> Wrapper:
+def generate_wrapper(
+    module: GraphModule, output_strides: Sequence[Sequence[int]], should_store: StoragePolicy
+) -> Wrapper:
     """Run Inductor on an aten graph as far as its wrapper source."""
     fakes = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
     fake_mode = _detect_fake_mode(fakes)
@@ -168,19 +174,37 @@ def generate_wrapper(module: GraphModule, output_strides: Sequence[Sequence[int]
     _view_to_reshape(module)
     with _debug_context(), _virtualized.set_fake_mode(fake_mode):
         _post_grad_passes(module, True)
-        graph = _lowering_class()(module, example_inputs=fakes, shape_env=fake_mode.shape_env, is_inference=True)
+        graph = _lowering_class(should_store)(
+            module, example_inputs=fakes, shape_env=fake_mode.shape_env, is_inference=True
+        )
         with _virtualized.set_graph_handler(graph), _virtualized.set_extern_kernel_nodes([]):
             graph.run(*fakes)
             source = graph.codegen()[0].value
             return Wrapper(source, dict(graph.constants), _layouts(graph))
 
 
-def _lowering_class() -> type:
+def _unrealized_storage(value: Any) -> Any:
+    """Return the box under any views of `value`, if that holds a pointwise expression and not yet a buffer."""
+    while isinstance(value, (_ir.TensorBox, _ir.BaseView)):
+        value = value.data
+    return value if isinstance(value, _ir.StorageBox) and isinstance(value.data, _ir.Pointwise) else None
+
+
+def _lowering_class(should_store: StoragePolicy) -> type:
     class RegionLowering(_graph_lowering):  # type: ignore[misc, valid-type]
         def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
             if self.current_node.meta.get(KEEP_LIBRARY):
                 return _fallback_handler(target, add_to_fallback_set=False)(*args, **kwargs)
             return super().call_function(target, args, kwargs)
+
+        def run_node(self, node: Node) -> Any:
+            result = super().run_node(node)
+            storage = _unrealized_storage(result)
+            if storage is not None:
+                inlined = {operand for operand in node.all_input_nodes if _unrealized_storage(self.env.get(operand))}
+                if should_store(node, inlined):
+                    storage.realize()
+            return result
 
         def _update_scheduler(self) -> None:
             super()._update_scheduler()

@@ -1,11 +1,13 @@
 """Turns C++ text into a shared library in Inductor's code cache, and never hands out a damaged one."""
 
 import contextlib
+import functools
 import json
 import os
 import sys
 import threading
 from collections.abc import Sequence
+from importlib import resources
 from pathlib import Path
 
 from fastexec.compat import inductor_runtime
@@ -13,7 +15,8 @@ from fastexec.compiler import machine
 from fastexec.compiler.region import CompileError, summarize
 
 # These follow Inductor's own flags, which give up signed zeros and may be configured to give up more.
-REGION_FLAGS = ("-fno-unsafe-math-optimizations", "-fsigned-zeros", "-ffp-contract=off")
+# Without errno, GCC rewrites pairs such as sin(atan(x)) and loses NaNs.
+REGION_FLAGS = ("-fno-unsafe-math-optimizations", "-fsigned-zeros", "-ffp-contract=off", "-fmath-errno")
 EXTENSION_FLAGS = ("-O2", "-lc10", *(["-Wl,--no-as-needed"] if sys.platform == "linux" else []))
 
 _TOOLCHAIN_SETTINGS = ("cpp.cxx", "cpp.march", "cpp.simdlen", "cpp.vec_isa_ok")
@@ -44,6 +47,12 @@ def build_library(source: str, flags: Sequence[str], *, precompiled: bool = Fals
         raise
     except Exception as error:
         raise CompileError(f"the C++ build failed with {summarize(error)}") from error
+
+
+@functools.cache
+def text_of(file: str) -> str:
+    """Return one of this package's C++ files."""
+    return resources.files(__package__).joinpath(file).read_text()
 
 
 def require_compiler() -> None:

@@ -1,15 +1,13 @@
 """Builds and loads CPython extensions."""
 
-import functools
 import importlib.machinery
 import importlib.util
 import os
 import threading
-from importlib import resources
 from types import ModuleType
 
 from fastexec.compat import inductor_runtime
-from fastexec.compiler.build import EXTENSION_FLAGS, build_library
+from fastexec.compiler.build import EXTENSION_FLAGS, build_library, text_of
 from fastexec.compiler.region import CompileError, summarize
 
 _loaded: dict[tuple[str, str], ModuleType] = {}
@@ -30,19 +28,14 @@ def load_extension(name: str, cpp_text: str) -> ModuleType:
 
 def runtime() -> ModuleType:
     """Return the extension that checks a region's inputs, allocates its outputs and calls its code."""
-    return load_extension("fastexec_runtime", _text_of("runtime.cpp"))
-
-
-@functools.cache
-def _text_of(file: str) -> str:
-    return resources.files(__package__).joinpath(file).read_text()
+    return load_extension("fastexec_runtime", text_of("runtime.cpp"))
 
 
 def _load(name: str, cpp_text: str) -> ModuleType:
     offset = inductor_runtime.impl_offset()
     if offset is None:
         raise CompileError("this version of torch lays out its Tensor objects in an unknown way")
-    source = f"#define FASTEXEC_IMPL_OFFSET {offset}\n{_text_of('tensor.h')}\n{cpp_text}"
+    source = f"#define FASTEXEC_IMPL_OFFSET {offset}\n{text_of('tensor.h')}\n{cpp_text}"
     path = build_library(source, EXTENSION_FLAGS)
     loader = importlib.machinery.ExtensionFileLoader(name, path)
     try:

@@ -17,15 +17,6 @@ _LARGE_BYTES = 128 << 10
 # About ten microseconds, against the tenth of one that it takes to release the GIL and get it back.
 _LONG_WORK = 100_000
 
-_STEP_MACRO = """\
-// Each step is compiled once, on its own, which keeps the build linear in the size of the region.
-#if defined(__clang__)
-#define STEP static __attribute__((noinline))
-#else
-#define STEP static __attribute__((noipa))
-#endif
-"""
-
 
 def link(
     steps: Sequence[Step],
@@ -169,7 +160,7 @@ class _TranslationUnit:
         )
 
     def text(self) -> str:
-        parts = [_STEP_MACRO]
+        parts = []
         if self._vector_bits:
             # Inductor's loops step by a literal number of lanes, and cached text may be built by another process.
             parts.append(f"static_assert(at::vec::Vectorized<float>::size() == {self._vector_bits // 32});\n")

@@ -25,6 +25,14 @@ def harden(kernel: str) -> str:
     return _catch_inside_threads(kernel) or re.sub(r"#pragma omp .*", "", kernel)
 
 
+def hoistable(definition: str, *, exclusive_writes: bool) -> str:
+    """Let the compiler take a row's invariants out of the inner loop of a kernel that follows region.h."""
+    parameters, parenthesis, body = definition.partition(")")
+    if exclusive_writes:
+        parameters = parameters.replace("* ", "* __restrict__ ")
+    return parameters + parenthesis + body.replace("std::sqrt(", "square_root(")
+
+
 def _catch_inside_threads(kernel: str) -> str | None:
     """Catch in the body of each shared loop and raise at the end. Return None if a check is anywhere else."""
     lines = kernel.splitlines()

@@ -10,6 +10,7 @@ from fastexec.compat import inductor
 from fastexec.compiler import epilogues, rewrites
 from fastexec.compiler.capture import output_specs
 from fastexec.compiler.loops import harden_wrapper
+from fastexec.compiler.recomputation import Recomputation
 from fastexec.compiler.region import CompileError, Spec
 from fastexec.compiler.settings import PINNED
 
@@ -48,7 +49,8 @@ def lower(
         rewrites.refuse_negative_indices(graph)
         rewrites.decompose(graph, postponed, table)
         rewrites.keep_integer_divisions(graph)
-        source, constants, layouts = inductor.generate_wrapper(graph, [spec.strides for spec in outputs])
+        strides = [spec.strides for spec in outputs]
+        source, constants, layouts = inductor.generate_wrapper(graph, strides, Recomputation().should_store)
         seconds["inductor"] = time.perf_counter() - traced
         specs = {name: Spec(*layout) for name, layout in layouts.items()}
         return Lowered(harden_wrapper(source), constants, specs, mutated)

@@ -139,7 +139,9 @@ def _load_runs(linked: Linked, constants: Mapping[str, torch.Tensor]) -> dict[st
     if linked["cpp"] is None:
         return {}
     prelude = kernels.prelude() if "fastexec::" in linked["cpp"] else ""
-    source = f"#include <torch/csrc/inductor/cpp_prefix.h>\n{prelude}\n{linked['cpp']}"
+    source = "\n".join(
+        ("#include <torch/csrc/inductor/cpp_prefix.h>", build.text_of("region.h"), prelude, linked["cpp"])
+    )
     library = _Library(build.build_library(source, build.REGION_FLAGS, precompiled=True))
     return {
         run["symbol"]: extension.runtime().make_run(

@@ -3,12 +3,14 @@
 import ast
 import math
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from fastexec.compiler import library_calls
+from fastexec.compiler.loops import hoistable
 from fastexec.compiler.program import STATEMENT_GLOBALS
 from fastexec.compiler.region import Spec
 from fastexec.compiler.steps import Buffer, NativeStep, PythonStep, Step, Unlinkable, View
@@ -62,6 +64,13 @@ def _with_results(layouts: Mapping[str, Spec], statements: Sequence[ast.stmt]) -
             case ast.Assign([ast.Name(name)], ast.Name() | ast.Subscript() as result) if name in layouts:
                 known.setdefault(ast.unparse(result), layouts[name])
     return known
+
+
+def _writes_are_exclusive(arguments: Sequence[tuple[str, View]]) -> bool:
+    """Whether only one argument reaches each buffer that is written. A library's result may be a view of any."""
+    uses = Counter(view.buffer for _, view in arguments)
+    written = [view.buffer for kind, view in arguments if not kind.startswith("const ")]
+    return all(uses[buffer] == 1 for buffer in written) and all(buffer.origin != "library" for buffer in uses)
 
 
 class _Reader:
@@ -164,6 +173,7 @@ class _Reader:
         for variable, bound in _LOOP_BOUND.findall(definition):
             extents[variable] = max(extents.get(variable, 0), int(bound))
         arguments = list(zip(types, map(self.view, args), strict=True))
+        definition = hoistable(definition, exclusive_writes=_writes_are_exclusive(arguments))
         label = re.sub(r"^cpp_(fused_*)?|_*\d+$", "", name)[:48].strip("_")
         self.steps.append(NativeStep(f"loop_{label}".strip("_"), definition, arguments, math.prod(extents.values())))
 
