@@ -58,6 +58,8 @@ def matmuls() -> Iterator[Problem]:
         yield matmul(m, n, k, "tn")
     for shape in ((4096, 1, 512), (4096, 8, 512), (4096, 32, 32), (4096, 64, 3), (4, 4, 65536), (32, 32, 16384)):
         yield from (matmul(*shape, layout) for layout in ("nk", "kn", "tn"))
+    for shape in ((4096, 1536, 384), (4096, 384, 1536), (128, 8192, 2048), (3, 3, 3), (4, 32, 32), (7, 19, 33)):
+        yield from (matmul(*shape, layout) for layout in ("nk", "kn", "tn"))
     yield from (matmul(*shape, "tt") for shape in ((8, 64, 64), (8, 1024, 1024), (1024, 8, 1024), (64, 64, 64)))
 
 
@@ -78,8 +80,9 @@ def attention(heads: int, queries: int, keys: int, width: int, is_causal: bool) 
 def attentions() -> Iterator[Problem]:
     for length, width, is_causal in itertools.product((8, 32, 64, 128, 512), (32, 128), (False, True)):
         yield attention(12, length, length, width, is_causal)
-    for queries, keys in itertools.product((1, 8, 32), (128, 1024, 8192)):
+    for queries, keys in itertools.product((1, 8, 32), (128, 1024, 2048, 8192)):
         yield attention(12, queries, keys, 64, False)
+    yield attention(4, 8, 8, 16, True)
     yield attention(1, 64, 1024, 64, False)
 
 
@@ -109,6 +112,8 @@ def convolutions() -> Iterator[Problem]:
     for last in (False, True):
         yield convolution(64, 64, (14, 14), 1, 1, last)
         yield convolution(64, 64, (14, 14), 3, 16, last)
+        yield convolution(512, 512, (1, 8), 3, 1, last)
+        yield convolution(64, 64, (28, 28), 3, 64, last)
         yield convolution(1, 8, (1, 16000), 31, 1, last)
 
 
@@ -145,7 +150,7 @@ def race(problem: Problem, repeat_kernel: Callable) -> tuple[float, float]:
 
 def sweep(problems: list[Problem], threads: int) -> None:
     torch.set_num_threads(threads)
-    library = build([problem.statement(threads, force=True) for problem in problems])
+    library = build([p.statement(threads, force=False) or p.statement(threads, force=True) for p in problems])
     rows, gains = [], []
     for index, problem in enumerate(problems):
         ours, theirs = race(problem, getattr(library, f"repeat_{index}"))

@@ -32,7 +32,7 @@ class Isa:
 ISAS = {
     "avx512": Isa(512, ("AVX512",)),
     "avx2": Isa(256, ("AVX2", "AVX512"), ("-mno-avx512f",)),
-    "portable": Isa(1, ()),
+    "portable": Isa(1, (), ("-O1",)),  # its vectors are arrays, which take long to optimise
 }
 
 
@@ -100,7 +100,7 @@ def build(cases: Sequence[Case], isa: Isa) -> dict[str, Callable]:
     for index, case in enumerate(cases):
         assert case.statement is not None, f"no kernel for {case.name}"
         lines.append(f'extern "C" void case_{index}(void** tensors) {{ {case.statement} }}')
-    flags = (*isa.flags, *(["-fsanitize=address"] if os.environ.get(INSTRUMENT) else []))
+    flags = (*isa.flags, "-fsanitize=address" if os.environ.get(INSTRUMENT) else "-g0")
     with config.patch({"cpp.simdlen": isa.bits}):
         library = CppCodeCache.load("\n".join(lines), extra_flags=flags)
     return {case.name: getattr(library, f"case_{index}") for index, case in enumerate(cases)}

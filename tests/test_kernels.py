@@ -77,7 +77,7 @@ def weights(k, n, transposed):
 
 
 def matmul_cases():
-    for index in range(22):
+    for index in range(18):
         batch = rng.choice(((), (), (rng.randint(1, 4),)))
         m, n, k = (rng.randint(1, rng.choice((4, 20, 90))) for _ in range(3))
         bias = rng.choice((None, (n,), (n,), (m, 1), (), (*batch, m, n)))
@@ -97,9 +97,11 @@ def matmul_cases():
         (9, 75, 1501, True, 3),
         (7, 1101, 62, True, 2),
         (1, 1030, 403, False, 2),
-        (9, 197, 349, False, 3),
+        (9, 197, 349, False, 1),
+        (29, 1301, 51, False, 3),
+        (3, 9, 40, True, 7),
         (2, 50, 1400, False, 1),
-        (301, 21, 70, True, 2),
+        (131, 21, 750, True, 2),
         (301, 21, 70, False, 2),
     ]:
         name = f"{m}x{n}x{k}-{'nk' if transposed else 'kn'}"

@@ -1,7 +1,8 @@
 """C++ kernels for the matmuls, attention and convolutions on which a library call is mostly overhead.
 
 Each function returns one C++ statement, to be compiled after ``prelude()``, or None where the library should stay.
-An output must not overlap an input.
+An output must not overlap an input. ``force=True`` skips the rule, for tests and for measuring it: any supported
+call then gets a kernel, on all of ``threads``.
 """
 
 import functools

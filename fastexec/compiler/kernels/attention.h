@@ -38,16 +38,18 @@ FASTEXEC_INLINE std::pair<float, float> softmax(float* scores, Mask mask, Index 
 template <Index Batch, Index Heads, Index Group, Index Queries, Index QueryBlock, Index Keys, Index Width,
           bool Causal, int Threads, typename Out, typename LogSumExp, typename Query, typename Key, typename Value,
           typename Mask>
-FASTEXEC_SHARED void attention(Out out, LogSumExp logsumexp, Query query, Key key, Value value, Mask mask, float scale) {
+FASTEXEC_SHARED void attention(Out out, LogSumExp logsumexp, Query query, Key key, Value value, Mask mask,
+                               float scale) {
   share_out<Threads>([=](auto part) FASTEXEC_INLINED {
-    constexpr Index padded_keys = round_up(Keys, kLanes);
+    constexpr Index padded_keys = round_up(Keys, kLanes), blocks = ceil_div(Queries, QueryBlock);
     alignas(64) float buffer[QueryBlock * padded_keys];
     const Matrix<float, padded_keys, 1> scores{buffer};
-    const Range heads = part.of(Batch * Heads);
+    const Range tasks = part.of(Batch * Heads * blocks);
     FASTEXEC_KEEP_LOOP
-    for (Index i = heads.begin; i < heads.end; ++i) {
-      const Index entry = i / Heads, head = i % Heads;
-      for_each_tile<Queries, QueryBlock>([&](Index first, auto count) FASTEXEC_INLINED {
+    for (Index task = tasks.begin; task < tasks.end; ++task) {
+      const Index entry = task / (Heads * blocks), head = task / blocks % Heads, start = task % blocks * QueryBlock;
+      const Range queries{start, least(start + QueryBlock, Queries)};
+      for_each_tile<Queries, QueryBlock>(queries, [&](Index first, auto count) FASTEXEC_INLINED {
         constexpr Index rows = decltype(count)::value;
         multiply<rows, Keys, Width>(scores, query(entry, head).from(first, 0), key(entry, head / Group).transposed());
         FASTEXEC_KEEP_LOOP

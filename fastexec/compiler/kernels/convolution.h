@@ -40,18 +40,6 @@ struct Window {
   }
 };
 
-template <Index TargetStride, Index SourceStride>
-FASTEXEC_INLINE void copy(float* target, const float* source, Index count) {
-  Index i = 0;
-  if constexpr (TargetStride == 1 && SourceStride == 1) {
-    FASTEXEC_KEEP_LOOP
-    for (; i + kLanes <= count; i += kLanes) store(target + i, load(source + i));
-    if (i < count) store(target + i, load(source + i, count - i), count - i);
-  } else {
-    for (; i < count; ++i) target[i * TargetStride] = source[i * SourceStride];
-  }
-}
-
 // Fills one column of `patches` for each output position, copying along whichever dimension is contiguous in it.
 template <typename Shape, typename Patches, typename Image>
 FASTEXEC_SHARED void gather_patches(Patches patches, Image image, Range positions) {
@@ -91,7 +79,7 @@ FASTEXEC_SHARED void convolution(Out out, Image x, Weight weight, Bias bias) {
     const Index entry = task / (Groups * blocks), group = task / blocks % Groups, first = task % blocks * PatchBlock;
     const Range positions{first, least(first + PatchBlock, Shape::positions)};
     alignas(64) float buffer[Shape::depth * PatchBlock];
-    const std::conditional_t<ChannelsLast, Matrix<float, 1, Shape::depth>, Matrix<float, PatchBlock, 1>> patches{buffer};
+    const Matrix<float, ChannelsLast ? 1 : PatchBlock, ChannelsLast ? Shape::depth : 1> patches{buffer};
     if constexpr (Shape::Vertical::padded || Shape::Horizontal::padded) std::memset(buffer, 0, sizeof buffer);
     gather_patches<Shape>(patches, Image{x(entry, group * Shape::channels).data}, positions);
     for_each_tile<Shape::positions, PatchBlock>(positions, [&](Index, auto count) FASTEXEC_INLINED {
@@ -117,7 +105,9 @@ FASTEXEC_SHARED void depthwise_convolution(Out out, Image x, Weight weight, Bias
       const Index count = Channels % kLanes == 0 ? kLanes : least(kLanes, Channels - channel);
       Vec filter[Shape::depth], start(0.f);
       FASTEXEC_KEEP_LOOP
-      for (Index tap = 0; tap < Shape::depth; ++tap) filter[tap] = load<filter_stride>(weight(0, 0).at(channel, tap), count);
+      for (Index tap = 0; tap < Shape::depth; ++tap) {
+        filter[tap] = load<filter_stride>(weight(0, 0).at(channel, tap), count);
+      }
       if constexpr (is_present<Bias>) start = load<decltype(bias(0, 0))::row_stride>(bias(0, 0).at(channel, 0), count);
       for (Index output_row = 0; output_row < Shape::Vertical::outputs; ++output_row) {
         FASTEXEC_KEEP_LOOP
@@ -125,8 +115,8 @@ FASTEXEC_SHARED void depthwise_convolution(Out out, Image x, Weight weight, Bias
           Vec sum = start;
           Shape::for_each_tap(output_row, [&](Index row, Index tap, Index offset) FASTEXEC_INLINED {
             const Index column = Across::input(output, tap);
-            const Vec values = Across::inside(column) ? load<Image::inner_stride>(x(entry, channel).at(row, column), count)
-                                                      : Vec(0.f);
+            if (!Across::inside(column)) return;
+            const Vec values = load<Image::inner_stride>(x(entry, channel).at(row, column), count);
             sum = at::vec::fmadd(values, filter[offset], sum);
           });
           if constexpr (is_present<Activation>) sum = Activation::apply(sum);

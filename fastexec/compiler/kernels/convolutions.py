@@ -67,8 +67,10 @@ def convolution(
     out, (filters, steps) = flat_out, flat_weight
     batch, all_filters, positions = out.sizes
     channels, depth = weight.sizes[1], filters.sizes[1]
-    if not (force or rule.convolution_wins(all_filters // groups, positions, depth)):
-        return None
+    if not force:
+        if not rule.convolution_wins(batch, groups, all_filters // groups, positions, depth):
+            return None
+        threads = rule.threads_for(batch * groups * rule.effort(all_filters // groups, positions, depth), threads)
     if bias is not None:
         bias = views.broadcast(views.unsqueeze(bias, 1), (all_filters, positions))
 
@@ -77,7 +79,6 @@ def convolution(
         repeated = views.broadcast(filters, (batch, all_filters, depth))
         return statements.matmul(out, repeated, pixels, bias=bias, activation=activation, threads=threads, force=True)
 
-    threads = rule.threads_for(batch * all_filters * positions * depth, threads)
     axis_types = [views.template("Axis", [*axis, step]) for axis, step in zip(axes, steps[1:], strict=True)]
     window = views.template("Window", [*axis_types, channels, steps[0]])
     channels_last = x.sizes[1] > 1 and x.strides[1] == 1

@@ -137,6 +137,18 @@ FASTEXEC_INLINE void store(float* target, Vec values, Index count = kLanes) {
   }
 }
 
+template <Index TargetStride, Index SourceStride>
+FASTEXEC_INLINE void copy(float* target, const float* source, Index count) {
+  Index i = 0;
+  if constexpr (TargetStride == 1 && SourceStride == 1) {
+    FASTEXEC_KEEP_LOOP
+    for (; i + kLanes <= count; i += kLanes) store(target + i, load(source + i));
+    if (i < count) store(target + i, load(source + i, count - i), count - i);
+  } else {
+    for (; i < count; ++i) target[i * TargetStride] = source[i * SourceStride];
+  }
+}
+
 // For a value with several uses: g++ would otherwise load it again in each, and loads are the scarcer resource.
 FASTEXEC_INLINE Vec in_register(Vec value) {
 #if FASTEXEC_X86

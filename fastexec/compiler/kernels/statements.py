@@ -6,6 +6,8 @@ from dataclasses import replace
 from fastexec.compiler.kernels import rule, views
 from fastexec.compiler.layout import Operand
 
+_QUERY_BLOCK = 32
+
 
 def matmul(
     out: Operand,
@@ -29,13 +31,15 @@ def matmul(
     batch, (m, n), k = math.prod(out.sizes[:-2]), out.sizes[-2:], a.sizes[-1]
     if not (force or rule.matmul_wins(m, n, k)):
         return None
+    if not force:
+        threads = rule.threads_for(batch * rule.effort(m, n, k), threads)
     bias = None if bias is None or beta == 0 else views.broadcast(bias, out.sizes)
     scales = views.ABSENT
     if alpha != 1 or (bias is not None and beta != 1):
         scales = f"fastexec::Scales{{{views.float_literal(alpha)}, {views.float_literal(beta)}}}"
     return views.call(
         "matmul",
-        [batch, m, n, k, activation_type, rule.threads_for(batch * m * n * k, threads)],
+        [batch, m, n, k, activation_type, threads],
         [views.matrices(out, writable=True), views.matrices(a), views.matrices(b), views.matrices(bias), scales],
     )
 
@@ -73,10 +77,16 @@ def attention(
         mask = mask and _heads_as_queries(mask, key_heads)
         logsumexp = logsumexp and _heads_as_queries(logsumexp, key_heads)
         heads, queries = key_heads, heads // key_heads
-    block = min(queries, 32, views.SCRATCH // (keys + 15))
-    if block == 0 or not (force or rule.attention_wins(queries, keys)):
+    # Rows of scores are padded to whole vectors.
+    largest_block = min(_QUERY_BLOCK, views.SCRATCH // 16 // math.ceil(keys / 16))
+    if largest_block == 0 or not (force or rule.attention_wins(batch * heads, queries, keys, width)):
         return None
-    threads = min(batch * heads, rule.threads_for(2 * batch * heads * queries * keys * width, threads))
+    blocks = math.ceil(queries / largest_block)
+    block = math.ceil(queries / blocks)
+    if not force:
+        threads = rule.threads_for(2 * batch * heads * rule.effort(queries, keys, width), threads)
+    if batch * heads * blocks == 1:
+        threads = 1
     return views.call(
         "attention",
         [batch, heads, heads // key_heads, queries, block, keys, width, bool(is_causal), threads],
