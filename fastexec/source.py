@@ -35,6 +35,8 @@ class Namespace:
 
     def bind(self, value: Any, hint: str) -> str:
         """Make `value` a global of the function and return its name."""
+        if getattr(builtins, hint, self) is value:
+            return hint
         if id(value) not in self._bound:
             name = self._bound[id(value)] = self.fresh(hint)
             self.bindings[name] = value
@@ -52,6 +54,14 @@ class Namespace:
         if kind is str and value.isascii() and value.isidentifier():
             return f'"{value}"'
         return self.bind(value, hint)
+
+    def attribute(self, owner: str, name: str) -> str:
+        """Return the source that reads the attribute `name` of the expression `owner`."""
+        return f"{owner}.{name}" if is_plain_name(name) else f"getattr({owner}, {self.bind(name, 'name')})"
+
+
+def is_plain_name(text: str) -> bool:
+    return type(text) is str and text.isascii() and text.isidentifier() and not keyword.iskeyword(text)
 
 
 def tuple_of(items: Iterable[str]) -> str:

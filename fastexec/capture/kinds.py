@@ -1,0 +1,62 @@
+"""Sorts Python values by how a trace can depend on them."""
+
+import enum
+import re
+import types
+from collections import OrderedDict, defaultdict, deque
+from typing import Any
+
+import torch
+
+from fastexec.compat import torch_tracing as tracing
+from fastexec.compat.thunder_core import Symbol
+
+_ATOMS = (
+    *(type(None), bool, type(...), type(NotImplemented), type, enum.Enum, re.Pattern, Symbol),
+    *(torch.dtype, torch.layout, torch.memory_format, torch.qscheme, property, staticmethod, classmethod),
+    *(types.ModuleType, types.CodeType, types.UnionType, types.GenericAlias, types.MethodDescriptorType),
+    *(types.WrapperDescriptorType, types.GetSetDescriptorType, types.MemberDescriptorType),
+    types.ClassMethodDescriptorType,
+)
+_VALUES = (int, float, complex, str, bytes, range, torch.device, torch.Size, torch.finfo, torch.iinfo)
+MAPPINGS = (OrderedDict, defaultdict, dict, types.MappingProxyType)
+SEQUENCES = (list, deque, tuple)
+CONTAINERS = (*MAPPINGS, *SEQUENCES, set, frozenset)
+_IMMUTABLE_TYPE = 1 << 8
+_HEAP_TYPE = 1 << 9
+
+
+def is_atom(value: Any) -> bool:
+    """Whether `value` is one of a kind, so that a guard compares it by identity."""
+    kind = type(value)
+    if kind is types.BuiltinFunctionType:
+        return value.__self__ is None or issubclass(type(value.__self__), (type, types.ModuleType))
+    return issubclass(kind, _ATOMS) or kind.__name__ == "ufunc" or tracing.is_op_object(value)
+
+
+def is_value(value: Any) -> bool:
+    """Whether `value` is immutable and has no identity worth keeping, so that a guard compares it by value."""
+    kind = type(value)
+    if kind.__module__ == "numpy":
+        return any(base.__name__ in ("number", "bool", "bool_") for base in kind.__mro__)
+    return kind in _VALUES
+
+
+def is_constant(value: Any) -> bool:
+    return is_value(value) or is_atom(value) or (type(value) in (tuple, frozenset) and all(map(is_constant, value)))
+
+
+def is_tensor(value: Any) -> bool:
+    return issubclass(type(value), torch.Tensor)
+
+
+def container_base(value: Any) -> Any:
+    """The built-in container that `value` is, or derives from; else None."""
+    kind = type(value)
+    return next((base for base in CONTAINERS if issubclass(kind, base)), None)
+
+
+def can_change(cls: type) -> bool:
+    """Whether someone might assign to the class. torch's tensor classes are taken to stay as they are."""
+    fixed = cls.__flags__ & _IMMUTABLE_TYPE or not cls.__flags__ & _HEAP_TYPE
+    return not fixed and cls not in (torch.Tensor, torch.nn.Parameter, tracing.TensorBase)

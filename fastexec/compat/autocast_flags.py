@@ -1,0 +1,58 @@
+"""One cheap read that tells whether autocast is on for any device type.
+
+`torch._C._is_any_autocast_enabled` misses mps and maia, and asking for each device type costs ten times
+what a call does. All the flags are bits of one thread-local word in libc10, which is read here.
+"""
+
+import ctypes
+import sys
+import threading
+from pathlib import Path
+
+import torch
+
+from fastexec.compat.probe import probe
+
+_list_devices = probe("torch._C:_autocast_supported_devices", without="autocast is followed on known devices only")
+_KNOWN_DEVICES = ("cpu", "cuda", "mps", "xpu", "hpu", "xla", "mtia", "maia", "ipu", "privateuseone")
+AUTOCAST_DEVICES: tuple[str, ...] = tuple(_list_devices()) if _list_devices else _KNOWN_DEVICES
+_SYMBOL = "_ZN3c104impl26raw_local_dispatch_key_setE"  # two words: included keys, then excluded keys
+
+
+class _DispatchKeys(threading.local):
+    def __init__(self, library: ctypes.CDLL) -> None:
+        # The dynamic linker resolves a thread-local symbol for the thread that asks.
+        included = ctypes.c_uint64.in_dll(library, _SYMBOL)
+        self.word = ctypes.c_uint64.from_address(ctypes.addressof(included) + ctypes.sizeof(included))
+
+
+class _AskEachDevice:
+    @property
+    def word(self) -> ctypes.c_uint64:
+        return ctypes.c_uint64(any(map(torch.is_autocast_enabled, AUTOCAST_DEVICES)))
+
+
+def _bit_of(device: str, keys: _DispatchKeys) -> int:
+    was_enabled = torch.is_autocast_enabled(device)
+    torch.set_autocast_enabled(device, True)
+    on = keys.word.value
+    torch.set_autocast_enabled(device, False)
+    off = keys.word.value
+    torch.set_autocast_enabled(device, was_enabled)
+    return on & ~off
+
+
+def find_flags(platform: str = sys.platform) -> tuple[_DispatchKeys | _AskEachDevice, int]:
+    """Return `flags` and `mask` such that `flags.word.value & mask` is non-zero just when autocast is on."""
+    if platform == "linux":
+        try:
+            keys = _DispatchKeys(ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libc10.so")))
+        except (OSError, ValueError):
+            return _AskEachDevice(), 1
+        bits = [_bit_of(device, keys) for device in AUTOCAST_DEVICES]
+        if all(bits):
+            return keys, sum(set(bits))
+    return _AskEachDevice(), 1
+
+
+flags, AUTOCAST_MASK = find_flags()

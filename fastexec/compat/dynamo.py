@@ -1,0 +1,84 @@
+"""Dynamo's registry of backends, and what it knows of why it recompiled."""
+
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+
+from fastexec.compat.probe import probe
+
+_known_backends = probe("torch._dynamo.backends.registry:_BACKENDS", without="backends are found by entry point only")
+_LESS = "fastexec.explain tells less about a backend"
+_translator = probe("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx", without=_LESS)
+_guard_failures = probe("torch._dynamo.utils:guard_failures", without=_LESS)
+_WRAPPED = ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable", "compiler_fn", "_inner_convert")
+
+
+def register_backend(name: str, backend: Callable[..., Any]) -> None:
+    """A name that Dynamo knows has come from our entry point, which it will register itself."""
+    if _known_backends is not None and name not in _known_backends:
+        torch._dynamo.register_backend(backend, name=name)
+
+
+def code_being_compiled() -> CodeType | None:
+    try:
+        return _translator().f_code
+    except (AttributeError, TypeError):  # the backend was called by hand
+        return None
+
+
+def calling_wrapper() -> Any:
+    """The object by which one `torch.compile` call reaches the backend that is running now."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code.co_qualname != "_TorchCompileWrapper.__call__":
+        frame = frame.f_back
+    return frame and frame.f_locals["self"]
+
+
+def backends_of(compiled: Any) -> Iterator[Any]:
+    """The chain of objects between what `torch.compile` or `thunderfx` returned and the backend."""
+    compiled = vars(compiled).get("_func", compiled) if hasattr(compiled, "__dict__") else compiled
+    cells = (cell.cell_contents for cell in getattr(compiled, "__closure__", None) or ())
+    context = getattr(compiled, "dynamo_ctx", None) or next((each for each in cells if hasattr(each, "callback")), None)
+    link = getattr(context, "callback", None)
+    for _ in range(16):
+        if link is None:
+            return
+        yield link
+        link = next((getattr(link, name) for name in _WRAPPED if hasattr(link, name)), None)
+
+
+def code_of(compiled: Any) -> CodeType | None:
+    module = getattr(compiled, "_orig_mod", None)
+    function = module.forward if module is not None else getattr(compiled, "_torchdynamo_orig_callable", None)
+    return getattr(function, "__code__", None)
+
+
+def recompile_reasons(code: CodeType | None) -> list[str]:
+    return [str(failure.reason) for failure in (_guard_failures or {}).get(code, ())]
+
+
+def varying_inputs(graph: torch.fx.GraphModule) -> list[int]:
+    """The positions of the inputs whose value or sizes Dynamo left symbolic."""
+
+    def is_symbolic(value: Any) -> bool:
+        if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested:
+            return any(type(number) is not int for number in (*value.shape, *value.stride()))
+        return isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool, type(None)))
+
+    placeholders = graph.graph.find_nodes(op="placeholder")
+    return [position for position, node in enumerate(placeholders) if is_symbolic(node.meta.get("example_value"))]
+
+
+def forward_of(graph: torch.fx.GraphModule) -> Callable[..., Any]:
+    """Dynamo's graph modules generate their code on the first call, which a trace must not have to follow."""
+    getattr(graph, "real_recompile", graph.recompile)()
+    return graph.forward
+
+
+def jitted_parts(backends: list[Any]) -> list[Any]:
+    """What `thunderfx` made of each graph."""
+    infos = (info for backend in backends for info in vars(backend).get("subgraph_infos", ()))
+    return [function for info in infos for function in info.thunder_compiled_fns or ()]

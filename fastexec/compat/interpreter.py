@@ -1,0 +1,140 @@
+"""Drives Thunder's bytecode interpreter with our handlers, for one trace at a time.
+
+The interpreter reports an exception by a signal value. This module turns signals into exceptions and
+back, so that handlers are ordinary Python, and it hides what differs between Python versions.
+"""
+
+import dis
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from fastexec.compat import thunder_core  # noqa: F401  (imports Thunder)
+
+from thunder.core import interpreter as core
+
+Frame = core.InterpreterFrame
+#: Returned by an opcode handler that only watched, so that Thunder's handler runs too.
+PROCEED = object()
+#: The globals of frames that belong to the interpreter itself.
+INTERNAL_GLOBALS = vars(core)
+_RAISED = core.INTERPRETER_SIGNALS.EXCEPTION_RAISED
+_NULL_COMES_FIRST = sys.version_info < (3, 13)
+
+OpcodeHandler = Callable[[dis.Instruction, Frame], Any]
+
+
+class Abort(BaseException):
+    """Ends a trace. It is no Exception, so that the traced code cannot catch it."""
+
+
+def _checked(result: Any) -> Any:
+    if result is _RAISED:
+        context = core.get_interpreterruntimectx()
+        error, context.curexc = context.curexc, None
+        raise error
+    return result
+
+
+def _signalling(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except Exception as error:
+        return core.do_raise(error)
+
+
+def _or_abort(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The traced code's exceptions are signalled, so one that is raised comes from the interpreter itself."""
+    try:
+        return function(*args, **kwargs)
+    except Exception as error:
+        raise Abort(f"Thunder's interpreter failed ({type(error).__name__}: {error})") from None
+
+
+def interpret(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    *,
+    on_call: Callable[..., Any],
+    on_opcode: OpcodeHandler,
+    log: list[Any] | None,
+) -> Any:
+    """Interpret `function`. Each call in it goes to `on_call(callee, *args, **kwargs)`, each opcode to `on_opcode`."""
+
+    def lookaside(callee: Any, /, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+        return lambda *args, **kwargs: _signalling(on_call, callee, *args, **kwargs)
+
+    def opcode(instruction: dis.Instruction, /, **state: Any) -> Any:
+        frame = state["frame"]
+        # For each frame that an exception leaves, Thunder would start a thread to forge a traceback entry.
+        frame.get_or_make_python_frame = sys._getframe
+        with frame.interpreter_stack.set_cur_instruction(instruction):
+            result = _signalling(on_opcode, instruction, frame)
+        if result is PROCEED:
+            result = _or_abort(core.default_opcode_interpreter, instruction, **state)
+        if result is core.INTERPRETER_SIGNALS.UNHANDLED_OPCODE:
+            raise Abort(f"Thunder's interpreter lacks the opcode {instruction.opname}")
+        return result
+
+    compile_context = core.InterpreterCompileCtx(opcode_interpreter=opcode, fn_lookaside=lookaside, callbacks={})
+    context = core.InterpreterRuntimeCtx(record_history=log is not None, debug_log=None)
+    try:
+        with core.interpreter_ctx(compile_context, context):
+            return on_call(function, *args, **kwargs)
+    finally:
+        if log is not None:
+            log += context.interp_log
+
+
+def run_function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Interpret the body of a Python function."""
+    contexts = core.get_interpretercompilectx(), core.get_interpreterruntimectx()
+    return _checked(_or_abort(core._setup_frame_and_run_python_function, *contexts, function, *args, **kwargs))
+
+
+def run_frame_builtin(builtin: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    """Run a builtin that looks at the running frame, such as `super`."""
+    return _checked(core.default_lookaside(builtin)(*args))
+
+
+def frames() -> list[Frame]:
+    """The frames being interpreted, outermost first."""
+    return core.get_interpreterruntimectx().frame_stack
+
+
+def push_global(instruction: dis.Instruction, frame: Frame, value: Any) -> None:
+    """Finish LOAD_GLOBAL, whose low bit asks for the empty slot that a call expects."""
+    pair = (core.Py_NULL(), value) if _NULL_COMES_FIRST else (value, core.Py_NULL())
+    frame.interpreter_stack.extend(pair if (instruction.arg or 0) & 1 else (value,))
+
+
+def comparison_of(instruction: dis.Instruction) -> tuple[str, bool]:
+    """The operator of a COMPARE_OP, and whether its result is to be made a bool."""
+    return instruction.argval, sys.version_info >= (3, 13) and bool((instruction.arg or 0) & 16)
+
+
+def is_inside_except_scope(frame: Frame) -> bool:
+    """Whether an exception at the frame's current instruction would reach an `except` clause of that frame."""
+    table = dis.Bytecode(frame.code).exception_entries  # type: ignore[attr-defined]
+    if not table:
+        return False
+    instructions = list(dis.get_instructions(frame.code))
+    offset, visited = frame.inst.offset, set()
+    while offset not in visited:
+        visited.add(offset)
+        handler = next((entry.target for entry in table if entry.start <= offset < entry.end), None)
+        if handler is None:
+            return False
+        # `with` and `finally` handlers reach RERAISE first; a clause that can swallow matches or pops before that.
+        for instruction in (each for each in instructions if each.offset >= handler):
+            if instruction.opname in ("RERAISE", "WITH_EXCEPT_START"):
+                offset = instruction.offset
+                break
+            if instruction.opname in ("CHECK_EXC_MATCH", "POP_EXCEPT") and not _is_cleanup(instructions, handler):
+                return True
+    return False
+
+
+def _is_cleanup(instructions: list[dis.Instruction], handler: int) -> bool:
+    return next(each.opname for each in instructions if each.offset == handler) != "PUSH_EXC_INFO"

@@ -1,0 +1,43 @@
+"""Imports Thunder 0.2.6 on a torch that is newer than it knows."""
+
+import importlib
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NoReturn
+
+import torch
+
+# torch 2.13 dropped named tensors, whose methods Thunder registers while it is imported.
+_NAMED_TENSOR_METHODS = ("align_as", "align_to", "has_names", "refine_names", "rename")
+
+
+def _stand_in(name: str) -> Callable[..., NoReturn]:
+    def removed(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(f"torch {torch.__version__} has no {name}")
+
+    removed.__name__ = name
+    return removed
+
+
+def import_thunder() -> None:
+    if "thunder" in sys.modules:
+        return
+    # A failed `import thunder` leaves half of its modules behind.
+    for name in [name for name in sys.modules if name.startswith("thunder.")]:
+        del sys.modules[name]
+    with ExitStack() as cleanup, warnings.catch_warnings():
+        # Thunder warns about GPU libraries that a CPU machine lacks, and about a file that it leaves open.
+        warnings.simplefilter("ignore")
+        for name in _NAMED_TENSOR_METHODS:
+            if not hasattr(torch.Tensor, name):
+                setattr(torch.Tensor, name, _stand_in(name))
+                cleanup.callback(delattr, torch.Tensor, name)
+        function = torch.autograd.Function
+        if not hasattr(function.apply, "__func__"):  # written in C since torch 2.16
+            cleanup.callback(setattr, function, "apply", vars(function)["apply"])
+            function.apply = classmethod(_stand_in("apply"))  # type: ignore[method-assign, assignment]
+        importlib.import_module("thunder").get_all_executors()
+        for package in ("thunder.dynamo", "thunder.plugins", "thunder.recipes"):
+            importlib.import_module(package)

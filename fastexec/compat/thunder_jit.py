@@ -1,0 +1,113 @@
+"""Takes over `thunder.jit` and `thunderfx` for our executors. Thunder has no hook for its look-up."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fastexec.compat.thunder_core import CACHE_OPTIONS, CompileData, CompileStats, ThunderModule, thunder
+
+from thunder.core.langctxs import Languages, resolve_language
+from thunder.core.options import SHARP_EDGES_OPTIONS
+from thunder.core.recipe import Plugin, Recipe
+from thunder.dynamo import ThunderCompiler
+from thunder.dynamo.utils import SubgraphInfo
+from thunder.plugins import register_plugin
+from thunder.recipes import BaseRecipe, register_recipe
+
+__all__ = ["Plugin", "Recipe", "register_plugin", "register_recipe"]
+
+stock_jit = thunder.jit
+#: What a ThunderModule keeps for itself.
+MODULE_SLOTS = ("_model", "_forward_fn", "_overrides_parameters", "_overrides_buffers", "_module_cache", "_null")
+MARK_SLOTS = ("_lc_cd", "_lc_cs", "_lc_transforms")
+
+
+def wrap_jit(is_ours: Callable[[Any], Any], our_jit: Callable[..., Any]) -> None:
+    @functools.wraps(stock_jit)
+    def jit(fn: Any, /, **options: Any) -> Any:
+        listed = options.get("executors") or options.get("executors_list")
+        return (our_jit if is_ours(listed) else stock_jit)(fn, **options)
+
+    thunder.jit = jit
+
+
+def wrap_thunderfx(is_ours: Callable[[Any], Any], compile_graph: Callable[..., Any]) -> None:
+    """Thunder's splitter would send what Thunder lacks to Inductor, and fails on torch 2.13's graphs."""
+    stock_call = ThunderCompiler.__call__
+
+    def call(self: ThunderCompiler, graph: torch.fx.GraphModule, example_inputs: Any) -> Any:
+        if not is_ours(self.thunder_options.get("executors")):
+            return stock_call(self, graph, example_inputs)
+        compiled = compile_graph(graph, self, self.thunder_options)
+        self.subgraph_infos.append(SubgraphInfo(graph, None, graph, [compiled], [], {}, []))
+        return compiled
+
+    ThunderCompiler.__call__ = call
+
+
+def wrap_base_recipe(is_ours: Callable[[Any], bool]) -> None:
+    """With our plugin a recipe needs no other fuser, yet asks for nvFuser even on a CPU."""
+    stock_setup = BaseRecipe.setup_executors
+
+    def setup_executors(self: BaseRecipe) -> list[Any]:
+        if any(map(is_ours, self.plugins)) and thunder.get_executor("nvfuser") is None:
+            self.executor_names = [name for name in self.executor_names if name != "nvfuser"]
+        return stock_setup(self)
+
+    BaseRecipe.setup_executors = setup_executors
+
+
+def prepare(fn: Any, options: dict[str, Any]) -> tuple[Callable[..., Any], CompileData, CompileStats]:
+    """Have Thunder check the options. Returns its own entry for `fn`, which shares the compile data and statistics."""
+    transforms = list(options.get("transforms") or ())
+    stock = stock_jit(fn, **options | {"transforms": []})
+    data, stats = stock._lc_cd, stock._lc_cs
+    # Added afterwards, so that Thunder does not apply them to a module of its own.
+    data.transforms += transforms
+    return (stock._forward_fn if isinstance(stock, ThunderModule) else stock), data, stats
+
+
+def mark(jitted: Any, data: CompileData | None, stats: CompileStats) -> None:
+    """Let `thunder.last_traces`, `add_transform` and their kin accept `jitted`."""
+    jitted._lc_cd, jitted._lc_cs, jitted._lc_transforms = data, stats, list(data.transforms) if data else []
+    if isinstance(jitted, ThunderModule) and data is not None:
+        data._thunder_module_map[id(data.fn)] = jitted
+
+
+def needs_thunders_tracer(data: CompileData) -> bool:
+    """Options that are about Thunder's tracer itself."""
+    return data.langctx is not resolve_language(Languages.TORCH) or data.sharp_edges is not SHARP_EDGES_OPTIONS.ALLOW
+
+
+def caches(data: CompileData) -> bool:
+    return data.cache_option is not CACHE_OPTIONS.NO_CACHING
+
+
+def is_symbolic(data: CompileData) -> bool:
+    return data.cache_option is CACHE_OPTIONS.SYMBOLIC_VALUES
+
+
+def with_constant_values(data: CompileData) -> CompileData:
+    """Our proxies have plain sizes, which Thunder's symbols accept only under the default cache option."""
+    if not is_symbolic(data):
+        return data
+    plain = CompileData.__new__(CompileData)
+    vars(plain).update(vars(data), cache_option=CACHE_OPTIONS.CONSTANT_VALUES)
+    return plain
+
+
+def module_parts(module: ThunderModule) -> tuple[torch.nn.Module, dict[str, Any], dict[str, Any]]:
+    """The model, and the parameters and buffers that transforms have put in the place of its own."""
+    return module._model, module._overrides_parameters, module._overrides_buffers
+
+
+def fill_module(module: ThunderModule, model: torch.nn.Module, entry: Callable[..., Any]) -> None:
+    """Unlike Thunder's constructor, this takes no snapshot of the model."""
+    for name, value in zip(MODULE_SLOTS, (model, entry, {}, {}, {}, object()), strict=True):
+        object.__setattr__(module, name, value)
+
+
+def transforms_without(data: CompileData, kinds: Sequence[type]) -> list[Any]:
+    return [each for each in data.transforms if not isinstance(each, tuple(kinds))]

@@ -1,0 +1,93 @@
+"""torch's private views of its own state: modes, transforms and guards."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad, profiler
+
+from fastexec.compat.probe import probe
+
+_ORIGINAL = "every call runs the original function"
+_TESTS = {
+    "a TorchFunctionMode": probe("torch._C:_is_torch_function_mode_enabled", without=_ORIGINAL),
+    "a TorchDispatchMode": probe("torch._C:_len_torch_dispatch_stack", without=_ORIGINAL),
+    "a torch.func transform": probe("torch._C:_are_functorch_transforms_active", without=_ORIGINAL),
+    "torch.jit.trace": probe("torch._C:_is_tracing", without=_ORIGINAL),
+}
+_dual_level = probe("torch.autograd.forward_ad:_current_level", without=_ORIGINAL)
+_profiler_flag = probe("torch.autograd.profiler:_is_profiler_enabled", without="profiles do not name regions")
+_function_modes = probe("torch.overrides:_get_current_function_mode_stack", without=_ORIGINAL)
+_DeviceContext = probe("torch.utils._device:DeviceContext", without="a default device means a fallback")
+_TensorGuards = probe("torch._C._dynamo.guards:TensorGuards", without="tensors are checked in Python")
+_GlobalStateGuard = probe("torch._C._dynamo.guards:GlobalStateGuard", without="global state is checked in Python")
+_CAN_TELL = None not in (*_TESTS.values(), _dual_level, _function_modes)
+
+#: The source of a test for "someone is watching or transforming this call", and the names that it uses.
+UNUSUAL_TEST = " or ".join(
+    [
+        *(["profiler._is_profiler_enabled"] if _profiler_flag is not None else []),
+        "forward_ad._current_level >= 0",
+        "function_mode() or dispatch_modes() or functorch() or jit_tracing()",
+    ]
+    if _CAN_TELL
+    else ["True"]
+)
+UNUSUAL_TEST_NAMES = {
+    "profiler": profiler,
+    "forward_ad": forward_ad,
+    **dict(zip(("function_mode", "dispatch_modes", "functorch", "jit_tracing"), _TESTS.values(), strict=True)),
+}
+
+
+def is_profiling() -> bool:
+    return _profiler_flag is not None and profiler._is_profiler_enabled
+
+
+def interceptor() -> str | None:
+    """Name what expects to see this thread's operations one by one. A default device does not count."""
+    if not _CAN_TELL:
+        return "a torch whose modes fastexec cannot read"
+    if forward_ad._current_level >= 0:
+        return "forward-mode AD"
+    only_devices = all(type(mode) is _DeviceContext for mode in _function_modes())
+    for name, is_active in _TESTS.items():
+        if is_active() and not (name == "a TorchFunctionMode" and only_devices):
+            return name
+    return None
+
+
+def default_device() -> torch.device | None:
+    modes = _function_modes() if _CAN_TELL else ()
+    return next((mode.device for mode in reversed(modes) if type(mode) is _DeviceContext), None)
+
+
+def global_state_check() -> Callable[[], bool] | None:
+    """Return a fast test that grad mode, autocast, the default dtype and the thread count are as they are now."""
+    return _GlobalStateGuard().check if _GlobalStateGuard else None
+
+
+def tensor_check(examples: Sequence[torch.Tensor]) -> Callable[..., bool] | None:
+    """Return a fast test that tensors are distinct objects with the types and metadata of `examples`.
+
+    It covers dtype, device, sizes, strides, layout, requires_grad and the neg and conj bits.
+    """
+    if _TensorGuards is None:
+        return None
+    sizes: list[Any] = [list(tensor.shape) for tensor in examples]
+    strides: list[Any] = [list(tensor.stride()) for tensor in examples]
+    return _TensorGuards(*examples, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
+@contextlib.contextmanager
+def without_function_modes() -> Iterator[None]:
+    """Set a default device aside, so that it does not reach the tensors that compiling makes."""
+    modes = list(_function_modes()) if _CAN_TELL else []
+    for mode in reversed(modes):
+        torch.overrides.TorchFunctionMode.__exit__(mode, None, None, None)
+    try:
+        yield
+    finally:
+        for mode in modes:
+            torch.overrides.TorchFunctionMode.__enter__(mode)

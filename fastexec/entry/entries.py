@@ -1,0 +1,77 @@
+"""An entry: one generated function that checks the guards of a trace and runs it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fastexec.capture.call import Traced
+from fastexec.entry.native_guards import write_native
+from fastexec.entry.stats import Counters, Report
+from fastexec.execution.lean import indent
+from fastexec.guards.emit import GuardWriter
+from fastexec.guards.records import Guard
+from fastexec.guards.sources import BROKEN_PATH, Source
+from fastexec.source import Namespace, define, tuple_of
+
+#: What an entry returns, having changed nothing, when a guard fails.
+MISS = object()
+_RESERVED = ("args", "kwargs", "entry", "MISS", "BROKEN_PATH", "counters", "report", "computation", "original")
+
+
+def new_writer() -> GuardWriter:
+    return GuardWriter(Namespace(reserved=_RESERVED), fail="return MISS")
+
+
+class Entry:
+    def __init__(self, guards: Sequence[Guard], lines: list[str], bindings: dict[str, Any]) -> None:
+        self.guards = guards
+        self.report: Report | None = bindings.get("report")
+        self.source = "\n".join(["def entry(args, kwargs):", *indent(lines), ""])
+        self._bindings = bindings | {"MISS": MISS, "BROKEN_PATH": BROKEN_PATH}
+        self.function = define("entry", self.source, self._bindings)
+
+    @functools.cached_property
+    def profiled(self) -> Callable[..., Any]:
+        if self.report is None:
+            return self.function
+        return define("entry", self.source, self._bindings | {"computation": self.report.built.profiled})
+
+
+def _checks(writer: GuardWriter) -> list[str]:
+    return ["try:", *indent(writer.lines or ["pass"]), "except BROKEN_PATH:", "    return MISS"]
+
+
+def traced_entry(
+    guards: Sequence[Guard],
+    writer: GuardWriter,
+    fetch: Callable[[Source], Any],
+    traced: Traced,
+    report: Report,
+    counters: Counters,
+    original: Callable[..., Any],
+    native: bool,
+) -> Entry:
+    needed = [*traced.inputs, *traced.needs]
+    if not (native and write_native(writer, guards, needed, fetch)):
+        writer.write(guards, fetch)
+    inputs = [writer.variable(source) for source in needed][: len(traced.inputs)]
+    call = f"computation({', '.join(inputs)})"
+    run = [f"{tuple_of(traced.outputs)} = {call}" if traced.outputs else call]
+    if traced.reruns_on_error:
+        run = ["try:", *indent(run), "except Exception:", "    return original(*args, **kwargs)"]
+    lines = [*_checks(writer), "counters.served += 1", "counters.last = report", *run, *traced.finish]
+    bindings = {"counters": counters, "report": report, "computation": report.built.function, "original": original}
+    return Entry(guards, lines, writer.names.bindings | bindings)
+
+
+def fallback_entry(
+    guards: Sequence[Guard], fetch: Callable[[Source], Any], counters: Counters | None, original: Callable[..., Any]
+) -> Entry:
+    writer = new_writer()
+    writer.write(guards, fetch)
+    lines = [
+        *_checks(writer),
+        *["counters.fallbacks += 1"] * (counters is not None),
+        "return original(*args, **kwargs)",
+    ]
+    return Entry(guards, lines, writer.names.bindings | {"counters": counters, "original": original})

@@ -1,0 +1,111 @@
+"""Finds the entry for a call by a key made of just the values in which the entries differ."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fastexec.entry.entries import MISS, Entry, new_writer
+from fastexec.execution.lean import indent
+from fastexec.guards import records
+from fastexec.guards.sources import BROKEN_PATH, Source
+from fastexec.source import define, tuple_of
+
+LookUp = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Question(NamedTuple):
+    """Something that a call answers cheaply. A wrong answer costs only time, since each entry has its guards."""
+
+    source: Source
+    template: str
+
+
+_TENSOR_TEMPLATES = {
+    "shape": "{}.shape",
+    "strides": "{}.stride()",
+    "dtype": "{}.dtype",
+    "requires_grad": "{}.requires_grad",
+}
+
+
+def _answers(entry: Entry) -> dict[Question, Hashable]:
+    answers: dict[Question, Hashable] = {}
+    for guard in entry.guards:
+        kind, source, expected = type(guard), guard.source, guard.expected
+        if kind is records.TypeIs:
+            answers[Question(source, "type({})")] = expected
+        elif kind is records.Length:
+            answers[Question(source, "len({})")] = expected
+        elif kind is records.Is:
+            answers[Question(source, "id({})")] = id(expected)
+            answers[Question(source, "type({})")] = type(expected)
+        elif kind is records.Equals:
+            answers[Question(source, "type({})")] = type(expected)
+            if type(expected) in (int, float, str, tuple, torch.Size) and expected == expected:
+                answers[Question(source, "{}")] = expected
+        elif isinstance(guard, records.TensorIs) and not guard.any_size:
+            answers |= {Question(source, text): getattr(expected, name) for name, text in _TENSOR_TEMPLATES.items()}
+    return answers
+
+
+def _always_miss(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return MISS
+
+
+def in_turn(functions: Sequence[LookUp]) -> LookUp:
+    if len(functions) < 2:
+        return functions[0] if functions else _always_miss
+
+    def try_each(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for function in functions:
+            result = function(args, kwargs)
+            if result is not MISS:
+                return result
+        return MISS
+
+    return try_each
+
+
+def make_look_up(entries: Sequence[Entry]) -> LookUp:
+    return _look_up([(entry, _answers(entry)) for entry in reversed(entries)] if len(entries) > 1 else [], entries)
+
+
+def _look_up(answered: list[tuple[Entry, dict[Question, Hashable]]], entries: Sequence[Entry]) -> LookUp:
+    questions = _telling_questions([answers for _, answers in answered])
+    if not questions:
+        return in_turn([entry.function for entry in reversed(entries)])
+    groups: dict[Hashable, list[tuple[Entry, dict[Question, Hashable]]]] = defaultdict(list)
+    for entry, answers in answered:
+        key = tuple(answers[question] for question in questions)
+        groups[key[0] if len(key) == 1 else key].append((entry, answers))
+    table = {key: _look_up(group, [entry for entry, _ in reversed(group)]) for key, group in groups.items()}
+    writer = new_writer()
+    parts = [question.template.format(writer.variable(question.source)) for question in questions]
+    find = f"entry = {writer.names.bind(table, 'entries')}[{parts[0] if len(parts) == 1 else tuple_of(parts)}]"
+    lines = [
+        "try:",
+        *indent([*writer.lines, find]),
+        "except BROKEN_PATH:",
+        "    return MISS",
+        "return entry(args, kwargs)",
+    ]
+    # A nested tensor has no shape to give.
+    bindings = writer.names.bindings | {"MISS": MISS, "BROKEN_PATH": (*BROKEN_PATH, RuntimeError)}
+    return define("look_up", "\n".join(["def look_up(args, kwargs):", *indent(lines), ""]), bindings)
+
+
+def _telling_questions(answered: Sequence[dict[Question, Hashable]]) -> list[Question]:
+    """The fewest questions that all entries answer, and that tell as many of them apart as any can."""
+    chosen: list[Question] = []
+    keys: list[tuple[Hashable, ...]] = [()] * len(answered)
+    for question in answered[0] if answered else ():
+        if len(set(keys)) == len(answered):
+            break
+        if all(question in answers for answers in answered):
+            longer = [(*key, answers[question]) for key, answers in zip(keys, answered, strict=True)]
+            if len(set(longer)) > len(set(keys)):
+                chosen.append(question)
+                keys = longer
+    return chosen

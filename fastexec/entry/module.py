@@ -1,0 +1,106 @@
+"""What jitting a module returns: the model itself, as far as anyone can tell, with a faster call."""
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from fastexec.compat import thunder_jit
+from fastexec.compat.thunder_core import ThunderModule
+
+
+def _on_model(name: str) -> Callable[..., Any]:
+    """The model's class may override the method. Thunder's version serves where transforms replaced members."""
+
+    def method(self: "JittedModule", *args: Any, **kwargs: Any) -> Any:
+        model, *overrides = thunder_jit.module_parts(self)
+        if any(overrides) and name in vars(ThunderModule):
+            with self.all_members_listed():
+                result = getattr(ThunderModule, name)(self, *args, **kwargs)
+                return iter(list(result)) if name.startswith("named_") else result
+        result = getattr(model, name)(*args, **kwargs)
+        return self if result is model else result
+
+    method.__name__ = name
+    return method
+
+
+class JittedModule(ThunderModule):
+    """Its `__dict__` is the model's, so parameters, hooks, attributes and modes are shared and cannot go stale."""
+
+    # As a slot, `__call__` reaches the entry with no Python frame in between.
+    __slots__ = (*thunder_jit.MODULE_SLOTS, *thunder_jit.MARK_SLOTS, "__call__", "fastexec_rebuild")
+
+    def __init__(self, model: torch.nn.Module, entry: Callable[..., Any], rebuild: Callable[..., Any]) -> None:
+        object.__setattr__(self, "__dict__", vars(model))
+        thunder_jit.fill_module(self, model, entry)
+        self.__call__, self.fastexec_rebuild = entry, rebuild  # type: ignore[method-assign]
+
+    def __getattr__(self, name: str) -> Any:
+        if name in JittedModule.__slots__:
+            raise AttributeError(name)
+        return getattr(thunder_jit.module_parts(self)[0], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in JittedModule.__slots__:
+            object.__setattr__(self, name, value)
+        else:
+            setattr(thunder_jit.module_parts(self)[0], name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """A copy is jitted afresh, with the same options."""
+        model, parameters, buffers = thunder_jit.module_parts(self)
+        return self.fastexec_rebuild, (model,), (parameters, buffers)
+
+    def __setstate__(self, state: Any) -> None:
+        for table, saved in zip(thunder_jit.module_parts(self)[1:], state, strict=True):
+            table.update(saved)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "JittedModule":
+        rebuild, (model,), state = self.__reduce_ex__(None)
+        memo[id(self)] = twin = rebuild(copy.deepcopy(model, memo))
+        twin.__setstate__(copy.deepcopy(state, memo))
+        return twin
+
+    def __repr__(self) -> str:
+        return f"JittedModule({thunder_jit.module_parts(self)[0]!r})"
+
+    @contextlib.contextmanager
+    def all_members_listed(self) -> Iterator[None]:
+        """Thunder's code expects its tables to hold every member. Afterwards only real overrides stay."""
+        model, parameters, buffers = thunder_jit.module_parts(self)
+        for table, members in ((parameters, model.named_parameters), (buffers, model.named_buffers)):
+            everything = dict(members()) | table
+            table.clear()
+            table.update(everything)
+        try:
+            yield
+        finally:
+            listed = (each(remove_duplicate=False) for each in (model.named_parameters, model.named_buffers))
+            for name, member in itertools.chain(*listed):
+                for table in (parameters, buffers):
+                    if table.get(name) is member:
+                        del table[name]
+
+    def load_original_state_dict(self, state_dict: dict[str, Any]) -> None:
+        with self.all_members_listed():
+            super().load_original_state_dict(state_dict)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "JittedModule":
+        model, parameters, buffers = thunder_jit.module_parts(self)
+        model._apply(fn, recurse)
+        with torch.no_grad():
+            for parameter in parameters.values():
+                parameter.data = fn(parameter)
+            buffers.update({name: fn(buffer) for name, buffer in buffers.items()})
+        return self
+
+    train = _on_model("train")
+    state_dict = _on_model("state_dict")
+    load_state_dict = _on_model("load_state_dict")
+    named_parameters = _on_model("named_parameters")
+    named_buffers = _on_model("named_buffers")
+    _load_from_state_dict = _on_model("_load_from_state_dict")

@@ -1,0 +1,2 @@
+def write_native(*a):
+    return False

@@ -1,0 +1,122 @@
+"""Takes a recorded trace past a function's transforms and other executors, to its callable."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fastexec.capture.tracer import Language
+from fastexec.compat import thunder_core as core
+from fastexec.compat import thunder_jit
+from fastexec.compat import thunder_passes as passes
+from fastexec.entry.stats import Report
+from fastexec.execution import guests
+from fastexec.execution.build import Built, build
+from fastexec.execution.executors import SETTINGS, FastExecutor
+from fastexec.execution.regions import Settings
+from fastexec.options import parse_options
+from fastexec.recording.calls import TorchCall, layout_of, set_layout
+from fastexec.state import Modes
+
+
+class Pipeline:
+    def __init__(self, data: core.CompileData, executor: FastExecutor) -> None:
+        self.data = data
+        self.transforms = thunder_jit.transforms_without(data, passes.GUARD_PRUNING)
+        self.guests = guests.guests_of(data.executors_list, executor)
+        post_optimise = functools.partial(_post_optimise, self.transforms, data.executors_list)
+        self.settings = Settings(executor, parse_options(data.compile_options), post_optimise=post_optimise)
+        setattr(data, SETTINGS, self.settings)
+        self.is_shared = bool(self.transforms or self.guests)
+        #: The parameters and buffers that transforms have put in the place of the model's own.
+        self.overrides: tuple[dict[str, Any], ...] = ()
+
+    @property
+    def language(self) -> Language:
+        is_shared = self.is_shared
+        return Language(self.data.executor_lookasides, lambda each: is_shared and _is_wrapper_with_symbol(each))
+
+    @property
+    def changes_meaning(self) -> bool:
+        """Whether the original function computes something other than the jitted one."""
+        return bool(self.transforms or any(self.overrides))
+
+    def run(self, trace: core.TraceCtx, values: Sequence[Any]) -> tuple[Report, bool]:
+        """Returns the report, and whether its callable returns the final result instead of the trace's outputs."""
+        ambient, settings, traces = Modes.current(), self.settings, [trace]
+        prologue, twins = self._prologue(trace, values)
+        if not (self.is_shared or self.changes_meaning or self._has_guest_operations(trace)):
+            return Report(build(trace, ambient, settings), [prologue]), False
+        trace, lifted = guests.lift(
+            core.assemble(trace, "computation", (*trace.args, *twins), core.body_of(trace), trace.output, "fastexec")
+        )
+        untouched, executors = (
+            str(prologue),
+            [each for each in self.data.executors_list if each is not settings.executor],
+        )
+        prologue, transformed, epilogue = passes.apply_transforms(
+            self.transforms, prologue, trace, self.data.executors_list
+        )
+        traces = transformed
+        trace, backward_traces = guests.settle(
+            traces[-1], lifted, self.guests, executors, settings.post_optimise, ambient.grad
+        )
+        built = build(trace, ambient, settings)
+        before = None
+        if twins or any(self.overrides) or str(prologue) != untouched:
+            before = passes.prologue_callable(prologue, self.data)
+        after = epilogue and epilogue.python_callable()
+        whole = Built(
+            _between(before, built.function, after),
+            traces + built.traces,
+            backward_traces + built.backward_traces,
+            lambda: _between(before, built.profiled, after),
+            built.note,
+            [built.function, *built.inner_functions] if before or after else built.inner_functions,
+        )
+        return Report(whole, [prologue]), after is not None
+
+    @staticmethod
+    def _has_guest_operations(trace: core.TraceCtx) -> bool:
+        return not all(isinstance(bsym.sym, TorchCall) for bsym in core.body_of(trace))
+
+    def _prologue(self, trace: core.TraceCtx, values: Sequence[Any]) -> tuple[core.TraceCtx, list[core.Proxy]]:
+        """Transforms expect a shared parameter to be an input under each of its names, so it gets twins."""
+        model, members, twins = self.data.fn, {}, []
+        proxies = {id(value): proxy for proxy, value in zip(trace.args, values, strict=True)}
+        for is_parameter in (True, False) if isinstance(model, torch.nn.Module) else ():
+            for name, value in (model.named_parameters if is_parameter else model.named_buffers)(
+                remove_duplicate=False
+            ):
+                proxy = proxies.get(id(value))
+                if proxy is not None and proxy.name in members and self.transforms:
+                    twins.append(core.copy_proxy(trace, proxy))
+                    set_layout(twins[-1], layout_of(proxy))
+                    proxy = twins[-1]
+                if proxy is not None:
+                    members.setdefault(proxy.name, (name, is_parameter))
+        return passes.make_prologue(model, (*trace.args, *twins), members), twins
+
+
+def _is_wrapper_with_symbol(function: Any) -> bool:
+    return getattr(function, "__module__", None) == "torch.nn.functional" and passes.symbol_for(function) is not None
+
+
+def _post_optimise(transforms: Sequence[Any], executors: Sequence[Any], trace: core.TraceCtx) -> list[core.TraceCtx]:
+    traces = [trace]
+    for transform in transforms:
+        new = transform.transform_trace_post_optimization(traces[-1], executors_list=executors)
+        traces += [new] * (new is not traces[-1])
+    return traces[1:]
+
+
+def _between(before: Any, function: Callable[..., Any], after: Any) -> Callable[..., Any]:
+    if before is None and after is None:
+        return function
+
+    def computation(*inputs: Any) -> Any:
+        outputs = function(*(before(*inputs) if before else inputs))
+        return (after(*outputs),) if after else outputs
+
+    return computation

@@ -1,0 +1,78 @@
+"""The counters of a jitted function, in the form in which Thunder reads them."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from fastexec.compat.thunder_core import CompileStats, TraceCtx
+from fastexec.execution.build import Built
+
+
+@dataclass
+class Report:
+    """What one entry is made of. The statistics point to it, so it must not point back."""
+
+    built: Built
+    prologue_traces: list[TraceCtx] = field(default_factory=list)
+    interpreter_log: list[Any] | None = None
+
+
+class _FromLastEntry:
+    """A hit notes its entry in one store. Thunder's own entry, where it runs, assigns each field instead."""
+
+    def __init__(self, read: Any) -> None:
+        self._read = read
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, stats: "Stats", owner: type) -> Any:
+        return vars(stats).get(self._name) if stats.counters.last is None else self._read(stats.counters.last)
+
+    def __set__(self, stats: "Stats", value: Any) -> None:
+        stats.counters.last = None
+        vars(stats)[self._name] = value
+
+
+class Counters:
+    __slots__ = ("fallbacks", "last", "served")
+
+    def __init__(self) -> None:
+        self.served = self.fallbacks = 0
+        self.last: Report | None = None
+
+
+class Stats(CompileStats):
+    counters: Counters
+    jitted: Any  # a weak reference
+    first_calls: int  # served by an entry that was built for them
+    miss_reasons: deque[str]
+    fallback_reasons: list[str]
+    last_traces = _FromLastEntry(lambda report: report.built.traces)
+    last_backward_traces = _FromLastEntry(lambda report: report.built.backward_traces)
+    last_prologue_traces = _FromLastEntry(lambda report: report.prologue_traces)
+    last_interpreter_log = _FromLastEntry(lambda report: report.interpreter_log)
+    last_computation = _FromLastEntry(lambda report: report.built.function)
+
+    @staticmethod
+    def take_over(stats: CompileStats) -> "Stats":
+        stats.counters, stats.first_calls = Counters(), 0
+        stats.miss_reasons, stats.fallback_reasons = deque(maxlen=256), []
+        stats.__class__ = Stats
+        return stats
+
+    @property
+    def cache_hits(self) -> int:
+        return self.counters.served - self.first_calls
+
+    @cache_hits.setter
+    def cache_hits(self, hits: int) -> None:
+        self.counters.served = hits + self.first_calls
+
+    @property
+    def calls(self) -> int:
+        return self.cache_hits + self.cache_misses + self.counters.fallbacks
+
+    @calls.setter
+    def calls(self, calls: int) -> None:
+        """Thunder's own entry counts a hit or a miss too."""

@@ -1,0 +1,23 @@
+"""What fastexec warns about and raises."""
+
+DATA_DEPENDENT_REMEDY = "keep the value in a tensor (torch.where can replace a branch)"
+
+
+class FallbackWarning(UserWarning):
+    """A call runs as the original function, because it could not be traced or proved right."""
+
+
+class FallbackError(RuntimeError):
+    """Raised under `strict=True` where a call would otherwise fall back."""
+
+
+class Untraceable(Exception):
+    """Ends a trace. `cause` says what was met and `remedy` how to avoid it."""
+
+    def __init__(self, cause: str, remedy: str = "move it out of the jitted function") -> None:
+        super().__init__(cause)
+        self.cause, self.remedy = cause, remedy
+
+
+class NeedsThunder(Untraceable):
+    """The function is written with Thunder's own symbols, so only Thunder's tracer can run it."""

@@ -1,0 +1,111 @@
+"""Writes guards as Python: one check a line."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fastexec.compat.torch_state import global_state_check, tensor_check
+from fastexec.guards import records
+from fastexec.guards.records import Guard, TensorIs
+from fastexec.guards.sources import Arguments, Attribute, Call, Fixed, Item, Source
+from fastexec.source import Namespace
+
+
+class GuardWriter:
+    """Collects the lines of a function of `args` and `kwargs` that does `fail` at the first guard that fails."""
+
+    def __init__(self, names: Namespace, fail: str) -> None:
+        self.names, self.lines = names, list[str]()
+        self.variables: dict[Source, str] = {}
+        self._fetched: set[Source] = set()
+        self._fail = fail
+
+    def name_for(self, source: Source) -> str:
+        """The name that will hold the value at `source`."""
+        if isinstance(source, Arguments):
+            return source.label
+        if isinstance(source, Fixed):
+            return self.names.constant(source.value, source.label.replace("__dict__", "attributes"))
+        if source not in self.variables:
+            self.variables[source] = self.names.fresh(source.label.replace("__dict__", "attributes")[-40:])
+        return self.variables[source]
+
+    def variable(self, source: Source) -> str:
+        """The name that holds the value at `source`, fetched on first use."""
+        if source not in self._fetched and not isinstance(source, (Arguments, Fixed)):
+            self._fetched.add(source)
+            self.lines.append(f"{self.name_for(source)} = {self._expression(source)}")
+        return self.name_for(source)
+
+    def _expression(self, source: Source) -> str:
+        parents = [self.variable(parent) for parent in source.parents]
+        if isinstance(source, Item):
+            return f"{parents[0]}[{self.names.constant(source.key, 'key')}]"
+        if isinstance(source, Attribute):
+            return self.names.attribute(parents[0], source.name)
+        assert isinstance(source, Call)
+        return f"{self.names.bind(source.function, source.name)}({', '.join(parents)})"
+
+    def _fail_if(self, test: str) -> None:
+        self.lines.append(f"if {test}: {self._fail}")
+
+    def write(self, guards: Sequence[Guard], fetch: Callable[[Source], Any]) -> None:
+        """Write `guards`, which all hold now; `fetch` gives the value at a source."""
+        tensors = [guard for guard in guards if isinstance(guard, TensorIs)]
+        examples = [fetch(guard.source) for guard in tensors]
+        check = None if any(guard.any_size for guard in tensors) or not tensors else tensor_check(examples)
+        for guard in guards:
+            if isinstance(guard, records.StateIs):
+                self._write_state(guard)
+            elif not (check and isinstance(guard, TensorIs)):
+                self._fail_if(self._failing(guard))
+        if check:
+            variables = [self.variable(guard.source) for guard in tensors]
+            # torch's check aborts the process on a nested tensor.
+            self._fail_if(" or ".join(f"{variable}.is_nested" for variable in variables))
+            listed = ", ".join(variables)
+            self._fail_if(f"not {self.names.bind(check, 'tensors_match')}({listed})")
+        elif len(tensors) > 1:
+            self._fail_if(self._failing(records.distinct([guard.source for guard in tensors])))
+
+    def _write_state(self, guard: Guard) -> None:
+        check = global_state_check()
+        if check is None:
+            self._fail_if(self._failing(guard))
+            return
+        self._fail_if(f"not {self.names.bind(check, 'state_matches')}()")
+        inference = self.names.bind(torch.is_inference_mode_enabled, "inference_mode")
+        self._fail_if(f"{'not ' if guard.expected.inference_mode else ''}{inference}()")
+
+    def _failing(self, guard: Guard) -> str:
+        value, expected, names = self.variable(guard.source), guard.expected, self.names
+        hint = getattr(expected, "__name__", "expected") if callable(expected) else "expected"
+        kind = type(guard)
+        if kind is records.TypeIs:
+            return f"type({value}) is not {names.bind(expected, hint)}"
+        if kind is records.Is:
+            singleton = expected is None or isinstance(expected, bool)
+            return f"{value} is not {expected if singleton else names.bind(expected, str(hint))}"
+        if kind is records.Same:
+            return f"{value} is not {self.variable(expected)}"
+        if kind is records.Length:
+            return f"len({value}) != {expected:d}" if expected else value
+        if isinstance(guard, records.Has):
+            return f"{names.constant(guard.key, 'key')} {'not in' if expected else 'in'} {value}"
+        if kind is records.Equals and compares_plainly(expected):
+            return f"type({value}) is not {names.bind(type(expected), type(expected).__name__)} or {value} != " + (
+                names.constant(expected, "expected")
+            )
+        if kind is records.Equals:
+            return f"not {names.bind(guard.matches, 'is_unchanged')}({value})"
+        return f"{names.bind(guard.observe, 'describe')}({value}) != {names.bind(expected, 'expected')}"
+
+
+def compares_plainly(value: Any) -> bool:
+    """Whether another value of the same type is the same value just when it is `==`."""
+    if type(value) is float:
+        return value == value and value != 0
+    if type(value) is tuple:
+        return all(type(item) is str for item in value)
+    return type(value) in (int, str, bytes, torch.device, torch.Size)

@@ -1,0 +1,214 @@
+"""The kinds of guard. Each can observe a value, so that it can be checked, compared and explained."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+from fastexec.guards.sources import BROKEN_PATH, Call, Source
+from fastexec.state import Modes, autocast_dtypes
+
+
+def exactly(value: Any) -> Hashable:
+    """A form of an immutable value in which 1, 1.0 and True differ, as do 0.0 and -0.0, and NaN equals NaN."""
+    if isinstance(value, float):
+        return type(value), value.hex(), math.copysign(1, value)
+    if isinstance(value, complex):
+        return type(value), exactly(value.real), exactly(value.imag)
+    if isinstance(value, (tuple, frozenset)):
+        return type(value), *map(exactly, value)
+    if type(value).__module__ == "numpy" and hasattr(value, "tobytes"):
+        return type(value), value.tobytes()
+    return type(value), value
+
+
+def keys_of(container: Any) -> tuple[Any, ...]:
+    """The keys of a dict or the members of a set, in order, past any `__iter__` of a subclass."""
+    base: Any = next((base for base in (OrderedDict, dict, set) if isinstance(container, base)), type(container))
+    return tuple(base.__iter__(container))
+
+
+def all_distinct(*objects: Any) -> bool:
+    return len(set(map(id, objects))) == len(objects)
+
+
+class TensorFacts(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    layout: torch.layout
+    requires_grad: bool
+    conjugated: bool
+    negated: bool
+    inference: bool
+    type: type
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "TensorFacts":
+        dense = tensor.layout is torch.strided and not tensor.is_nested
+        return TensorFacts(
+            tuple(tensor.shape) if dense else (),
+            tensor.stride() if dense else (),
+            tensor.dtype,
+            tensor.device,
+            torch.jagged if tensor.is_nested else tensor.layout,
+            tensor.requires_grad,
+            tensor.is_conj(),
+            tensor.is_neg(),
+            tensor.is_inference(),
+            type(tensor),
+        )
+
+
+class GlobalState(NamedTuple):
+    grad_enabled: bool
+    inference_mode: bool
+    autocast: tuple[tuple[str, torch.dtype], ...]
+    autocast_cache: bool
+    autocast_dtypes: tuple[torch.dtype, ...]
+    default_dtype: torch.dtype
+    threads: int
+    deterministic: bool
+
+    @staticmethod
+    def current() -> "GlobalState":
+        return GlobalState(
+            *Modes.current(),
+            tuple(autocast_dtypes().values()),
+            torch.get_default_dtype(),
+            torch.get_num_threads(),
+            torch.are_deterministic_algorithms_enabled(),
+        )
+
+
+STATE = Call(GlobalState.current, label="torch's state")
+
+
+@dataclass(frozen=True, eq=False)
+class Guard:
+    """Holds while what `observe` sees of the value at `source` matches `expected`."""
+
+    source: Source
+    expected: Any
+    subject: ClassVar[str] = "{}"
+
+    @property
+    def question(self) -> Hashable:
+        """Guards with the same question differ in `expected` alone."""
+        return type(self), self.source
+
+    def observe(self, value: Any) -> Any:
+        return value
+
+    def matches(self, observed: Any) -> bool:
+        return bool(observed == self.expected)
+
+    def failure(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        """Say how the guard fails for this call, or return None if it holds."""
+        subject = self.subject.format(self.source.label, self)
+        try:
+            observed = self.observe(self.source.fetch(args, kwargs))
+        except BROKEN_PATH:
+            return f"{subject} was {_show(self.expected)}, and is gone"
+        if self.matches(observed):
+            return None
+        if isinstance(observed, (TensorFacts, GlobalState)):
+            changes = zip(observed._fields, self.expected, observed, strict=True)
+            return f"{subject}: " + "; ".join(f"{name} was {old}, is {new}" for name, old, new in changes if old != new)
+        return f"{subject} was {_show(self.expected)}, is {_show(observed)}"
+
+
+class Is(Guard):
+    def matches(self, observed: Any) -> bool:
+        return observed is self.expected
+
+
+class TypeIs(Is):
+    subject = "the type of {}"
+
+    def observe(self, value: Any) -> Any:
+        return type(value)
+
+
+class Equals(Guard):
+    def matches(self, observed: Any) -> bool:
+        return type(observed) is type(self.expected) and exactly(observed) == exactly(self.expected)
+
+
+class Length(Guard):
+    """For built-in containers whose `__len__` is their own."""
+
+    subject = "the length of {}"
+
+    def observe(self, value: Any) -> Any:
+        return len(value)
+
+
+@dataclass(frozen=True, eq=False)
+class Has(Guard):
+    """For built-in containers whose `__contains__` is their own."""
+
+    key: Hashable = None
+    subject = "'{1.key!r} in {0}'"
+
+    @property
+    def question(self) -> Hashable:
+        return Has, self.source, self.key
+
+    def observe(self, value: Any) -> Any:
+        return self.key in value
+
+
+@dataclass(frozen=True, eq=False)
+class Same(Guard):
+    """The value at `source` is the object at `expected`, which is a source too."""
+
+    def failure(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        try:
+            if self.source.fetch(args, kwargs) is self.expected.fetch(args, kwargs):
+                return None
+        except BROKEN_PATH:
+            pass
+        return f"{self.source.label} was the same object as {self.expected.label}, and is not"
+
+
+@dataclass(frozen=True, eq=False)
+class TensorIs(Guard):
+    """The tensors of all such guards must also be distinct objects."""
+
+    any_size: bool = False
+
+    def observe(self, value: Any) -> Any:
+        facts = TensorFacts.of(value)
+        return facts._replace(shape=(-1,) * len(facts.shape), strides=()) if self.any_size else facts
+
+
+class StateIs(Guard):
+    pass
+
+
+def distinct(sources: Sequence[Source]) -> Guard:
+    names = ", ".join(source.label for source in sources)
+    return Is(Call(all_distinct, *sources, label=f"'{names[:120]} are distinct objects'"), True)
+
+
+def first_failure(guards: Iterable[Guard], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, str]:
+    """How many of `guards` hold before one fails, and how that one fails."""
+    ordered = list(guards)
+    ordered.append(distinct([guard.source for guard in ordered if isinstance(guard, TensorIs)]))
+    for held, guard in enumerate(ordered):
+        if reason := guard.failure(args, kwargs):
+            return held, reason
+    return len(ordered), "a global setting of torch changed"
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"a tensor of shape {tuple(value.shape)}"
+    plain = value is None or type(value).__module__ in ("builtins", "torch", "enum") or isinstance(value, type)
+    text = repr(value) if plain else f"<{type(value).__name__} {getattr(value, 'name', '')}>".replace(" >", ">")
+    return text if len(text) <= 100 else text[:97] + "..."

@@ -1,0 +1,119 @@
+"""Where a value is found at the time of a call."""
+
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable
+from types import MappingProxyType
+from typing import Any
+
+from fastexec.compat.torch_tracing import MODULE_MEMBERS
+
+#: What a path that no longer exists, or a number that can no longer be computed, raises.
+BROKEN_PATH = (LookupError, AttributeError, TypeError, ValueError, ArithmeticError)
+
+
+class Source:
+    """A path from the arguments, or from a fixed object, to a value. Equal paths are equal sources."""
+
+    def __init__(self, label: str, identity: Hashable, *parents: "Source") -> None:
+        self.label = label  # how the user would spell it
+        self.parents = parents
+        self.from_arguments: bool = any(parent.from_arguments for parent in parents)
+        self.depth: int = 1 + max((parent.depth for parent in parents), default=0)
+        self._key = (type(self), identity, parents)
+        self._hash = hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Source) and self._key == other._key
+
+    def __repr__(self) -> str:
+        return self.label
+
+    def step(self, *parents: Any) -> Any:
+        raise NotImplementedError
+
+    def fetch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.step(*(parent.fetch(args, kwargs) for parent in self.parents))
+
+
+class Arguments(Source):
+    def __init__(self, name: str) -> None:
+        super().__init__(name, name)
+        self.from_arguments = True
+
+    def fetch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return args if self is ARGS else kwargs
+
+
+ARGS, KWARGS = Arguments("args"), Arguments("kwargs")
+
+
+class Fixed(Source):
+    """One particular object."""
+
+    def __init__(self, value: Any, label: str = "constant") -> None:
+        super().__init__(label, id(value))
+        self.value = value
+
+    def step(self, *parents: Any) -> Any:
+        return self.value
+
+
+class Attribute(Source):
+    """An attribute whose look-up runs no Python code."""
+
+    def __init__(self, owner: Source, name: str, label: str | None = None) -> None:
+        super().__init__(label or f"{owner.label}.{name}", name, owner)
+        self.name = name
+
+    def step(self, *parents: Any) -> Any:
+        return getattr(parents[0], self.name)
+
+
+class Item(Source):
+    """An item of a built-in container."""
+
+    def __init__(self, container: Source, key: Hashable, label: str | None = None) -> None:
+        super().__init__(label or _item_label(container.label, key), (type(key), key), container)
+        self.key = key
+
+    def step(self, *parents: Any) -> Any:
+        return parents[0][self.key]
+
+
+class Call(Source):
+    """The result of a function without side effects."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Source, label: str | None = None) -> None:
+        self.name = getattr(function, "__name__", "call")
+        shown = ", ".join(argument.label for argument in arguments)
+        super().__init__(label or f"{self.name}({shown[:80]})", id(function), *arguments)
+        self.function = function
+
+    def step(self, *parents: Any) -> Any:
+        return self.function(*parents)
+
+
+def _item_label(container: str, key: Hashable) -> str:
+    owner, _, attribute = container.rpartition(".")
+    if attribute in ("__dict__", *MODULE_MEMBERS):
+        return f"{owner}.{key}"
+    return str(key) if container == "globals" else f"{container}[{key!r}]"
+
+
+def stored_item(mapping: dict[Any, Any], key: Hashable) -> Any:
+    """Unlike `dict.__getitem__`, this never calls `__missing__`."""
+    if not dict.__contains__(mapping, key):
+        raise KeyError(key)
+    return dict.__getitem__(mapping, key)
+
+
+def item_source(container: Any, source: Source, key: Hashable, label: str | None = None) -> Source:
+    """The source of `container[key]`, past any method that a subclass puts in the way."""
+    if type(container) in (dict, list, tuple, OrderedDict, deque, MappingProxyType):
+        return Item(source, key, label)
+    bases: tuple[Any, ...] = (tuple, list, deque)
+    getter = next((base.__getitem__ for base in bases if isinstance(container, base)), stored_item)
+    return Call(getter, source, Fixed(key), label=label or _item_label(source.label, key))

@@ -1,0 +1,62 @@
+"""`fastexec.jit`, and what `thunder.jit` does when it is given one of our executors."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fastexec.compat import thunder_jit
+from fastexec.compat.thunder_core import thunder
+from fastexec.compat.torch_tracing import DYNAMO_INLINE
+from fastexec.entry.jitted import Jitted
+from fastexec.entry.module import JittedModule
+from fastexec.entry.pipeline import Pipeline
+from fastexec.entry.stats import Stats
+from fastexec.execution.executors import compile_executor, executor, ours_among
+
+
+def jit(fn: Any = None, /, compile: bool = False, strict: bool = False, **options: Any) -> Any:
+    """Shorthand for `thunder.jit(fn, executors=[fastexec.executor])`; also a decorator, with or without arguments.
+
+    Args:
+        fn: a function or a module.
+        compile: use `compile_executor`.
+        strict: raise `FallbackError` where a call would otherwise run the original function.
+        options: those of `thunder.jit`. Ours is added after any `executors`.
+    """
+    if fn is None:
+        return functools.partial(jit, compile=compile, strict=strict, **options)
+    executors = list(options.pop("executors", None) or ())
+    if ours_among(executors) is None:
+        executors.append(compile_executor if compile else executor)
+    elif compile and ours_among(executors) is not compile_executor:
+        raise ValueError("compile=True means compile_executor, but executors= lists fastexec.executor. Drop one.")
+    return make_jitted(fn, executors=executors, **({"fastexec_strict": strict} if strict else {}) | options)
+
+
+def make_jitted(fn: Any, /, **options: Any) -> Any:
+    if not callable(fn):
+        raise TypeError(f"Expected a function or a module to jit; got {type(fn).__name__}.")
+    ours = ours_among(options.get("executors") or options.get("executors_list"))
+    assert ours is not None
+    if isinstance(fn, JittedModule) and not thunder.list_transforms(fn):
+        fn = thunder.compile_data(fn).fn
+    thunders_entry, data, stats = thunder_jit.prepare(fn, options)
+    pipeline, stats = Pipeline(data, ours), Stats.take_over(stats)
+    jitted = Jitted(pipeline, stats, thunders_entry)
+    entry: Callable[..., Any] = thunders_entry if thunder_jit.needs_thunders_tracer(data) else jitted.hot_function()
+    stats.jitted = weakref.ref(jitted)
+    if not isinstance(fn, torch.nn.Module):
+        functools.update_wrapper(entry, fn)
+        setattr(entry, DYNAMO_INLINE, fn)
+        thunder_jit.mark(entry, data, stats)
+        return entry
+    module = JittedModule(fn, entry, functools.partial(make_jitted, **options))
+    thunder_jit.mark(module, data, stats)
+    pipeline.overrides = thunder_jit.module_parts(module)[1:]
+    for transform in data.transforms:
+        with module.all_members_listed():
+            transform.transform_module(module)
+    return module

@@ -1,0 +1,33 @@
+"""The compile options whose names start with `fastexec_`."""
+
+import dataclasses
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+PREFIX = "fastexec_"
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    strict: bool = False
+    recompile_limit: int = 256
+    trace_backward: bool = True
+    native: bool = True
+    disk_cache: bool = True
+
+
+def parse_options(given: Mapping[str, Any]) -> Options:
+    """Pick our options out of Thunder's compile options, which may hold anyone's."""
+    defaults = {PREFIX + field.name: field.default for field in dataclasses.fields(Options)}
+    ours = {name: value for name, value in given.items() if name.startswith(PREFIX)}
+    for name, value in ours.items():
+        if name not in defaults:
+            guess = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, defaults, n=1))
+            raise TypeError(f"Unknown option {name}.{guess} The valid ones are {', '.join(defaults)}.")
+        expected = type(defaults[name])
+        if type(value) is not expected:
+            raise TypeError(f"{name} must be of type {expected.__name__}, such as {defaults[name]}; got {value!r}.")
+        if expected is int and value < 1:
+            raise ValueError(f"{name} must be at least 1; got {value}.")
+    return Options(**{name.removeprefix(PREFIX): value for name, value in ours.items()})

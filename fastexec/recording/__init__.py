@@ -1,0 +1,1 @@
+"""Records calls of torch, run on fake tensors, as a Thunder trace."""

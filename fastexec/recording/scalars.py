@@ -1,0 +1,95 @@
+"""Python numbers whose value is known only when the trace runs."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod")
+_COMPARISONS = ("lt", "le", "eq", "ne", "gt", "ge")
+_NEED_THE_VALUE = ("index", "int", "float", "hash", "round", "floor", "ceil", "trunc", "format", "str", "repr")
+_BINARY_ON_VALUE = ("pow", "and", "or", "xor", "lshift", "rshift", "divmod")
+
+
+class Scalar:
+    """Stands in for an int, a float or a bool. Arithmetic stays symbolic; any other use asks for the value."""
+
+    example: Any  # of the right type
+
+    def concrete(self) -> Any:
+        """Commit the trace to one value and return it, or raise Untraceable."""
+        raise NotImplementedError
+
+    def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """Apply `function` to `operands`, among which is this scalar."""
+        raise NotImplementedError
+
+    def compare(self, function: Callable[..., Any], *operands: Any) -> Any:
+        return self.compute(function, *operands)
+
+    def __bool__(self) -> bool:
+        return bool(self.compare(operator.truth, self) if type(self.example) is not bool else self.concrete())
+
+    def __neg__(self) -> Any:
+        return self.compute(operator.neg, self)
+
+    def __abs__(self) -> Any:
+        return self.compute(operator.abs, self)
+
+
+def example_of(value: Any) -> Any:
+    return value.example if isinstance(value, Scalar) else value
+
+
+def concrete(value: Any) -> Any:
+    return value.concrete() if isinstance(value, Scalar) else value
+
+
+def _symbolic(how: str, function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Scalar, other: Any) -> Any:
+        if type(example_of(other)) not in (int, float, bool):
+            return NotImplemented
+        return getattr(self, how)(function, *((other, self) if reflected else (self, other)))
+
+    return method
+
+
+def _on_value(name: str, binary: bool = False) -> Callable[..., Any]:
+    def method(self: Scalar, *args: Any) -> Any:
+        if binary and not isinstance(args[0], (Scalar, int, float)):
+            return NotImplemented
+        return getattr(self.concrete(), name)(*map(concrete, args))
+
+    return method
+
+
+for _name in _ARITHMETIC:
+    setattr(Scalar, f"__{_name}__", _symbolic("compute", getattr(operator, _name)))
+    setattr(Scalar, f"__r{_name}__", _symbolic("compute", getattr(operator, _name), reflected=True))
+for _name in _COMPARISONS:
+    setattr(Scalar, f"__{_name}__", _symbolic("compare", getattr(operator, _name)))
+for _name in _NEED_THE_VALUE:
+    setattr(Scalar, f"__{_name}__", _on_value(f"__{_name}__"))
+for _name in (*_BINARY_ON_VALUE, *(f"r{each}" for each in _BINARY_ON_VALUE)):
+    setattr(Scalar, f"__{_name}__", _on_value(f"__{_name}__", binary=True))
+
+_POINTWISE = frozenset(
+    (
+        *(*_ARITHMETIC, *_COMPARISONS, "div", "true_divide", "rsub", "pow", "remainder", "fmod", "lerp", "fill"),
+        *("clamp", "clip", "clamp_min", "clamp_max", "addcmul", "addcdiv", "masked_fill", "where", "leaky_relu"),
+        *("tensor", "as_tensor", "scalar_tensor", "full_like", "new_tensor", "item"),
+        *(prefix + name for prefix in "ri" for name in (*_ARITHMETIC, "div", "pow")),
+    )
+)
+
+
+def fix_shaping_scalars(name: str, args: tuple[Any, ...], fix: Callable[[Any], Any]) -> tuple[Any, ...] | None:
+    """Apply `fix` to the arguments of the call `name` that decide shapes; None means that all of them may."""
+    if name.strip("_") in _POINTWISE:
+        return args
+    if name in ("full", "new_full") and len(args) > 1:
+        return (*fix(args[:-1]), args[-1])
+    if name in ("__getitem__", "__setitem__", "getitem", "setitem"):
+        parts = args[1] if isinstance(args[1], tuple) else (args[1],)
+        kept = tuple(part if type(example_of(part)) is int else fix(part) for part in parts)
+        return (args[0], kept if isinstance(args[1], tuple) else kept[0], *args[2:])
+    return None
