@@ -227,6 +227,9 @@ def _layouts(graph: Any) -> dict[str, Layout]:
     return layouts
 
 
-def load_wrapper(source: str, constants: Mapping[str, torch.Tensor]) -> Callable[[list[torch.Tensor]], Any]:
-    """Build the kernels of a wrapper, and return its function, which takes a list of tensors and empties it."""
-    return _module_cache.load_by_key_path(*_module_cache.write(source), attrs=dict(constants)).call
+def load_wrapper(source: str, constants: Mapping[str, torch.Tensor]) -> tuple[Callable[..., Any], list[str]]:
+    """Build the kernels of a wrapper. Return its function, which empties a list of tensors, and the files it loaded."""
+    module = _module_cache.load_by_key_path(*_module_cache.write(source), attrs=dict(constants))
+    kernels = [value for name, value in vars(module).items() if name.startswith("cpp_")]
+    owners = [module, *(getattr(kernel, "__self__", None) for kernel in kernels)]
+    return module.call, [owner.__file__ for owner in owners if hasattr(owner, "__file__")]

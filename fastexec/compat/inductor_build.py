@@ -4,7 +4,9 @@ Importing this module imports Inductor, which takes seconds.
 """
 
 import platform
+import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from fastexec.compat.probe import probe
@@ -64,6 +66,9 @@ def plan_build(source: str, flags: Sequence[str], *, precompiled: bool) -> tuple
     return bool(missing), build
 
 
-def forget_precompiled_header() -> None:
-    """Make the next build look for the precompiled header again."""
+def distrust_precompiled_header(error: Exception) -> None:
+    """After a failed build, have the next one look for the precompiled header again, and remake a damaged one."""
     _precompile_header.cache_clear()
+    header = re.search(r"-include (\S+\.h)", str(error))
+    if header and "PCH" in str(error):
+        Path(f"{header.group(1)}.gch").unlink(missing_ok=True)

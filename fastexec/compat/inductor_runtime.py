@@ -1,4 +1,4 @@
-"""The private names that a cached region needs. None of them imports Dynamo or the bulk of Inductor."""
+"""The private names that a cached region needs. None of them imports Inductor's lowering or its C++ builder."""
 
 import ctypes
 import functools

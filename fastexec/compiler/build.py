@@ -6,7 +6,7 @@ import json
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib import resources
 from pathlib import Path
 
@@ -24,29 +24,39 @@ _choosing_vectors = threading.Lock()
 
 
 def build_library(source: str, flags: Sequence[str], *, precompiled: bool = False) -> str:
-    """Return the path of the library built from `source`. Inductor is imported only if that takes a build.
+    """Return the path of the library built from `source`. Inductor's builder is imported only if that takes a build.
 
     Each finished library gets a receipt with its checksum. One without a receipt may be the work of a killed process.
     """
-    if inductor_runtime.artifact_directory is None:
-        raise CompileError("this version of torch has no C++ code cache that fastexec knows")
     try:
-        identity = (source, flags, machine.versions(), machine.cpu(), _toolchain())
-        receipt = Path(inductor_runtime.artifact_directory(), "fastexec", f"{machine.digest(repr(identity))}.json")
+        receipt = _receipt_for(source, flags)
         if path := _vouched_for(receipt):
             return path
         import filelock
 
-        receipt.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(receipt.with_suffix(".lock")):
             if not (path := _vouched_for(receipt)):
                 path = _build(source, flags, precompiled)
-                receipt.write_text(json.dumps([path, machine.digest(Path(path).read_bytes())]))
+                _write_receipt(receipt, [path])
             return path
     except CompileError:
         raise
     except Exception as error:
         raise CompileError(f"the C++ build failed with {summarize(error)}") from error
+
+
+@contextlib.contextmanager
+def intact_artifacts(source: str) -> Iterator[list[str]]:
+    """Around Inductor's own loading of `source`, delete the files that were damaged since they were last listed."""
+    receipt = _receipt_for(source, ())
+    for path, intact in _audit(receipt).items():
+        if not intact:
+            Path(path).unlink(missing_ok=True)
+            Path(path).with_suffix(".cpp").unlink(missing_ok=True)
+    artifacts: list[str] = []
+    yield artifacts
+    with contextlib.suppress(OSError):  # Inductor may have served, from memory, a file that is gone
+        _write_receipt(receipt, artifacts)
 
 
 @functools.cache
@@ -86,12 +96,33 @@ def _toolchain() -> list[object]:
     return [settings.get(name) for name in _TOOLCHAIN_SETTINGS]
 
 
+def _receipt_for(source: str, flags: Sequence[str]) -> Path:
+    if inductor_runtime.artifact_directory is None:
+        raise CompileError("this version of torch has no C++ code cache that fastexec knows")
+    directory = Path(inductor_runtime.artifact_directory(), "fastexec")
+    directory.mkdir(exist_ok=True)
+    identity = (source, flags, machine.versions(), machine.cpu(), _toolchain())
+    return directory / f"{machine.digest(repr(identity))}.json"
+
+
+def _write_receipt(receipt: Path, paths: Sequence[str]) -> None:
+    receipt.write_text(json.dumps({path: machine.digest(Path(path).read_bytes()) for path in paths}))
+
+
+def _audit(receipt: Path) -> dict[str, bool]:
+    """Return whether each file on a receipt is intact. A receipt that is itself damaged lists none."""
+    try:
+        checksums = json.loads(receipt.read_text())
+    except (OSError, ValueError):
+        return {}
+    return {
+        path: os.path.isfile(path) and machine.digest(Path(path).read_bytes()) == checksum
+        for path, checksum in checksums.items()
+    }
+
+
 def _vouched_for(receipt: Path) -> str | None:
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        path, checksum = json.loads(receipt.read_text())
-        if machine.digest(Path(path).read_bytes()) == checksum:
-            return path
-    return None
+    return next((path for path, intact in _audit(receipt).items() if intact), None)
 
 
 def _build(source: str, flags: Sequence[str], precompiled: bool) -> str:
@@ -106,9 +137,9 @@ def _build(source: str, flags: Sequence[str], precompiled: bool) -> str:
         path = build()
         if missing and Path(path).with_suffix(".cpp").read_text() == source:
             return path
-    except Exception:
+    except Exception as error:
         # The header may have been wiped or cut short. A real error in the source comes back below.
-        inductor_build.forget_precompiled_header()
+        inductor_build.distrust_precompiled_header(error)
         precompiled = False
     # Inductor trusts any file that exists. A new name makes it write the source and build the library afresh.
     _, build = inductor_build.plan_build(f"{source}\n// {os.urandom(8).hex()}\n", flags, precompiled=precompiled)

@@ -10,7 +10,6 @@ from torch.fx import GraphModule, Node
 
 from fastexec.compiler import kernels
 from fastexec.compiler.layout import Operand
-from fastexec.compiler.library_calls import per_dimension
 from fastexec.compiler.region import Spec
 
 aten = torch.ops.aten
@@ -104,12 +103,9 @@ def _absorb(node: Node, activation: str, threads: int) -> bool:
         node.target, node.args = torch.ops.fastexec_fused.matmul.default, (a, b, bias, alpha, beta, activation)
     elif node.target is aten.convolution.default:
         x, weight, bias, stride, padding, dilation, transposed, _, groups = args
-        geometry = {"stride": stride, "padding": padding, "dilation": dilation}
-        options = {name: per_dimension(values, _operand(weight)) for name, values in geometry.items()}
+        options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups, "threads": threads}
         operands = (_operand(node), _operand(x), _operand(weight), bias and _operand(bias))
-        if transposed or not kernels.convolution(
-            *operands, groups=groups, activation=activation, threads=threads, **options
-        ):
+        if transposed or not kernels.convolution(*operands, activation=activation, **options):
             return False
         node.target = torch.ops.fastexec_fused.convolution.default
         node.args = (x, weight, bias, stride, padding, dilation, groups, activation)

@@ -15,12 +15,14 @@ from fastexec.compiler.settings import PINNED
 logger = logging.getLogger("fastexec")
 
 _IMMUTABLE = (type(None), bool, int, float, str, bytes, torch.dtype)
-# Settings that do not reach a region's code. Inductor itself assigns some of them during a compile.
+# Settings that do not reach a region's code. Lowering or Inductor itself assigns some of them.
 _IRRELEVANT_PREFIXES = (
+    "allow_buffer_reuse",
     "aot_inductor.",
     "autotune_local_cache",
     "autotune_remote_cache",
     "compile_threads",
+    "cpp.threads",
     "fx_graph_",
     "trace.",
     "worker_",
@@ -105,7 +107,7 @@ def changed_config() -> tuple[tuple[str, Any], ...]:
 
 
 def _is_relevant(name: str) -> bool:
-    return name not in PINNED and name != "cpp.threads" and not name.startswith(_IRRELEVANT_PREFIXES)
+    return name not in PINNED and not name.startswith(_IRRELEVANT_PREFIXES)
 
 
 def _frozen(name: str, value: Any) -> Any:

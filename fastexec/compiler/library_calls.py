@@ -145,9 +145,9 @@ def _activated_convolution(
         call.reads("x", x),
         filters,
         bias and call.reads("bias", bias),
-        stride=per_dimension(stride, filters),
-        padding=per_dimension(padding, filters),
-        dilation=per_dimension(dilation, filters),
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
         groups=groups,
         activation=activation,
         threads=call.threads,
@@ -171,11 +171,6 @@ def _convolution(
     if transposed:
         return None
     return _activated_convolution(call, x, weight, bias, stride, padding, dilation, groups, None)
-
-
-def per_dimension(values: Sequence[int], weight: Operand) -> tuple[int, ...]:
-    """aten lets one stride, padding or dilation stand for all the dimensions of a convolution."""
-    return tuple(values) * (len(weight.sizes) - 2) if len(values) == 1 else tuple(values)
 
 
 #: By the name that a wrapper calls.

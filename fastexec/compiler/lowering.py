@@ -10,7 +10,7 @@ from fastexec.compat import inductor
 from fastexec.compiler import epilogues, rewrites
 from fastexec.compiler.capture import output_specs
 from fastexec.compiler.loops import harden_wrapper
-from fastexec.compiler.recomputation import Recomputation
+from fastexec.compiler.recomputation import Recomputation, share_repeated_values
 from fastexec.compiler.region import CompileError, Spec
 from fastexec.compiler.settings import PINNED
 
@@ -44,6 +44,7 @@ def lower(
         placeholders = graph.graph.find_nodes(op="placeholder")
         mutated = [position for position, node in enumerate(placeholders) if node in written]
         inductor.remove_no_ops(graph)
+        share_repeated_values(graph)
         if for_linker:
             epilogues.fuse_activations(graph, threads)
         rewrites.refuse_negative_indices(graph)
@@ -55,7 +56,8 @@ def lower(
         specs = {name: Spec(*layout) for name, layout in layouts.items()}
         return Lowered(harden_wrapper(source), constants, specs, mutated)
 
-    with inductor.configured({**PINNED, "cpp.threads": threads}):
+    # Inductor holds on to a dead buffer until it can reuse it. The linker's own planning frees it at once.
+    with inductor.configured({**PINNED, "cpp.threads": threads, "allow_buffer_reuse": not for_linker}):
         table = inductor.decompositions()
         postponed = table.keys() & {*rewrites.STRICT_INDEX, *epilogues.ACTIVATION_OPS}
         at_once = {op: decomposition for op, decomposition in table.items() if op not in postponed}

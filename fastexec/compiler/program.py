@@ -131,7 +131,7 @@ def check_in_python(
 ) -> Loaded:
     """Put `body` behind the checks that need no extension."""
     body = with_fresh_outputs(body, outputs, list(constants.values()))
-    devices = [kind for kind in {spec.device.type for spec in (*inputs, *outputs)} if kind != "meta"]
+    devices = list(filter(torch.amp.is_autocast_available, {spec.device.type for spec in (*inputs, *outputs)}))
     return Loaded(source, len(outputs), functools.partial(bind_in_python, body, inputs, bumps, threads, devices))
 
 
@@ -188,8 +188,9 @@ def _load_unlinked(unlinked: Unlinked, constants: Mapping[str, torch.Tensor]) ->
         build.require_compiler()
         build.vector_bits()
     try:
-        with inductor.configured(PINNED):
-            call = inductor.load_wrapper(unlinked["source"], constants)
+        with inductor.configured(PINNED), build.intact_artifacts(unlinked["source"]) as artifacts:
+            call, files = inductor.load_wrapper(unlinked["source"], constants)
+            artifacts += files
     except Exception as error:
         raise CompileError(f"building Inductor's kernels failed with {summarize(error)}") from error
     arguments = [constants[item] if isinstance(item, str) else item for item in unlinked["arguments"]]

@@ -207,7 +207,8 @@ PyObject* make_run(PyObject*, PyObject* args) {
 
 struct Checks {
   std::vector<Layout> inputs;
-  std::vector<int> bumps;  // for each input; empty if the region mutates none
+  std::vector<bool> mutated;  // for each input
+  std::vector<std::pair<size_t, long>> bumps;  // for each mutated input: its position, and by how many versions
   int threads;
 
   // Fills `addresses` if the code can run on these tensors.
@@ -216,7 +217,7 @@ struct Checks {
     try {
       addresses.resize_for_overwrite(count);
       for (size_t i = 0; i < count; ++i) {
-        if (!admit_one(tensors[i], inputs[i], !bumps.empty() && bumps[i], addresses[i])) return false;
+        if (!admit_one(tensors[i], inputs[i], mutated[i], addresses[i])) return false;
       }
       return bumps.empty() || !overlap(addresses);
     } catch (const std::exception&) {
@@ -225,9 +226,9 @@ struct Checks {
   }
 
   void bump(PyObject* const* tensors) const {
-    for (size_t i = 0; i < bumps.size(); ++i) {
-      c10::TensorImpl* tensor = impl_of(tensors[i]);
-      for (int count = tensor->is_inference() ? 0 : bumps[i]; count > 0; --count) tensor->bump_version();
+    for (const auto& [position, times] : bumps) {
+      c10::TensorImpl* tensor = impl_of(tensors[position]);
+      for (long left = tensor->is_inference() ? 0 : times; left > 0; --left) tensor->bump_version();
     }
   }
 
@@ -255,9 +256,9 @@ struct Checks {
     std::sort(starts.begin(), starts.end());
     uintptr_t any_end = 0, mutated_end = 0;
     for (const auto& [start, i] : starts) {
-      if (start < (bumps[i] ? any_end : mutated_end)) return true;
+      if (start < (mutated[i] ? any_end : mutated_end)) return true;
       any_end = std::max(any_end, start + inputs[i].bytes);
-      if (bumps[i]) mutated_end = std::max(mutated_end, start + inputs[i].bytes);
+      if (mutated[i]) mutated_end = std::max(mutated_end, start + inputs[i].bytes);
     }
     return false;
   }
@@ -285,7 +286,8 @@ PyObject* call_entry(PyObject* self, PyObject* const* tensors, size_t flagged_co
   const size_t count = PyVectorcall_NARGS(flagged_count);
   Addresses addresses;
   if (!keywords && entry->checks->admit(tensors, count, addresses)) {
-    PyObject* result = entry->run ? entry->run->call(addresses, entry->single) : call_python_body(entry, tensors, count);
+    const Run* run = entry->run;
+    PyObject* result = run ? run->call(addresses, entry->single) : call_python_body(entry, tensors, count);
     if (result) {
       entry->checks->bump(tensors);
       return result;
@@ -324,13 +326,14 @@ PyObject* make_entry(PyObject*, PyObject* args) {
       !read_layouts(inputs, checks->inputs)) {
     return nullptr;
   }
+  checks->mutated.resize(checks->inputs.size());
   PyObject *position, *count;
   for (Py_ssize_t cursor = 0; PyDict_Next(bumps, &cursor, &position, &count);) {
     const size_t index = PyLong_AsSize_t(position);
     const long times = PyLong_AsLong(count);
-    if (index >= checks->inputs.size() || times < 1) return PyErr_Format(PyExc_ValueError, "bad bumps: %R", bumps);
-    checks->bumps.resize(checks->inputs.size());
-    checks->bumps[index] = times;
+    if (index >= checks->inputs.size() || times < 0) return PyErr_Format(PyExc_ValueError, "bad bumps: %R", bumps);
+    checks->mutated[index] = true;
+    checks->bumps.emplace_back(index, times);
   }
   const bool is_run = PyCFunction_Check(body) && PyCFunction_GET_FUNCTION(body) == run_method.ml_meth;
   const Run* run = is_run ? run_in(PyCFunction_GET_SELF(body)) : nullptr;
