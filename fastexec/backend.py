@@ -41,26 +41,21 @@ GRAPHS: weakref.WeakValueDictionary[int, Graph] = weakref.WeakValueDictionary()
 _serials = itertools.count()
 
 
-def _backend(ours: FastExecutor) -> Callable[..., Any]:
-    def backend(
-        graph: torch.fx.GraphModule,
-        example_inputs: Sequence[Any],
-        *,
-        options: Mapping[str, Any] | None = None,
-        mode: str | None = None,
-    ) -> Callable[..., Any]:
-        if mode not in (None, "default"):
-            raise ValueError(f"The backend {ours.name} has no modes; got mode={mode!r}. Leave it out.")
-        prefixed = {
-            name if name.startswith(PREFIX) else PREFIX + name: value for name, value in (options or {}).items()
-        }
-        return Graph(graph, Settings(ours, parse_options(prefixed)), dynamo.calling_wrapper())
-
-    backend.__name__ = backend.__qualname__ = ours.name
-    return backend
+def _compile_graph(
+    ours: FastExecutor, graph: torch.fx.GraphModule, options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> Graph:
+    if mode not in (None, "default"):
+        raise ValueError(f"The backend {ours.name} has no modes; got mode={mode!r}. Leave it out.")
+    prefixed = {PREFIX + name.removeprefix(PREFIX): value for name, value in (options or {}).items()}
+    return Graph(graph, Settings(ours, parse_options(prefixed)), dynamo.calling_wrapper())
 
 
-lean_backend, compile_backend = _backend(executor), _backend(compile_executor)
+def lean_backend(graph: torch.fx.GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Graph:
+    return _compile_graph(executor, graph, **settings)
+
+
+def compile_backend(graph: torch.fx.GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Graph:
+    return _compile_graph(compile_executor, graph, **settings)
 
 
 def for_thunderfx(graph: torch.fx.GraphModule, owner: Any, options: dict[str, Any]) -> Callable[..., Any]:

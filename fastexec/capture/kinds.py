@@ -30,7 +30,8 @@ def is_atom(value: Any) -> bool:
     """Whether `value` is one of a kind, so that a guard compares it by identity."""
     kind = type(value)
     if kind is types.BuiltinFunctionType:
-        return value.__self__ is None or issubclass(type(value.__self__), (type, types.ModuleType))
+        owner = type(value.__self__)  # of a pybind11 function, it is a record of pybind11's
+        return issubclass(owner, (type, types.ModuleType, type(None))) or owner.__name__.startswith(("pybind", "PyCapsule"))
     return issubclass(kind, _ATOMS) or kind.__name__ == "ufunc" or tracing.is_op_object(value)
 
 

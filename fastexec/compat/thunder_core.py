@@ -17,7 +17,7 @@ from thunder.core.compile_data import compile_data_and_stats  # noqa: E402
 from thunder.core.module import ThunderModule  # noqa: E402
 from thunder.core.options import CACHE_OPTIONS  # noqa: E402
 from thunder.core.proxies import Proxy, ProxyTag, TensorProxy, variableify  # noqa: E402
-from thunder.core.symbol import BoundSymbol, Symbol, has_tags  # noqa: E402
+from thunder.core.symbol import BoundSymbol, Symbol, default_python_printer, has_tags  # noqa: E402
 from thunder.core.trace import TraceCtx, TraceProvenance, from_trace, tracectx  # noqa: E402
 from thunder.core.transform_common import dce  # noqa: E402
 from thunder.executors.passes import del_last_used  # noqa: E402
@@ -127,7 +127,7 @@ def callable_hook(name: str, function: Callable[..., Any]) -> dict[str, Any]:
 
 def implementation_of(bsym: BoundSymbol) -> Callable[..., Any] | None:
     """The function that Thunder's own source for `bsym` would call, if that source is a plain call."""
-    if bsym.sym.python_printer is not Symbol.python_printer:
+    if bsym.sym.python_printer is not default_python_printer:
         return None
     if bsym._call_ctx is not None:
         return bsym._call_ctx.get(bsym.sym.name)

@@ -106,7 +106,8 @@ def is_operator(function: Any) -> bool:
         return function.__objclass__ is TensorBase
     if isinstance(function, BuiltinFunctionType):
         name = function.__name__
-        return function.__module__ in _OPERATOR_MODULES or getattr(_variable_functions, name, None) is function
+        is_global = name != "__new__" and getattr(_variable_functions, name, None) is function
+        return is_global or function.__module__ in _OPERATOR_MODULES
     return isinstance(function, (OpOverload, OpOverloadPacket, CustomOpDef))
 
 
@@ -258,3 +259,11 @@ def explain_fake_failure(error: Exception, name: str) -> Untraceable:
     if "DataDependent" in kind or kind == "DynamicOutputShapeException":
         return Untraceable(f"{name}() makes Python code depend on the value of a tensor", DATA_DEPENDENT_REMEDY)
     return Untraceable(f"{name}() fails on fake tensors ({kind}: {text[:200]})")
+
+
+def known_to_dynamo(function: Any) -> Any:
+    """Dynamo knows `torch.split`, and the op behind it, but not the binding that the one calls to reach the other."""
+    if not is_operator(function) or is_op_object(function) or getattr(function, "__module__", "") in _OPERATOR_MODULES:
+        return function
+    name = function.__name__
+    return function if getattr(torch, name, None) is function else getattr(torch.ops.aten, name, function)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fastexec.compat import thunder_core as core
-from fastexec.compat.torch_tracing import OpOverload, TensorBase
+from fastexec.compat.torch_tracing import OpOverload, TensorBase, known_to_dynamo
 from fastexec.recording.calls import TorchCall, facts_of, name_of
 from fastexec.source import Namespace, define, is_plain_name, tuple_of
 from fastexec.state import Modes, Step, switch
@@ -74,6 +74,7 @@ class TraceWriter:
         # Dynamo knows a tensor's methods only by name.
         if self._canonical and getattr(torch.Tensor, name, None) is function and is_plain_name(name):
             return f"{listed[0]}.{name}({', '.join(listed[1:])})"
+        function = known_to_dynamo(function) if self._canonical else function
         return f"{self.names.bind(function, hint or name)}({', '.join(listed)})"
 
     def _subscript(self, container: Any, index: Any) -> str:

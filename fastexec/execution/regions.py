@@ -52,19 +52,24 @@ class Region:
         self.status = "not built yet" if compiled else "lean"
         self.compiled_source = ""
         self._ambient, self._settings = ambient, settings
+        self._function: Callable[..., Any] | None = None
 
     def __call__(self, *inputs: Any) -> Any:
         return self.function(*inputs)
 
-    @functools.cached_property
-    def lean(self) -> Callable[..., Any]:
+    def _lean(self) -> Callable[..., Any]:
         cheap = core.with_body(self.trace, map(cheapen, core.body_of(self.trace)), "fastexec")
         return write_function(cheap, self._ambient)
 
-    @functools.cached_property
+    @property
     def function(self) -> Callable[..., Any]:
+        if self._function is None:
+            self._function = self._build()
+        return self._function
+
+    def _build(self) -> Callable[..., Any]:
         if not self.is_compiled:
-            return self.lean
+            return self._lean()
         try:
             with compiling(f"compiling {self.name}, of {len(core.body_of(self.trace))} operations"):
                 compiled = self._compile()
@@ -73,12 +78,12 @@ class Region:
             if str(error) not in _reported_causes:
                 _reported_causes.add(str(error))
                 warnings.warn(f"fastexec could not compile a region, and runs it uncompiled: {error}", stacklevel=2)
-            return self.lean
+            return self._lean()
         self.status = "compiled" if compiled.origin == "compiled" else f"compiled, from the {compiled.origin} cache"
         self.compiled_source = compiled.source
         for stage, seconds in compiled.seconds.items():
             self._settings.seconds[f"regions: {stage}"] += seconds
-        return compiled.bind(self.lean, single=isinstance(self.trace.output, core.Proxy))
+        return compiled.bind(self._lean(), single=isinstance(self.trace.output, core.Proxy))
 
     @no_autocast
     @torch.no_grad()

@@ -38,6 +38,10 @@ class GuardWriter:
             self.lines.append(f"{self.name_for(source)} = {self._expression(source)}")
         return self.name_for(source)
 
+    def fetched_elsewhere(self, source: Source) -> str:
+        self._fetched.add(source)
+        return self.name_for(source)
+
     def _expression(self, source: Source) -> str:
         parents = [self.variable(parent) for parent in source.parents]
         if isinstance(source, Item):
@@ -47,7 +51,7 @@ class GuardWriter:
         assert isinstance(source, Call)
         return f"{self.names.bind(source.function, source.name)}({', '.join(parents)})"
 
-    def _fail_if(self, test: str) -> None:
+    def fail_if(self, test: str) -> None:
         self.lines.append(f"if {test}: {self._fail}")
 
     def write(self, guards: Sequence[Guard], fetch: Callable[[Source], Any]) -> None:
@@ -59,24 +63,24 @@ class GuardWriter:
             if isinstance(guard, records.StateIs):
                 self._write_state(guard)
             elif not (check and isinstance(guard, TensorIs)):
-                self._fail_if(self._failing(guard))
+                self.fail_if(self._failing(guard))
         if check:
             variables = [self.variable(guard.source) for guard in tensors]
             # torch's check aborts the process on a nested tensor.
-            self._fail_if(" or ".join(f"{variable}.is_nested" for variable in variables))
+            self.fail_if(" or ".join(f"{variable}.is_nested" for variable in variables))
             listed = ", ".join(variables)
-            self._fail_if(f"not {self.names.bind(check, 'tensors_match')}({listed})")
+            self.fail_if(f"not {self.names.bind(check, 'tensors_match')}({listed})")
         elif len(tensors) > 1:
-            self._fail_if(self._failing(records.distinct([guard.source for guard in tensors])))
+            self.fail_if(self._failing(records.distinct([guard.source for guard in tensors])))
 
     def _write_state(self, guard: Guard) -> None:
         check = global_state_check()
         if check is None:
-            self._fail_if(self._failing(guard))
+            self.fail_if(self._failing(guard))
             return
-        self._fail_if(f"not {self.names.bind(check, 'state_matches')}()")
+        self.fail_if(f"not {self.names.bind(check, 'state_matches')}()")
         inference = self.names.bind(torch.is_inference_mode_enabled, "inference_mode")
-        self._fail_if(f"{'not ' if guard.expected.inference_mode else ''}{inference}()")
+        self.fail_if(f"{'not ' if guard.expected.inference_mode else ''}{inference}()")
 
     def _failing(self, guard: Guard) -> str:
         value, expected, names = self.variable(guard.source), guard.expected, self.names

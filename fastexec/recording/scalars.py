@@ -77,6 +77,7 @@ _POINTWISE = frozenset(
         *(*_ARITHMETIC, *_COMPARISONS, "div", "true_divide", "rsub", "pow", "remainder", "fmod", "lerp", "fill"),
         *("clamp", "clip", "clamp_min", "clamp_max", "addcmul", "addcdiv", "masked_fill", "where", "leaky_relu"),
         *("tensor", "as_tensor", "scalar_tensor", "full_like", "new_tensor", "item"),
+        *("batch_norm", "elu", "softplus", "hardtanh", "threshold"),
         *(prefix + name for prefix in "ri" for name in (*_ARITHMETIC, "div", "pow")),
     )
 )
@@ -84,7 +85,7 @@ _POINTWISE = frozenset(
 
 def fix_shaping_scalars(name: str, args: tuple[Any, ...], fix: Callable[[Any], Any]) -> tuple[Any, ...] | None:
     """Apply `fix` to the arguments of the call `name` that decide shapes; None means that all of them may."""
-    if name.strip("_") in _POINTWISE:
+    if name.strip("_") in _POINTWISE or name in ("normal_", "uniform_"):
         return args
     if name in ("full", "new_full") and len(args) > 1:
         return (*fix(args[:-1]), args[-1])
