@@ -125,7 +125,7 @@ def test_bad_indices_raise_as_in_eager(expression):
     compiled = assert_equals_eager(region, [x, torch.tensor([0, 0])])
     for bad in (torch.tensor([0, -1]), torch.tensor([0, 3])):
         assert compiled.bind(decline)(x, bad) is DECLINED
-        with pytest.raises((IndexError, RuntimeError), match="out of (range|bounds)"):
+        with pytest.raises((IndexError, RuntimeError), match=r"out of (range|bounds)"):
             compiled.bind(region.function)(x, bad)
 
 
@@ -153,6 +153,13 @@ def test_integer_division_by_zero_raises(expression):
     compiled = assert_equals_eager(region, [a, torch.full((40,), -3)])
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         compiled.bind(region.function)(a, a)
+
+
+def test_a_library_calls_own_check_raises():
+    region = region_of("x", "return (torch.linalg.inv(x * 2) + 1,)")
+    compiled = assert_equals_eager(region, [torch.eye(3) + 0.1])
+    with pytest.raises(torch.linalg.LinAlgError):
+        compiled.bind(region.function)(torch.zeros(3, 3))
 
 
 def test_integer_division_by_a_constant():

@@ -140,8 +140,10 @@ def test_truncated_kernels_of_a_wrapper_are_built_again(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     addend = uuid.uuid4().int % 2**20  # so that Inductor does not have the kernel in memory
     exec(script(addend, native=False), vars(compiler_harness).copy())
-    (library,) = tmp_path.glob("inductor/*/*.main.so")
-    truncate(library)
+    libraries = list(tmp_path.glob("inductor/*/*.main.so"))
+    assert libraries
+    for library in libraries:
+        truncate(library)
     assert output_of(start_python(script(addend, native=False))) == "disk"
 
 

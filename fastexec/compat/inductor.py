@@ -4,6 +4,8 @@ Importing this module imports Inductor, which takes seconds.
 """
 
 import contextlib
+import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
@@ -18,6 +20,8 @@ T = TypeVar("T")
 
 _PLAIN = "regions run through plain torch.compile"
 _aot_module = probe("torch._functorch.aot_autograd:aot_module_simplified", without=_PLAIN)
+_functorch_config = probe("torch._functorch.config", without=_PLAIN)
+_cpp_codegen = probe("torch._inductor.codegen.cpp", without=_PLAIN)
 _python_dispatcher = probe("torch._dispatch.python:enable_python_dispatcher", without=_PLAIN)
 _detect_fake_mode = probe("torch._guards:detect_fake_mode", without=_PLAIN)
 _disable_modes = probe("torch.utils._python_dispatch:_disable_current_modes", without=_PLAIN)
@@ -42,6 +46,8 @@ _cached_backends = probe("torch._dynamo.eval_frame:cached_backends", without=_LI
 #: Whether every name that lowering needs was found.
 CAN_LOWER = None not in (
     _aot_module,
+    _functorch_config,
+    _cpp_codegen,
     _python_dispatcher,
     _detect_fake_mode,
     _disable_modes,
@@ -111,6 +117,13 @@ def known_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if hasattr(_config, name)}
 
 
+@functools.cache
+def emulates_casts_on_cpu() -> bool:
+    """Whether emulate_precision_casts works in vectorised loops. In torch 2.9 a misspelt parameter makes it raise."""
+    # Inductor wraps the method in a way that hides its signature.
+    return "use_compute_dtypes" not in inspect.getsource(_cpp_codegen)
+
+
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """Return a copy of Inductor's table of decompositions."""
     return dict(_decomposition_table())
@@ -137,7 +150,8 @@ def with_aten_graph(
         raise AssertionError("a graph that is only lowered was called")
 
     boxed._boxed_call = True  # type: ignore[attr-defined]
-    with _python_dispatcher():
+    # Ops with effects, such as linalg's error checks, would otherwise add a token to the inputs and outputs.
+    with _python_dispatcher(), _functorch_config.patch(unlift_effect_tokens=True):
         _aot_module(
             module,
             inputs,
@@ -231,5 +245,5 @@ def load_wrapper(source: str, constants: Mapping[str, torch.Tensor]) -> tuple[Ca
     """Build the kernels of a wrapper. Return its function, which empties a list of tensors, and the files it loaded."""
     module = _module_cache.load_by_key_path(*_module_cache.write(source), attrs=dict(constants))
     kernels = [value for name, value in vars(module).items() if name.startswith("cpp_")]
-    owners = [module, *(getattr(kernel, "__self__", None) for kernel in kernels)]
+    owners: list[Any] = [module, *(getattr(kernel, "__self__", None) for kernel in kernels)]
     return module.call, [owner.__file__ for owner in owners if hasattr(owner, "__file__")]

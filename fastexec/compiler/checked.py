@@ -9,6 +9,7 @@ import torch
 from fastexec.compiler.region import Spec
 
 Body = Callable[..., Sequence[torch.Tensor]]
+_Repair = tuple[int, Callable[[torch.Tensor], torch.Tensor]]  # the position of an output, and what mends it
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 # Inductor's kernels for accelerators load whole vectors from their inputs.
@@ -94,7 +95,7 @@ def _can_mutate(position: int, tensors: Sequence[torch.Tensor], spans: Sequence[
 def with_fresh_outputs(body: Body, outputs: Sequence[Spec], constants: Sequence[torch.Tensor]) -> Body:
     """Wrap `body` so that its outputs share no memory and have eager's strides, which Inductor does not promise."""
     # Which outputs fall short is a property of the code, so the first call finds out for all.
-    repairs: list[tuple[int, Callable[[torch.Tensor], torch.Tensor]]] | None = None
+    repairs: list[_Repair] | None = None
 
     def call(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         nonlocal repairs
@@ -112,9 +113,9 @@ def with_fresh_outputs(body: Body, outputs: Sequence[Spec], constants: Sequence[
 
 def _find_repairs(
     results: Sequence[torch.Tensor], outputs: Sequence[Spec], others: Sequence[torch.Tensor]
-) -> list[tuple[int, Callable[[torch.Tensor], torch.Tensor]]]:
+) -> list[_Repair]:
     taken = {tensor.untyped_storage().data_ptr() for tensor in others}
-    repairs = []
+    repairs: list[_Repair] = []
     for position, (result, spec) in enumerate(zip(results, outputs, strict=True)):
         address = result.untyped_storage().data_ptr()
         if address in taken or not spec.span or not spec.addresses_like(result.stride()):

@@ -95,7 +95,7 @@ def _absorb(node: Node, activation: str, threads: int) -> bool:
     """Turn `node` into the op that also applies `activation`, if a kernel takes that."""
     args: Any = node.args
     if node.target in (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default):
-        bias, a, b = args if len(args) == 3 else (None, *args)
+        bias, a, b = args[0] if len(args) == 3 else None, args[-2], args[-1]
         alpha, beta = (node.kwargs.get(name, 1) for name in ("alpha", "beta"))
         options: dict[str, Any] = {"bias": bias and _operand(bias), "alpha": alpha, "beta": beta, "threads": threads}
         if not kernels.matmul(_operand(node), _operand(a), _operand(b), activation=activation, **options):

@@ -50,6 +50,8 @@ def lower(
         rewrites.refuse_negative_indices(graph)
         rewrites.decompose(graph, postponed, table)
         rewrites.keep_integer_divisions(graph)
+        if not inductor.emulates_casts_on_cpu():
+            rewrites.keep_half_precision_ops(graph)
         strides = [spec.strides for spec in outputs]
         source, constants, layouts = inductor.generate_wrapper(graph, strides, Recomputation().should_store)
         seconds["inductor"] = time.perf_counter() - traced

@@ -197,7 +197,7 @@ def _load_unlinked(unlinked: Unlinked, constants: Mapping[str, torch.Tensor]) ->
     order = unlinked["order"]
 
     def body(*tensors: torch.Tensor) -> list[torch.Tensor]:
-        results = call([tensors[item] if type(item) is int else item for item in arguments])  # type: ignore[misc]
+        results = call([tensors[item] if type(item) is int else item for item in arguments])
         return [results[position] for position in order]
 
     return body

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from fastexec.compiler.rewrites import CASTS
+
 aten = torch.ops.aten
 
 _FILLS = (aten.full.default, aten.scalar_tensor.default)
-_CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 # Inductor limits only the distinct ops of an inlined expression, but walks it once for each use. In a recurrence, that
 # makes its time exponential.
 _MAX_WALKED_OPS = 24
@@ -34,7 +35,7 @@ def share_repeated_values(module: GraphModule) -> None:
 def _is_cheap(target: Any) -> bool:
     tags = getattr(target, "tags", ())
     is_pointwise = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
-    return is_pointwise or getattr(target, "is_view", False) or target in _FILLS or target in _CASTS
+    return is_pointwise or getattr(target, "is_view", False) or target in _FILLS or target in CASTS
 
 
 def _returned_storages(module: GraphModule) -> set[Node]:

@@ -1,4 +1,4 @@
-"""Edits to a region's aten graph that make Inductor's code fail where eager fails."""
+"""Edits to a region's aten graph that make Inductor's code fail and round where eager does."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -30,6 +30,8 @@ STRICT_INDEX = {
     },
 }
 
+CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+_HALF_TYPES = (torch.bfloat16, torch.float16)
 _DIVISIONS = (
     aten.div,
     aten.floor_divide,
@@ -64,6 +66,15 @@ def keep_integer_divisions(module: GraphModule) -> None:
         if dtype.is_floating_point or dtype.is_complex:
             continue
         if not (isinstance(divisor, int) and 0 < divisor <= torch.iinfo(dtype).max):
+            node.meta[inductor.KEEP_LIBRARY] = True
+
+
+def keep_half_precision_ops(module: GraphModule) -> None:
+    """Leave to torch's own kernels each step that rounds to a half type on the CPU, which a fused loop would skip."""
+    for node in module.graph.nodes:
+        rounds = torch.Tag.pointwise in getattr(node.target, "tags", ()) or node.target in CASTS
+        value = node.meta.get("val")
+        if rounds and isinstance(value, torch.Tensor) and value.dtype in _HALF_TYPES and value.is_cpu:
             node.meta[inductor.KEEP_LIBRARY] = True
 
 
