@@ -32,7 +32,7 @@ class Isa:
 ISAS = {
     "avx512": Isa(512, ("AVX512",)),
     "avx2": Isa(256, ("AVX2", "AVX512"), ("-mno-avx512f",)),
-    "portable": Isa(1, (), ("-O1",)),  # its vectors are arrays, which take long to optimise
+    "portable": Isa(1, ()),
 }
 
 

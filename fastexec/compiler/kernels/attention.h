@@ -13,10 +13,10 @@ FASTEXEC_INLINE std::pair<float, float> softmax(float* scores, Mask mask, Index 
     if constexpr (is_present<Mask>) values = values + load<Mask::column_stride>(mask.at(position, key), count);
     values = Vec::set(hidden, values, count);
     store(scores + key, values);
-    peaks = at::vec::clamp_min(peaks, values);
+    peaks = larger(peaks, values);
   });
   // A NaN score may get lost here, but it still reaches the total.
-  float peak = at::vec::vec_reduce_all<float>([](Vec a, Vec b) { return at::vec::clamp_min(a, b); }, peaks);
+  float peak = reduce_lanes(peaks, [](auto a, auto b) { return larger(a, b); });
   // A query that sees no key gives zeros, as in eager.
   if (peak == -kInfinity) peak = 0.f;
   Vec totals(0.f);

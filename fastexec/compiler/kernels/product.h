@@ -111,15 +111,15 @@ struct ByOuterProducts {
 
   template <typename Out, typename A, typename B, typename Part>
   FASTEXEC_SHARED void run(Out out, A a, B b, Part part) {
-    constexpr bool streamed = N * K >= kStreamedSize && B::column_stride == 1;
+    constexpr bool streamed = N * K >= kStreamedSize && B::column_stride == 1, wide = N >= 256;
     const Block block = block_of<M, N, ByOuterProducts>(part);
-    if constexpr (streamed && M <= 32 && N > tile_columns && K >= 2 * slabs) {
-      if constexpr (std::is_same_v<Part, Whole> && Out::column_stride == 1) in_slabs(block, out, a, b);
+    if constexpr (streamed && M <= 32 && wide && K >= 2 * slabs) {
+      if constexpr (std::is_same_v<Part, Whole> && Out::column_stride == 1 && M <= 16) in_slabs(block, out, a, b);
       else in_private_slabs(block, out, a, b);
     } else {
       // With a short K the stores to `out` cost the most, and they are fastest along its rows.
       for_each_panel<M, tile_rows * (K <= 16 ? 1 : 16)>(block, [&](Block panel) FASTEXEC_INLINED {
-        constexpr Index own_lead = streamed && N <= tile_columns ? lead : 0;
+        constexpr Index own_lead = streamed && !wide ? round_up(lead, N) : 0;
         pass<K, own_lead, B::row_stride>(panel, out.from(0, panel.columns.begin), a, b, false);
       });
     }
@@ -132,13 +132,18 @@ struct ByOuterProducts {
     constexpr Index slab = K / slabs, rest = K % slabs;
     FASTEXEC_KEEP_LOOP
     for (Index k = 0; k < slab; ++k) {
-      pass<slabs, lead / slabs, B::row_stride>(block, sums, a.from(0, k).template every<1, slab>(),
-                                               b.from(k, 0).template every<slab, 1>(), k > 0);
+      // Left in a, these are often a power of two apart, and evict each other from the cache.
+      float factors[M][slabs];
+      FASTEXEC_KEEP_LOOP
+      for (Index row = 0; row < M; ++row) copy<1, slab * A::column_stride>(factors[row], a.at(row, k), slabs);
+      const Matrix<const float, slab * B::row_stride, 1> rows{b.at(k, 0)};
+      pass<slabs, lead / slabs, B::row_stride>(block, sums, Matrix<float, slabs, 1>{factors[0]}, rows, k > 0);
     }
     if constexpr (rest > 0) pass<rest, 0, 0>(block, sums, a.from(0, K - rest), b.from(K - rest, 0), true);
   }
 
-  // Sums on the stack. In `out`, threads would take the cache lines near their borders from each other on every pass.
+  // Sums on the stack. In `out`, many rows would overflow L1, and threads would take the cache lines near their
+  // borders from each other on every pass.
   template <typename Out, typename A, typename B>
   FASTEXEC_INLINE void in_private_slabs(Block block, Out out, A a, B b) {
     constexpr Index width = even_tile(ceil_div(N, tile_columns), kScratchSize / M / tile_columns) * tile_columns;

@@ -11,7 +11,7 @@ import torch
 
 FEW_ROWS = 32
 SMALL_MATMUL = 2**20  # multiply-adds
-SMALL_CONVOLUTION = 2**23
+SMALL_CONVOLUTION = 6_000_000
 # Without x86 vectors, the kernels win only by saving the call.
 PORTABLE_WORK = 2**14
 # With more keys, the scores of too few queries fit on the stack, and the keys are read too often.

@@ -160,9 +160,23 @@ FASTEXEC_INLINE Vec in_register(Vec value) {
 #endif
 }
 
-FASTEXEC_INLINE float sum_of_lanes(Vec values) {
-  return at::vec::vec_reduce_all<float>([](Vec a, Vec b) { return a + b; }, values);
+// Either may miss a NaN.
+FASTEXEC_INLINE Vec larger(Vec a, Vec b) { return at::vec::clamp_min(a, b); }
+FASTEXEC_INLINE float larger(float a, float b) { return a < b ? b : a; }
+
+// `combine` takes two vectors or two floats. ATen's portable reduction spends a whole vector on each lane.
+template <typename Combine>
+FASTEXEC_INLINE float reduce_lanes(Vec values, Combine combine) {
+#if FASTEXEC_X86
+  return at::vec::vec_reduce_all<float>(combine, values);
+#else
+  float lanes[kLanes];
+  values.store(lanes);
+  return std::accumulate(lanes + 1, lanes + kLanes, lanes[0], combine);
+#endif
 }
+
+FASTEXEC_INLINE float sum_of_lanes(Vec values) { return reduce_lanes(values, std::plus<>{}); }
 
 #if FASTEXEC_X86
 

@@ -4,20 +4,23 @@
 #include <ATen/cpu/vec/vec.h>
 
 #include <cstring>
+#include <functional>
+#include <numeric>
 
 // Tiles stay in registers only if everything that touches them is inlined and unrolled.
+// Where vectors may be plain arrays, forcing that only makes the build slow.
+#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
+#define FASTEXEC_X86 1
 #define FASTEXEC_INLINED __attribute__((always_inline))
+#else
+#define FASTEXEC_X86 0
+#define FASTEXEC_INLINED
+#endif
 #define FASTEXEC_INLINE static inline FASTEXEC_INLINED
 #define FASTEXEC_UNROLL _Pragma("GCC unroll 16")
 #define FASTEXEC_KEEP_LOOP _Pragma("GCC unroll 1")
 // One copy serves every call with the same shape, which keeps builds short.
 #define FASTEXEC_SHARED static __attribute__((noinline))
-
-#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
-#define FASTEXEC_X86 1
-#else
-#define FASTEXEC_X86 0
-#endif
 
 namespace fastexec {
 
@@ -45,9 +48,6 @@ struct Matrix {
   T* at(Index row, Index column) const { return data + row * RowStride + column * ColumnStride; }
   Matrix from(Index row, Index column) const { return {at(row, column)}; }
   Matrix<T, ColumnStride, RowStride> transposed() const { return {data}; }
-
-  template <Index RowStep, Index ColumnStep>
-  Matrix<T, RowStride * RowStep, ColumnStride * ColumnStep> every() const { return {data}; }
 };
 
 // Matrices under two more dimensions, such as batch and head.
