@@ -2,7 +2,9 @@
 
 import re
 
-_KERNEL = re.compile(r"(?<=r''')\n#include .*?(?='''\))", re.DOTALL)
+from fastexec.compiler.region import CompileError
+
+_KERNEL = re.compile(r"(?<=''')\n#include .*?(?='''\))", re.DOTALL)
 # This flag is one global pointer into the running kernel's stack, so it is unsafe once the GIL is released.
 # No loop needs it: a division that could fail is a library call.
 _DIVISION_FLAG = re.compile(r"^.*inductor_cpu_integer_div_error.*\n", re.MULTILINE)
@@ -13,7 +15,10 @@ _COLLAPSE = re.compile(r"collapse\((\d+)\)")
 
 def harden_wrapper(source: str) -> str:
     """Apply `harden` to each C++ kernel in the source of a wrapper."""
-    return _KERNEL.sub(lambda match: harden(match.group()), source)
+    hardened, count = _KERNEL.subn(lambda match: harden(match.group()), source)
+    if count != source.count("async_compile.cpp_pybinding("):
+        raise CompileError("this version of Inductor writes its C++ kernels in a form that fastexec does not know")
+    return hardened
 
 
 def harden(kernel: str) -> str:
