@@ -1,0 +1,50 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The benchmarks that are also reported for another torch.
+HEADLINE := test_suite or test_training or test_empty_function or test_no_autocast or test_call
+
+.PHONY: demo test lint bench bench-headline matrix thunder-tests
+
+$(VENV)/installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet torch==2.13.0
+	$(BIN)/python -m pip install --quiet --editable '.[test,lint]'
+	touch $@
+
+$(VENV)/peers-installed: $(VENV)/installed
+	$(BIN)/python -m pip install --quiet --editable '.[peers]'
+	touch $@
+
+demo: $(VENV)/installed
+	$(BIN)/python -m examples.demo
+
+test: $(VENV)/installed
+	$(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/peers-installed
+	mkdir -p .benchmarks
+	$(BIN)/python -m pytest -v -s benchmarks --benchmark-quiet --benchmark-json .benchmarks/all.json
+	$(BIN)/python -m benchmarks.report .benchmarks/all.json
+
+# After `make matrix`, which makes the environment.
+bench-headline: OTHER ?= .matrix/py3.11-torch2.16.0
+bench-headline: $(VENV)/installed
+	mkdir -p .benchmarks
+	$(OTHER)/bin/python -m pytest -v -s benchmarks -k '$(HEADLINE)' --no-exported --benchmark-quiet \
+		--benchmark-json .benchmarks/other.json
+	$(BIN)/python -m benchmarks.report .benchmarks/other.json --other
+
+matrix: $(VENV)/installed
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/python -m tests.matrix $(ARGS)
+
+thunder-tests: $(VENV)/installed
+	$(BIN)/python -m pip install --quiet expecttest
+	$(BIN)/python -m tests.upstream.compare $(ARGS)

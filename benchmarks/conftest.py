@@ -1,0 +1,70 @@
+"""The two fixtures by which a benchmark reports. pytest-benchmark runs the rounds and stores the results."""
+
+import gc
+
+import pytest
+import torch
+from tqdm import tqdm
+
+import fastexec  # noqa: F401  (repairs Thunder's import)
+from examples.timing import batch_seconds, batch_size
+
+BATCH_SECONDS = 0.01
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def race(benchmark):
+    """Time contenders in interleaved batches. Returns the best seconds a call of each."""
+
+    def run(group, contenders, rounds=30, **notes):
+        for call in contenders.values():
+            call()
+        sizes = {name: batch_size(call, BATCH_SECONDS) for name, call in contenders.items()}
+        best = dict.fromkeys(contenders, float("inf"))
+        gc.collect()
+
+        def one_round():
+            for name, call in contenders.items():
+                best[name] = min(best[name], batch_seconds(call, sizes[name]))
+            progress.update()
+
+        with tqdm(total=rounds, desc=group, leave=False, disable=None) as progress:
+            benchmark.pedantic(one_round, rounds=rounds)
+        benchmark.group = group
+        benchmark.extra_info.update(unit="µs", values={name: each * 1e6 for name, each in best.items()} | notes)
+        return best
+
+    return run
+
+
+@pytest.fixture
+def record(benchmark):
+    """Report what `measure()` returns, a dict of figures that are not the time of one call."""
+
+    def run(group, unit, measure):
+        values = benchmark.pedantic(measure, rounds=1)
+        benchmark.group = group
+        benchmark.extra_info.update(unit=unit, values=values)
+        return values
+
+    return run
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-exported", action="store_true", help="leave out ONNX Runtime, AOTInductor and JAX")
+
+
+@pytest.fixture
+def with_exported(request):
+    return not request.config.getoption("--no-exported")
+
+
+def pytest_benchmark_update_machine_info(machine_info):
+    machine_info["torch"] = str(torch.__version__)

@@ -1,0 +1,82 @@
+"""Renders the results of one run into docs/benchmarks.md.
+
+python -m benchmarks.report RESULTS.json            the targets, the tables and the plot
+python -m benchmarks.report RESULTS.json --other    only the targets, in the section for another torch
+"""
+
+import argparse
+import json
+import re
+from collections import defaultdict
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+from tabulate import tabulate
+
+from benchmarks.targets import TARGETS
+
+DOCS = Path(__file__).parent.parent / "docs"
+
+
+def number(value):
+    return "" if value is None else f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def markdown(rows, headers):
+    return tabulate(rows, headers, tablefmt="github", disable_numparse=True)
+
+
+def targets_table(results):
+    rows = []
+    for target in TARGETS:
+        try:
+            ratio = target.ratio(results)
+        except KeyError:  # that benchmark was not part of the run
+            continue
+        met = ratio <= target.goal if target.at_most else ratio >= target.goal
+        goal = f"{'≤' if target.at_most else '≥'} {target.goal}"
+        rows.append((target.what, goal, f"{ratio:.2f}", "met" if met else "**missed**"))
+    return markdown(rows, ("Ratio", "Target", "Measured", ""))
+
+
+def figures_table(title, unit, rows):
+    columns = list(dict.fromkeys(column for values in rows.values() for column in values))
+    body = [(name, *(number(values.get(column)) for column in columns)) for name, values in rows.items()]
+    return f"### {title}{f' ({unit})' if unit else ''}\n\n{markdown(body, ('', *columns))}"
+
+
+def plot(suite, path):
+    routes = [route for route in next(iter(suite.values())) if route != "limit"]
+    figure, axes = plt.subplots(figsize=(10, 4), layout="constrained")
+    for index, route in enumerate(routes):
+        places = [position + (index + 0.5) / (len(routes) + 1) - 0.45 for position in range(len(suite))]
+        axes.bar(places, [values[route] for values in suite.values()], 1 / (len(routes) + 1), label=route)
+    axes.set(yscale="log", ylabel="µs a call (lower is better)", xticks=range(len(suite)), xticklabels=list(suite))
+    figure.legend(loc="outside upper center", ncols=len(routes), frameon=False, fontsize="small")
+    figure.savefig(path, dpi=110)
+
+
+def render(run, docs, other):
+    results, units = defaultdict(dict), {}
+    for benchmark in run["benchmarks"]:
+        table, _, row = benchmark["group"].partition("/")
+        results[table][row], units[table] = benchmark["extra_info"]["values"], benchmark["extra_info"]["unit"]
+    results, machine = dict(results), run["machine_info"]
+    setting = f"torch {machine['torch']}, Python {machine['python_version']}, {machine['cpu']['brand_raw']}"
+    parts = [f"Measured with {setting}, {machine['cpu']['count']} cores.", targets_table(results)]
+    if not other:
+        plot(results["suite"], docs / "benchmarks.png")
+        parts += ["![The suite on each route](benchmarks.png)"]
+        parts += [figures_table(title, units[title], rows) for title, rows in results.items()]
+    marker, page = "other torch" if other else "figures", docs / "benchmarks.md"
+    section = re.compile(rf"(<!-- {marker} -->\n).*(<!-- end of {marker} -->)", re.DOTALL)
+    page.write_text(section.sub(lambda found: found[1] + "\n\n".join(parts) + "\n" + found[2], page.read_text()))
+    print(parts[1])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--other", action="store_true")
+    arguments = parser.parse_args()
+    render(json.loads(arguments.results.read_text()), DOCS, arguments.other)

@@ -1,0 +1,83 @@
+"""The speed targets, each as a ratio of figures from one run."""
+
+from collections.abc import Callable
+from statistics import geometric_mean
+from typing import NamedTuple
+
+
+class Target(NamedTuple):
+    what: str
+    goal: float
+    ratio: Callable[[dict], float]
+    at_most: bool = False
+
+
+def ratios(results, table, peers, ours, without=()):
+    """For each row of a table: the time of the fastest of `peers`, over ours."""
+    rows = [values for row, values in results[table].items() if row not in without]
+    return [min(values[peer] for peer in peers) / values[ours] for values in rows]
+
+
+def mean(*args, **kwargs):
+    return lambda results: geometric_mean(ratios(results, *args, **kwargs))
+
+
+def worst(*args):
+    return lambda results: min(ratios(results, *args))
+
+
+def highest(*args):
+    return lambda results: max(ratios(results, *args))
+
+
+def row(table, name, peers, ours):
+    return lambda results: min(results[table][name][peer] for peer in peers) / results[table][name][ours]
+
+
+def sooner(backend, column):
+    return lambda results: (
+        results["MiniLM start-up"]["torch.compile"][column] / results["MiniLM start-up"][backend][column]
+    )
+
+
+def overheads(results):
+    return [
+        (each["torch.library.custom_op"] - each["bare function"]) / (each["fastexec.custom_op"] - each["bare function"])
+        for each in results["custom_op"].values()
+    ]
+
+
+def peak_memory(results):
+    rows = results["peak memory, with tensors of 64 MB"].values()
+    return max(round(each[ours]) / round(each["Thunder"]) for each in rows for ours in ("executor", "compile_executor"))
+
+
+COMPILE, EXPORTED, OURS = ["torch.compile"], ["ONNX Runtime", "AOTInductor"], "compile_executor"
+TARGETS = [
+    Target("`no_autocast` against Thunder's", 3, mean("no_autocast", ["Thunder"], "fastexec")),
+    Target("Empty function, `thunder.jit` with `executor`, against stock", 25, mean("entry", ["Thunder"], "thunder.jit with executor")),
+    Target("Empty function, `fastexec.jit`, against stock", 25, mean("entry", ["Thunder"], "fastexec.jit")),
+    Target("Time with 100 cached shapes over one", 1.5, highest("cached shapes", ["100 shapes"], "1 shape"), at_most=True),
+    Target("`executor` against eager, suite without add_one", 1.2, mean("suite", ["eager"], "executor", without=["add_one"])),
+    Target("`compile_executor` against torch.compile, suite", 2.5, mean("suite", COMPILE, OURS)),
+    Target("The same, worst workload", 1, worst("suite", COMPILE, OURS)),
+    Target("`compile_executor` against ONNX Runtime or AOTInductor, suite", 1.5, mean("suite", EXPORTED, OURS)),
+    Target("The same, worst workload", 0.9, worst("suite", EXPORTED, OURS)),
+    Target("The same, other small models", 1.2, mean("other small models", EXPORTED, OURS)),
+    Target("Peak memory over stock Thunder's, worst case", 1, peak_memory, at_most=True),
+    Target("Training, `executor` against eager", 1, mean("forward and backward", ["eager"], "executor")),
+    Target("Training, `compile_executor` against torch.compile", 1.3, mean("forward and backward", COMPILE, OURS)),
+    Target("`custom_op` overhead against torch's", 5, lambda results: geometric_mean(overheads(results))),
+    Target("The same, worst op", 3, lambda results: min(overheads(results))),
+    Target("`custom_op` against `Library.impl`", 1, mean("custom_op", ["Library.impl"], "fastexec.custom_op")),
+    Target("Time to write a row of 200,000 over one of 1,000", 1.25, highest("one row written", ["200,000 rows"], "1,000 rows"), at_most=True),
+    Target("MiniLM, 9 tokens, against ONNX Runtime", 1, row("MiniLM", "1 x 9 tokens", ["ONNX Runtime"], "fastexec_compile")),
+    Target("MiniLM, 9 tokens, against torch.compile", 1.8, row("MiniLM", "1 x 9 tokens", COMPILE, "fastexec_compile")),
+    Target("MiniLM, 32 x 128 tokens, against torch.compile", 0.95, row("MiniLM", "32 x 128 tokens", COMPILE, "fastexec_compile")),
+    Target("distilgpt2 against eager or torch.compile", 1.5, row("distilgpt2", "one token", ["eager", *COMPILE], "fastexec, compiled")),
+    Target("Start-up against torch.compile: `fastexec`, first length", 3, sooner("fastexec", "first length")),
+    Target("The same, all four lengths", 3, sooner("fastexec", "all four lengths")),
+    Target("The same, `fastexec_compile`, first length", 0.67, sooner("fastexec_compile", "first length")),
+    Target("The same, after a restart", 1, sooner("fastexec_compile", "first length, after a restart")),
+    Target("Compile time of 40 blocks over 4", 10, highest("compile cost", ["40 blocks, s"], "4 blocks, s"), at_most=True),
+]  # fmt: skip

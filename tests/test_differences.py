@@ -1,0 +1,66 @@
+"""One test for each difference from eager that docs/differences.md lists."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import fastexec
+
+
+def test_python_side_effects_are_lost_when_a_call_that_writes_in_place_raises():
+    def fn(log, table, index):
+        log.append("started")
+        table.index_fill_(0, index, 1)
+
+    for route, expected in ((fn, ["started"]), (fastexec.jit(fn), [])):
+        log = []
+        with pytest.raises(IndexError):
+            route(log, torch.zeros(2), torch.tensor([5]))
+        assert log == expected
+
+
+def test_a_custom_op_sees_python_state_as_it_was_before_the_call():
+    state = {"factor": 1}
+
+    @fastexec.custom_op("differences::scale", mutates_args=())
+    def scale(x: torch.Tensor) -> torch.Tensor:
+        return x * state["factor"]
+
+    def fn(x):
+        state["factor"] = 5
+        return scale(x)
+
+    scale.register_fake(torch.empty_like)
+    assert (fastexec.jit(fn)(torch.ones(1)).item(), state["factor"]) == (1, 5)
+
+
+def test_the_autograd_graph_has_one_node():
+    assert fastexec.jit(lambda x: x.sin().cos())(torch.ones(1, requires_grad=True)).grad_fn.name() == "FastexecBackward"
+
+
+def test_double_backward_through_dropout_raises():
+    x = torch.ones(2, requires_grad=True)
+    output = fastexec.jit(lambda x: F.dropout(x).square().sum())(x)
+    with pytest.raises(RuntimeError, match="fastexec_trace_backward=False"):
+        torch.autograd.grad(output, x, create_graph=True)
+
+
+def test_compiled_code_rounds_differently():
+    x = torch.rand(1000, dtype=torch.float64)
+    result = fastexec.jit(lambda x: x.exp().sum(), compile=True)(x.float())
+    assert_close(result.double(), x.exp().sum(), rtol=1e-5, atol=0)
+
+
+def test_a_compiled_result_may_not_be_a_view_of_a_hidden_tensor():
+    def fn(x):
+        return (x + 1).view(2, 2)
+
+    assert fn(torch.ones(4))._base is not None
+    assert fastexec.jit(fn, compile=True)(torch.ones(4))._base is None
+
+
+def test_a_hook_on_the_jitted_module_is_on_the_model_too():
+    model = torch.nn.Identity()
+    fastexec.jit(model).register_forward_hook(lambda module, args, output: output + 1)
+    assert model(torch.zeros(1)).item() == 1

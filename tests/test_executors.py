@@ -1,0 +1,159 @@
+"""What the two executors make of a trace."""
+
+import gc
+import linecache
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import fastexec
+from benchmarks.workloads import OTHERS, SUITE
+from fastexec.execution.regions import regions_in
+from fastexec.source import source_of
+from tests.processes import run_code
+
+import thunder
+
+
+def source(jitted):
+    return source_of(thunder.compile_stats(jitted).last_computation)
+
+
+def regions(jitted):
+    return regions_in(thunder.last_traces(jitted)[-1:])
+
+
+@pytest.mark.parametrize("workload", SUITE + OTHERS, ids=lambda workload: workload.__name__)
+@torch.no_grad()
+def test_workloads_are_one_region(jit, workload):
+    function, args = workload()
+    jitted = jit(function)
+    assert_close(jitted(*args), function(*args), rtol=1e-4, atol=1e-5)
+    (region,) = regions(jitted)
+    assert region.status.startswith("compiled" if jit.keywords["compile"] else "lean")
+
+
+def test_lean_source_has_no_no_ops_and_no_needless_switches():
+    def fn(x):
+        with torch.no_grad():
+            unused = x.cos()  # noqa: F841
+            y = F.dropout(x.contiguous().float(), training=False).to(x.device)
+            return torch.add(y, 1, alpha=1).sin()
+
+    jitted = fastexec.jit(fn)
+    assert_close(jitted(torch.ones(2)), fn(torch.ones(2)))
+    assert source(jitted).splitlines()[1:] == ["    t1 = add(x, constant)", "    t2 = sin(t1)", "    return (t2,)"]
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.bool]
+)
+@pytest.mark.parametrize("shape", [(), (37,)])
+def test_ready_scalars_give_eagers_bits(dtype, shape):
+    def fn(x):
+        return [(x + n, n + x, x * n, n * x, x / n, n / x) for n in (0.1, 3, -0.0, 1e39, 2**40 + 1, True, float("nan"))]
+
+    x = (100 * torch.rand(shape)).to(dtype)
+    assert_close(fastexec.jit(fn)(x), fn(x), rtol=0, atol=0, equal_nan=True)
+
+
+def test_intermediates_are_freed_early(jit):
+    made = []
+
+    @fastexec.custom_op("frees::make", mutates_args=())
+    def make(x: torch.Tensor) -> torch.Tensor:
+        result = x + sum(each() is not None for each in made)
+        made.append(weakref.ref(result))
+        return result
+
+    make.register_fake(torch.empty_like)
+    # Each call sees only its own argument alive.
+    assert jit(lambda x: make(make(make(make(x)))))(torch.zeros(1)).item() == 3
+
+
+def test_generated_source_goes_with_its_function():
+    jitted = fastexec.jit(lambda x: x + 1)
+    jitted(torch.ones(1))
+    filename = thunder.compile_stats(jitted).last_computation.__code__.co_filename
+    assert filename in linecache.cache
+    del jitted
+    gc.collect()
+    assert filename not in linecache.cache
+
+
+def test_modes_are_restored_when_a_switched_block_raises(jit):
+    def fn(x, index):
+        with torch.no_grad(), torch.autocast("cpu"):
+            return (x @ x)[index]
+
+    jitted, x = jit(fn), torch.ones(2, 2, requires_grad=True)
+    assert_close(jitted(x, torch.tensor([1])), fn(x, torch.tensor([1])))
+    with pytest.raises(IndexError):
+        jitted(x, torch.tensor([5]))
+    assert (torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")) == (True, False)
+
+
+def test_inference_mode_inside_the_function(jit):
+    def fn(x):
+        with torch.inference_mode():
+            inside = x * 2
+        return inside, x + 1
+
+    results = jit(fn)(torch.ones(2, requires_grad=True))
+    assert [(each.is_inference(), each.requires_grad) for each in results] == [(True, False), (False, True)]
+
+
+def test_autocast_is_compiled_with_explicit_casts():
+    model, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU()), torch.randn(2, 4)
+    jitted = fastexec.jit(model, compile=True)
+    with torch.no_grad(), torch.autocast("cpu"):
+        assert_close(jitted(x), model(x))
+    assert [region.is_compiled for region in regions(jitted)] == [True]
+
+
+def test_random_ops_keep_eagers_stream_and_do_not_split_regions():
+    def fn(x):
+        for _ in range(3):
+            x = x.tanh() + torch.randn(4)
+        return x
+
+    jitted, results = fastexec.jit(fn, compile=True), []
+    for route in (fn, jitted):
+        torch.manual_seed(3)
+        results.append((route(torch.ones(4)), route(torch.ones(4)), torch.rand(1)))
+    assert_close(*results)
+    assert [region.is_compiled for region in regions(jitted)] == [False, True]
+
+
+def test_sizes_that_depend_on_data(jit):
+    def fn(x):
+        return x[x > 0].exp().sum() + x.nonzero().sum()
+
+    jitted = jit(fn)
+    for x in (torch.tensor([1.0, -1, 2]), torch.tensor([0.0, -1, -2])):
+        assert_close(jitted(x), fn(x))
+    assert thunder.cache_misses(jitted) == 1
+
+
+def test_equal_regions_compile_once():
+    first, second = (fastexec.jit(fn, compile=True) for fn in (lambda a: a.erf() - 7, lambda other: other.erf() - 7))
+    assert_close(first(torch.ones(5)), second(torch.ones(5)))
+    assert regions(second)[0].status == "compiled, from the memory cache"
+
+
+def test_without_a_compiler_it_warns_once_and_runs_lean(tmp_path):
+    code = """
+        import warnings, torch, fastexec
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            assert fastexec.jit(lambda x: x + 1)(torch.ones(1)).item() == 2 and not caught
+            for factor in (2, 3):
+                assert fastexec.jit(lambda x: x * factor, compile=True)(torch.ones(1)).item() == factor
+        print(*[each.message for each in caught if "fastexec" in str(each.message)], sep="\\n")
+    """
+    folders = {"FASTEXEC_CACHE_DIR": str(tmp_path / "ours"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
+    (line,) = run_code(code, CXX=str(tmp_path / "no-compiler"), **folders).stdout.splitlines()
+    assert "runs it uncompiled" in line and "compiler" in line
