@@ -53,7 +53,7 @@ def _times(seconds: Mapping[str, float]) -> list[str]:
 
 
 def _explain_built(built: Built) -> list[str]:
-    regions = regions_in([built.traces[-1], *built.backward_traces[-1:]])
+    regions = regions_in([*built.traces, *built.backward_traces])
     lines = [f"note: {built.note}"] * bool(built.note)
     lines += [
         f"region {each.name}: {len(each.trace.bound_symbols) - len(each.trace.args) - 1} operations, {each.status}"

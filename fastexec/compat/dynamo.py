@@ -57,7 +57,7 @@ def code_of(compiled: Any) -> CodeType | None:
 
 
 def recompile_reasons(code: CodeType | None) -> list[str]:
-    return [str(failure.reason) for failure in (_guard_failures or {}).get(code, ())]
+    return [str(getattr(failure, "reason", failure)) for failure in (_guard_failures or {}).get(code, ())]
 
 
 def varying_inputs(graph: torch.fx.GraphModule) -> list[int]:

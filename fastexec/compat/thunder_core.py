@@ -18,7 +18,7 @@ from thunder.core.module import ThunderModule  # noqa: E402
 from thunder.core.options import CACHE_OPTIONS  # noqa: E402
 from thunder.core.proxies import Proxy, ProxyTag, TensorProxy, variableify  # noqa: E402
 from thunder.core.symbol import BoundSymbol, Symbol, default_python_printer, has_tags  # noqa: E402
-from thunder.core.trace import TraceCtx, TraceProvenance, from_trace, tracectx  # noqa: E402
+from thunder.core.trace import TraceCtx, TraceProvenance, from_trace, is_tracing, tracectx  # noqa: E402
 from thunder.core.transform_common import dce  # noqa: E402
 from thunder.executors.passes import del_last_used  # noqa: E402
 from thunder.extend import FusionExecutor, register_executor  # noqa: E402
@@ -38,6 +38,7 @@ __all__ = [
     "compile_data_and_stats",
     "dce",
     "has_tags",
+    "is_tracing",
     "prims",
     "register_executor",
     "thunder",

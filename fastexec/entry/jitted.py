@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from fastexec.capture.call import Failed, Traced, capture
+from fastexec.capture.call import Failed, capture
 from fastexec.compat import thunder_core as core
 from fastexec.compat import thunder_jit, torch_state
 from fastexec.compat import thunder_passes as passes
@@ -82,6 +82,8 @@ class Jitted:
         return self.miss(args, kwargs)
 
     def miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if core.is_tracing():  # inside a function that is on Thunder's own path
+            return self.original(*args, **kwargs)
         device = torch_state.default_device()
         table, profiling = self.tables[device], torch_state.is_profiling()
         while True:
@@ -141,12 +143,13 @@ class Jitted:
             if isinstance(outcome, Failed):
                 return guards, outcome
             with settings.stage("building callables"):
-                report, returns_result = pipeline.run(outcome.trace, [fetch(each) for each in outcome.inputs])
+                any_size = outcome.fits_any_size and pipeline.can_serve_any_size(outcome.trace)
+                report, returns_result = pipeline.run(outcome.trace, [fetch(each) for each in outcome.inputs], any_size)
             if returns_result:
                 outcome = dataclasses.replace(outcome, outputs=["result"], finish=["return result"])
             report.interpreter_log = log
             with settings.stage("writing guards"):
-                guards = self._completed(guards, outcome)
+                guards = self._completed(list(map(_any_size, guards)) if any_size else guards)
                 native = settings.executor.compiles and self.options.native
                 entry = traced_entry(
                     guards, writer, fetch, outcome, report, self.stats.counters, self._slow_path, native
@@ -154,18 +157,13 @@ class Jitted:
                 self._add(table, entry)
             return guards, entry
 
-    def _completed(self, guards: list[records.Guard], traced: Traced) -> list[records.Guard]:
+    def _completed(self, guards: list[records.Guard]) -> list[records.Guard]:
         pipeline = self.pipeline
         guards += [records.Length(Fixed(each, "the overrides"), len(each)) for each in pipeline.overrides]
         if pipeline.transforms:
             skips_sync = passes.get_skip_data_parallel_grad_sync
             guards.append(records.Is(Call(skips_sync, label="no_sync()"), skips_sync()))
-        if self._fits_any_size(traced):
-            return [_any_size(guard) for guard in guards]
         return guards
-
-    def _fits_any_size(self, traced: Traced) -> bool:
-        return False
 
     def _add(self, table: Table, entry: Entry) -> None:
         if thunder_jit.caches(self.pipeline.data):

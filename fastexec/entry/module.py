@@ -65,6 +65,9 @@ class JittedModule(ThunderModule):
         twin.__setstate__(copy.deepcopy(state, memo))
         return twin
 
+    def __bool__(self) -> bool:
+        return bool(thunder_jit.module_parts(self)[0])
+
     def __repr__(self) -> str:
         return f"JittedModule({thunder_jit.module_parts(self)[0]!r})"
 
@@ -98,6 +101,7 @@ class JittedModule(ThunderModule):
             buffers.update({name: fn(buffer) for name, buffer in buffers.items()})
         return self
 
+    __len__, __iter__, __getitem__ = map(_on_model, ("__len__", "__iter__", "__getitem__"))
     train = _on_model("train")
     state_dict = _on_model("state_dict")
     load_state_dict = _on_model("load_state_dict")

@@ -15,8 +15,9 @@ from fastexec.execution import guests
 from fastexec.execution.build import Built, build
 from fastexec.execution.executors import SETTINGS, FastExecutor
 from fastexec.execution.regions import Settings
+from fastexec.execution.shapes import ShapeCache
 from fastexec.options import parse_options
-from fastexec.recording.calls import TorchCall, layout_of, set_layout
+from fastexec.recording.calls import TorchCall, facts_of, layout_of, set_layout
 from fastexec.state import Modes
 
 
@@ -42,11 +43,20 @@ class Pipeline:
         """Whether the original function computes something other than the jitted one."""
         return bool(self.transforms or any(self.overrides))
 
-    def run(self, trace: core.TraceCtx, values: Sequence[Any]) -> tuple[Report, bool]:
+    def can_serve_any_size(self, trace: core.TraceCtx) -> bool:
+        """Under `cache="symbolic values"`, a trace that read no size serves all sizes if it switches no mode."""
+        modes = {facts_of(bsym).modes for bsym in core.body_of(trace)}
+        return thunder_jit.is_symbolic(self.data) and self._is_ours_alone(trace) and modes <= {None, Modes.current()}
+
+    def run(self, trace: core.TraceCtx, values: Sequence[Any], any_size: bool) -> tuple[Report, bool]:
         """Returns the report, and whether its callable returns the final result instead of the trace's outputs."""
         ambient, settings, traces = Modes.current(), self.settings, [trace]
         prologue, twins = self._prologue(trace, values)
-        if not (self.is_shared or self.changes_meaning or self._has_guest_operations(trace)):
+        if any_size:
+            return Report(
+                Built(ShapeCache(trace, settings, range(len(values)), at_once=True), traces), [prologue]
+            ), False
+        if self._is_ours_alone(trace):
             return Report(build(trace, ambient, settings), [prologue]), False
         trace, lifted = guests.lift(
             core.assemble(trace, "computation", (*trace.args, *twins), core.body_of(trace), trace.output, "fastexec")
@@ -77,9 +87,9 @@ class Pipeline:
         )
         return Report(whole, [prologue]), after is not None
 
-    @staticmethod
-    def _has_guest_operations(trace: core.TraceCtx) -> bool:
-        return not all(isinstance(bsym.sym, TorchCall) for bsym in core.body_of(trace))
+    def _is_ours_alone(self, trace: core.TraceCtx) -> bool:
+        only_our_calls = all(isinstance(bsym.sym, TorchCall) for bsym in core.body_of(trace))
+        return only_our_calls and not (self.is_shared or self.changes_meaning)
 
     def _prologue(self, trace: core.TraceCtx, values: Sequence[Any]) -> tuple[core.TraceCtx, list[core.Proxy]]:
         """Transforms expect a shared parameter to be an input under each of its names, so it gets twins."""

@@ -54,11 +54,19 @@ class Lowered:
     backward: core.TraceCtx | None  # from the gradients of the chosen outputs, and forward's values, to input gradients
 
 
-def can_lower(trace: core.TraceCtx) -> bool:
-    regular = not any(facts.opaque or facts.irregular for facts in map(facts_of, core.body_of(trace)))
-    values = (*trace.args, *(proxy for bsym in core.body_of(trace) for proxy in bsym.flat_proxy_outs))
-    same_inference = len({facts.modes.inference for facts in map(facts_of, core.body_of(trace)) if facts.modes}) < 2
-    return regular and same_inference and all(isinstance(each, core.TensorProxy) for each in (*values, *trace.output))
+def require_lowerable(trace: core.TraceCtx, ambient: Modes) -> None:
+    for bsym in core.body_of(trace):
+        facts = facts_of(bsym)
+        takes_tensors = all(
+            isinstance(each, core.TensorProxy) for each in (*bsym.flat_proxy_args, *bsym.flat_proxy_outs)
+        )
+        if (
+            facts.opaque
+            or facts.irregular
+            or not takes_tensors
+            or (facts.modes or ambient).inference != ambient.inference
+        ):
+            raise Untraceable(f"{bsym.sym.name.removeprefix('torch_')}() has to run as it is")
 
 
 def _example(layout: Layout, requires_grad: bool) -> torch.Tensor:

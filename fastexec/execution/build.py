@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fastexec.compat import thunder_core as core
-from fastexec.execution.aten import can_lower, lower
+from fastexec.errors import Untraceable
+from fastexec.execution.aten import lower, require_lowerable
 from fastexec.execution.lean import write_function
 from fastexec.execution.link import Link
 from fastexec.execution.partition import inputs_of, names_in, outputs_of, split_off_views, without_dead_code
@@ -46,8 +47,11 @@ def build(trace: core.TraceCtx, ambient: Modes, settings: Settings) -> Built:
     note = "torch's autograd records each operation" if trains else ""
     if (trains and ambient.grad and settings.options.trace_backward) or (casts and not trains):
         try:
-            if built := _through_dispatcher(trace, ambient, settings, trains):
-                return dataclasses.replace(built, traces=traces + built.traces)
+            built = _through_dispatcher(trace, ambient, settings, trains)
+            built.traces[:0] = traces
+            return built
+        except Warning:  # one that the user made an error
+            raise
         except Exception as error:  # whatever it is, the plain callable will run right or raise eager's error
             logger.debug("not traced at the dispatcher", exc_info=True)
             note = f"{note or 'autocast runs uncompiled'}, because {error}"
@@ -57,35 +61,57 @@ def build(trace: core.TraceCtx, ambient: Modes, settings: Settings) -> Built:
     return Built(callable_of(traces[-1], ambient), traces, make_profiled=make_profiled, note=note)
 
 
-def _through_dispatcher(trace: core.TraceCtx, ambient: Modes, settings: Settings, trains: bool) -> Built | None:
+def _stages(body: list[core.BoundSymbol], output: Any) -> list[list[core.BoundSymbol]]:
+    """Cut after each result that feeds later ones, so that autograd sees the gradient pass through it."""
+    used = names_in(proxy for bsym in body if facts_of(bsym).uses_grad for proxy in bsym.flat_proxy_args)
+    joints = used & names_in(leaves(output))
+    stages: list[list[core.BoundSymbol]] = [[]]
+    for bsym in body:
+        stages[-1].append(bsym)
+        if facts_of(bsym).uses_grad and joints & names_in(bsym.flat_proxy_outs):
+            stages.append([])
+    return [stage for stage in stages if stage]
+
+
+def _through_dispatcher(trace: core.TraceCtx, ambient: Modes, settings: Settings, trains: bool) -> Built:
     """Views that the caller sees are made outside, by the user's own calls, so that they alias as in eager."""
-    needed = names_in(leaves(trace.output))
-    body, tail = split_off_views(core.body_of(trace), needed, keep_sole_views=False)
-    needed = (needed - names_in(outputs_of(tail, needed))) | names_in(inputs_of(tail))
-    inputs, outputs = inputs_of(body), tuple(outputs_of(body, needed))
-    inner = core.assemble(trace, "forward", inputs, body, outputs, "fastexec")
-    if not can_lower(inner) or any(
-        facts.modes and facts.modes.inference != ambient.inference for facts in map(facts_of, body)
-    ):
-        return None
-    if trains:
-        link = Link(inner, ambient, settings, write_function(inner, ambient))
-        function, traces, backward_traces = link.function, link.forward_traces, link.backward_traces
-        inner_functions = link.passes
-    else:
-        below = ambient._replace(grad=False, autocast=())
-        lowered = lower(inner, ambient).forward
-        fused = fuse(lowered, below, settings)
-        traces, backward_traces = [lowered, fused, *settings.post_optimise(fused)], []
-        inner_functions = [callable_of(traces[-1], below)]
-        function = no_autocast(inner_functions[0])
-    modes = ambient if trains else ambient._replace(grad=False)
-    call = make_call("forward_pass", function, dataclasses.replace(UNKNOWN, modes=modes), tuple(inputs), {}, outputs)
-    outer = core.with_body(trace, [call, *tail], "fastexec")
+    stages = _stages(core.body_of(trace), trace.output)
+    if len(stages) > 1 and any(facts.writes and facts.uses_grad for facts in map(facts_of, core.body_of(trace))):
+        raise Untraceable("a result feeds later ones, in a graph with in-place operations")
+    needed, parts = names_in(leaves(trace.output)), []
+    for stage in reversed(stages):
+        body, tail = split_off_views(stage, needed, keep_sole_views=False)
+        needed = (needed - names_in(outputs_of(tail, needed))) | names_in(inputs_of(tail))
+        inner = core.assemble(trace, "forward", inputs_of(body), body, tuple(outputs_of(body, needed)), "fastexec")
+        require_lowerable(inner, ambient)
+        needed |= names_in(inner.args)
+        parts.insert(0, (inner, tail))
+    built, operations = Built(print, []), []
+    for inner, tail in parts:
+        if core.body_of(inner):
+            function = _linked(inner, ambient, settings, built) if trains else _lowered(inner, ambient, settings, built)
+            facts = dataclasses.replace(UNKNOWN, modes=ambient if trains else ambient._replace(grad=False))
+            operations.append(make_call("forward_pass", function, facts, inner.args, {}, inner.output))
+        operations += tail
+    if not built.traces:
+        raise Untraceable("it only makes views")
+    outer = core.with_body(trace, operations, "fastexec")
+    built.function = write_function(outer, ambient)
+    built.make_profiled = lambda: callable_of(fuse(outer, ambient, settings), ambient, name_regions=True)
+    return built
 
-    def make_profiled() -> Callable[..., Any]:
-        return callable_of(fuse(outer, ambient, settings), ambient, name_regions=True)
 
-    return Built(
-        write_function(outer, ambient), traces, backward_traces, make_profiled, inner_functions=inner_functions
-    )
+def _linked(trace: core.TraceCtx, ambient: Modes, settings: Settings, into: Built) -> Callable[..., Any]:
+    link = Link(trace, ambient, settings, into.inner_functions.append)
+    into.traces += link.forward_traces
+    into.backward_traces += link.backward_traces
+    return link.function
+
+
+def _lowered(trace: core.TraceCtx, ambient: Modes, settings: Settings, into: Built) -> Callable[..., Any]:
+    below = ambient._replace(grad=False, autocast=())
+    lowered = lower(trace, ambient).forward
+    fused = fuse(lowered, below, settings)
+    into.traces += [lowered, fused, *settings.post_optimise(fused)]
+    into.inner_functions.append(callable_of(into.traces[-1], below))
+    return no_autocast(into.inner_functions[-1])

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fastexec.compat import thunder_core as core
-from fastexec.compat.torch_tracing import OpOverload, python_binding
+from fastexec.compat.torch_tracing import OpOverload, is_op_object, is_operator, python_binding
 from fastexec.ops import direct_call
 from fastexec.recording.calls import TorchCall, layout_of, name_of
 
@@ -46,7 +46,11 @@ def cheapen(bsym: core.BoundSymbol) -> core.BoundSymbol:
     function, args, kwargs = bsym.sym.function, bsym.args, bsym.kwargs
     if isinstance(function, OpOverload):
         function = direct_call(function) or python_binding(function)
-    if not bsym.sym.facts.opaque and not isinstance(function, OpOverload):
+    if (
+        not bsym.sym.facts.opaque
+        and (function is bsym.sym.function or is_operator(function))
+        and not is_op_object(function)
+    ):
         name = name_of(bsym.sym.function)
         if name.strip("_") in ("add", "sub") and type(kwargs.get("alpha")) is int and kwargs["alpha"] == 1:
             kwargs = {key: value for key, value in kwargs.items() if key != "alpha"}

@@ -11,6 +11,7 @@ from fastexec.compat import torch_tracing as tracing
 from fastexec.compat.torch_state import without_function_modes
 from fastexec.errors import Untraceable
 from fastexec.execution.aten import Lowered, lower
+from fastexec.execution.lean import write_function
 from fastexec.execution.partition import inputs_of, names_in, without_dead_code
 from fastexec.execution.regions import Settings, callable_of, fuse
 from fastexec.recording.calls import facts_of, layout_of, leaves
@@ -22,11 +23,14 @@ BELOW = Modes(grad=False, inference=False, autocast=(), autocast_cache=True)
 class Link:
     """Runs `trace`, whose outputs are tensors that share no memory, without autograd's bookkeeping inside it.
 
-    `unlinked` computes the same with torch's autograd recording each operation.
+    `on_pass` is told of each callable that is built: the forward pass now, backward passes when first needed.
     """
 
-    def __init__(self, trace: core.TraceCtx, ambient: Modes, settings: Settings, unlinked: Callable[..., Any]) -> None:
-        self._trace, self._ambient, self._settings, self._unlinked = trace, ambient, settings, unlinked
+    def __init__(
+        self, trace: core.TraceCtx, ambient: Modes, settings: Settings, on_pass: Callable[[Any], None]
+    ) -> None:
+        self._trace, self._ambient, self._settings, self._on_pass = trace, ambient, settings, on_pass
+        self._unlinked = write_function(trace, ambient)  # with autograd recording each operation
         lowered = lower(trace, ambient, [True] * len(trace.output))
         if lowered.backward is None:
             raise Untraceable("no output needs a gradient")
@@ -49,8 +53,8 @@ class Link:
         self.forward_traces = self._fused(forward)
         self.backward_traces = self._backward_traces(lowered)
         self._backwards: dict[tuple[bool, ...], Callable[..., Any]] = {}
-        self.passes = [callable_of(self.forward_traces[-1], BELOW)]
-        self.function = self._make_function(self.passes[0])
+        on_pass(forward_pass := callable_of(self.forward_traces[-1], BELOW))
+        self.function = self._make_function(forward_pass)
 
     def _fused(self, trace: core.TraceCtx) -> list[core.TraceCtx]:
         fused = fuse(trace, BELOW, self._settings)
@@ -79,8 +83,8 @@ class Link:
             if list(given) != self._differentiable:
                 with entered(self._ambient):
                     traces = self._backward_traces(lower(self._trace, self._ambient, given))
-            self.passes.append(callable_of(traces[-1], BELOW, consumes_list=True))
-            self._backwards[given] = no_autocast(self.passes[-1])
+            self._on_pass(backward_pass := callable_of(traces[-1], BELOW, consumes_list=True))
+            self._backwards[given] = no_autocast(backward_pass)
             return self._backwards[given]
 
     def _overlaps(self, inputs: Sequence[torch.Tensor]) -> bool:

@@ -147,7 +147,8 @@ def fuse(trace: core.TraceCtx, ambient: Modes, settings: Settings) -> core.Trace
 
 def regions_in(traces: Sequence[core.TraceCtx]) -> list[Region]:
     symbols = (bsym.sym for trace in traces for bsym in trace.bound_symbols)
-    return [each.region for each in symbols if isinstance(each, RegionSymbol) and isinstance(each.region, Region)]
+    found = (each.region for each in symbols if isinstance(each, RegionSymbol))
+    return list(dict.fromkeys(region for region in found if isinstance(region, Region)))
 
 
 def _region_of(bsym: core.BoundSymbol) -> Region | None:

@@ -21,7 +21,7 @@ logger = logging.getLogger("fastexec")
 MOST_SPECIALISATIONS = 16
 MOST_COUNTERS = 1024
 #: Calls of one shape that earn the first specialisation. Each one doubles the price of the next.
-FIRST_PRICE = 8
+FIRST_PRICE = 16
 
 
 @dataclass
