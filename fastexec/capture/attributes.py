@@ -2,6 +2,7 @@
 
 import threading
 import types
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,13 +12,21 @@ from fastexec.capture.reads import MISSING
 from fastexec.compat import torch_tracing as tracing
 from fastexec.errors import Untraceable
 from fastexec.guards import records
-from fastexec.guards.sources import Attribute, Call, Fixed, Source
+from fastexec.guards.sources import Attribute, Call, Fixed, Item, Source
 from fastexec.recording.scalars import concrete
 
 if TYPE_CHECKING:
     from fastexec.capture.tracer import Tracer
 
 _SLOTS = (types.GetSetDescriptorType, types.MemberDescriptorType)
+_IMMUTABLE = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, types.GenericAlias)
+#: Binding one of these runs no code and reads no state.
+_METHODS = (
+    types.FunctionType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.ClassMethodDescriptorType,
+)
 
 
 def class_attribute(tracer: "Tracer", cls: type, name: str, after: type | None = None) -> Any:
@@ -50,8 +59,12 @@ def _get(tracer: "Tracer", owner: Any, name: str) -> Any:
         return _from_super(tracer, owner, name)
     if tracing.is_op_registry(owner):
         return tracer.reads.read(getattr(owner, name), Attribute(tracer.reads.adopt(owner, "torch.ops"), name))
-    if cls in (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType) or kinds.is_value(owner):
+    if cls is types.MethodType and (name == "__doc__" or not hasattr(cls, name)):
+        return _get(tracer, owner.__func__, name)
+    if cls in _IMMUTABLE or kinds.is_value(owner):
         return getattr(owner, name)  # their parts are guarded already
+    if cls in weakref.ProxyTypes:
+        raise Untraceable("it reads through a weakref.proxy")
     override = _python_override(tracer, cls, "__getattribute__")
     try:
         return tracer.call(override, owner, name) if override else default_get(tracer, owner, name)
@@ -118,23 +131,29 @@ def _slot_source(tracer: "Tracer", owner: Any, source: Source, name: str) -> Sou
 def bind(tracer: "Tracer", found: Any, instance: Any, cls: type, name: str) -> Any:
     """Apply the descriptor protocol to `found`, an attribute of `cls`."""
     kind, reads = type(found), tracer.reads
-    if kind is property and instance is not None:
-        return tracer.call(_adopted(tracer, found.fget), instance)
-    if kind in (staticmethod, classmethod):
-        function = _adopted(tracer, found.__func__)
-        return function if kind is staticmethod else types.MethodType(function, cls)
+    getter = class_attribute(tracer, kind, "__get__")
+    if getter in (property.__get__, staticmethod.__get__, classmethod.__get__):
+        return _bind_built_in(tracer, getter, found, instance, cls)
     if instance is not None and (kind in _SLOTS or kind.__name__ == "_tuplegetter"):
         if kinds.is_tensor(instance):
             return operators.tensor_property(tracer, instance, found)
         return _read_slot(tracer, found, instance, name)
-    getter = class_attribute(tracer, kind, "__get__")
     if isinstance(getter, types.FunctionType):
         return tracer.call(getter, found, instance, cls)
     if getter is MISSING or (instance is None and kind is not types.ClassMethodDescriptorType):
         return found
     if kind.__name__ == "_lru_cache_wrapper":
         reads.pin(found)
+    elif kind not in _METHODS and kind.__name__ not in ("instancemethod", "partial"):
+        raise Untraceable(f"{cls.__name__}.{name} is a {kind.__name__}, whose state cannot be guarded")
     return found.__get__(instance, cls)
+
+
+def _bind_built_in(tracer: "Tracer", getter: Any, descriptor: Any, instance: Any, cls: Any = None) -> Any:
+    if getter is property.__get__:
+        return descriptor if instance is None else tracer.call(_adopted(tracer, descriptor.fget), instance)
+    function = _adopted(tracer, descriptor.__func__)
+    return function if getter is staticmethod.__get__ else types.MethodType(function, cls)
 
 
 def _adopted(tracer: "Tracer", function: Any) -> Any:
@@ -147,9 +166,10 @@ def _adopted(tracer: "Tracer", function: Any) -> Any:
 def _read_slot(tracer: "Tracer", slot: Any, instance: Any, name: str) -> Any:
     reads, source = tracer.reads, tracer.reads.source_of(instance)
     if source is None or (id(instance), name) in tracer.written_slots:
+        reads.reads_of_writes += source is not None
         return slot.__get__(instance)
     if type(instance) is types.FunctionType and name == "__closure__":
-        return instance.__closure__  # its cells were given sources when it was entered
+        return _closure(tracer, instance, source)
     place = _slot_source(tracer, instance, source, name)
     if type(instance) is types.CellType:
         place.label = source.label
@@ -158,6 +178,16 @@ def _read_slot(tracer: "Tracer", slot: Any, instance: Any, name: str) -> Any:
     except AttributeError:
         reads.add(records.Is(Call(hasattr, source, Fixed(name, repr(name))), False))
         raise
+
+
+def _closure(tracer: "Tracer", function: Any, source: Source) -> Any:
+    tracer.reads.add(records.Is(Attribute(source, "__code__"), function.__code__))
+    for index, (name, cell) in enumerate(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)):
+        if source.from_arguments:
+            tracer.reads.register(cell, Item(Attribute(source, "__closure__"), index, label=name))
+        else:
+            tracer.reads.adopt(cell, name)
+    return function.__closure__
 
 
 def _from_super(tracer: "Tracer", proxy: Any, name: str) -> Any:
@@ -178,7 +208,6 @@ def _from_thread_local(tracer: "Tracer", owner: Any, name: str) -> Any:
 
 def set_attribute(tracer: "Tracer", owner: Any, name: str, value: Any = MISSING) -> None:
     """`setattr`, or `delattr` if `value` is MISSING."""
-    tracer.reads.compared_by_identity(owner)
     method, values = ("__delattr__", ()) if value is MISSING else ("__setattr__", (value,))
     override = _python_override(tracer, tracer.type_of(owner), method)
     tracer.call(override, owner, name, *values) if override else default_set(tracer, owner, name, value)
@@ -189,7 +218,7 @@ def default_set(tracer: "Tracer", owner: Any, name: str, value: Any = MISSING) -
     if issubclass(cls, (torch.Tensor, threading.local)) or name in ("__class__", "__dict__"):
         raise Untraceable(f"it assigns to the attribute {name} of a {cls.__name__}")
     found = class_attribute(tracer, cls, name)
-    if type(found) is property:
+    if getattr(type(found), "__set__", None) is property.__set__:
         tracer.call(_adopted(tracer, found.fset if values else found.fdel), owner, *values)
     elif type(found) in _SLOTS:
         _write_slot(tracer, found, owner, name, values)
@@ -226,6 +255,8 @@ def _write_slot(tracer: "Tracer", slot: Any, owner: Any, name: str, values: tupl
 def _write_class(tracer: "Tracer", cls: type, name: str, values: tuple[Any, ...]) -> None:
     before = vars(cls).get(name, MISSING)
     write: Any = type.__setattr__ if values else type.__delattr__
+    if not values:
+        tracer.reads.read_key(tracer.reads.class_dict(cls), name)
     tracer.reads.before_write(tracer.reads.class_dict(cls), name)
     write(cls, name, *values)
     tracer.writes.replay(

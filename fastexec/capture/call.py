@@ -109,6 +109,11 @@ def _finish(tracer: Tracer, result: Any, writer: GuardWriter, before: Snapshot) 
     recorder, after = tracer.recorder, Snapshot()
     if recorder.failure is not None:
         raise recorder.failure
+    for frame in tracer.suspended.values():
+        if interpreter.cleans_up(frame.code):  # Thunder's interpreter does not close a generator
+            raise Untraceable(f"the generator {frame.code.co_qualname}() is left inside a try or with block")
+    if tracer.context_values or tracer.outer_devices:
+        raise Untraceable("it leaves a context variable or the default device set")
     if after.modes.inference != before.modes.inference:
         raise Untraceable("it leaves inference mode switched")
     repeatable = not any(
@@ -118,8 +123,11 @@ def _finish(tracer: Tracer, result: Any, writer: GuardWriter, before: Snapshot) 
         raise Untraceable("it catches exceptions of torch calls, and also writes in place or draws random numbers")
     results = ResultWriter(tracer, writer.names, writer.name_for)
     steps = [*tracer.writes.effects, *before.steps_to(after)]
-    for step in steps:
+    last_line = tracer.location
+    for at, step in enumerate(steps):
+        tracer.location = tracer.effect_locations[at] if at < len(tracer.effect_locations) else last_line
         results.replay(step)
+    tracer.location = last_line
     returned = results.expression(result)
     trace = recorder.finish(list(results.outputs.values()), "fastexec, with Thunder's interpreter")
     return Traced(

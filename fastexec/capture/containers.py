@@ -1,10 +1,11 @@
 """The methods of built-in containers, with reads guarded as narrowly as is safe and writes journalled."""
 
-from collections import defaultdict
+import functools
+from collections import defaultdict, deque
 from typing import TYPE_CHECKING, Any
 
 from fastexec.capture import kinds
-from fastexec.capture.reads import MISSING, contents_of
+from fastexec.capture.reads import MISSING, concrete_key, contents_of
 from fastexec.errors import Untraceable
 from fastexec.recording.scalars import concrete
 
@@ -29,11 +30,10 @@ def call_method(tracer: "Tracer", method: Any, container: Any, args: tuple[Any, 
 
 def pairs_of(tracer: "Tracer", value: Any) -> list[tuple[Any, Any]]:
     """What `dict.update` takes from `value`."""
-    if kinds.container_base(value) in kinds.MAPPINGS and tracer.class_attribute(type(value), "__iter__") in (
-        kinds.container_base(value).__iter__,
-    ):
-        tracer.reads.read_whole(value)
-        return contents_of(value)
+    base = kinds.container_base(value)
+    if base in kinds.MAPPINGS and tracer.class_attribute(type(value), "__iter__") is base.__iter__:
+        tracer.reads.read_outline(value)
+        return [(key, tracer.reads.read_key(value, key)) for key, _ in contents_of(value)]
     keys = tracer.call(getattr, value, "keys", None)
     if keys is not None:
         return [(key, tracer.special(value, "__getitem__", key)) for key in tracer.items(tracer.call(keys))]
@@ -43,9 +43,9 @@ def pairs_of(tracer: "Tracer", value: Any) -> list[tuple[Any, Any]]:
 def _mapping_method(tracer: "Tracer", method: Any, mapping: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name, reads, writes = method.__name__, tracer.reads, tracer.writes
     if args and name in ("__getitem__", "get", "__contains__", "__setitem__", "__delitem__", "pop", "setdefault"):
-        key = concrete(args[0])
+        key = concrete_key(args[0])
         if not kinds.is_constant(key):
-            tracer.native(hash, (key,), {})  # which must not run the user's code unseen
+            tracer.check_key(key)
         if name == "__setitem__":
             return writes.set_key(mapping, key, args[1])
         value = reads.read_key(mapping, key)
@@ -60,10 +60,13 @@ def _mapping_method(tracer: "Tracer", method: Any, mapping: Any, args: tuple[Any
         # OrderedDict stores through a subclass's `__setitem__`; dict does not.
         direct = method.__objclass__ is dict
         for key, value in (*(pairs_of(tracer, args[0]) if args else ()), *kwargs.items()):
+            tracer.check_key(key)
             writes.set_key(mapping, key, value) if direct else tracer.special(mapping, "__setitem__", key, value)
         return mapping if name == "__ior__" else None
+    if name == "__missing__":
+        return _missing_key(tracer, name, mapping, concrete_key(args[0]), ())
     if name in ("clear", "popitem", "move_to_end", "__init__"):
-        return writes.reorder(method, mapping, *args, *kwargs.values())
+        return writes.reorder(method, mapping, *concrete_key((*args, *kwargs.values())))
     return UNHANDLED
 
 
@@ -72,10 +75,10 @@ def _missing_key(tracer: "Tracer", name: str, mapping: Any, key: Any, default: t
         return next(iter(default), None)
     if name == "setdefault":
         value = next(iter(default), None)
-    elif name == "__getitem__" and isinstance(mapping, defaultdict) and mapping.default_factory is not None:
-        value = tracer.call(tracer.call(getattr, mapping, "default_factory"))
     elif name == "__getitem__" and tracer.class_attribute(type(mapping), "__missing__") is not MISSING:
         return tracer.special(mapping, "__missing__", key)
+    elif name == "__missing__" and (factory := tracer.call(getattr, mapping, "default_factory")) is not None:
+        value = tracer.call(factory)
     else:
         raise KeyError(key)
     tracer.writes.set_key(mapping, key, value)
@@ -88,16 +91,24 @@ def _collection_method(tracer: "Tracer", method: Any, items: Any, args: tuple[An
     if name == "__getitem__" and type(concrete(args[0])) is int:
         return reads.read_index(items, concrete(args[0]))
     if name in _APPENDS + _EXTENDS and not kwargs:
-        if is_outside and getattr(items, "maxlen", None) is not None:
-            tracer.call(getattr, items, "maxlen")
-        return writes.change(method, items, *(map(tracer.items, args) if name in _EXTENDS else args))
+        is_bounded = isinstance(items, deque) and concrete(tracer.call(getattr, items, "maxlen")) is not None
+        args = tuple(map(tracer.items, args)) if name in _EXTENDS else args
+        if is_bounded or name.endswith("left"):
+            reads.shifted.add(id(items))
+        return writes.change(method, items, *args)
     changes = name in _REARRANGES + _COMPARES_AND_CHANGES or name.endswith("_update") or name == "__ixor__"
     if not changes or (not is_outside and name not in _REARRANGES):
         return UNHANDLED
-    if kwargs or (name not in _REARRANGES and not all(map(kinds.is_constant, (*args, *contents_of(items))))):
-        raise Untraceable(f"{name}() compares the items of a container that outlives the call")
-    if is_outside:
-        reads.read_whole(items)
+    if name not in _REARRANGES:
+        takes_iterables = name.endswith("update") or name == "__init__"
+        args = tuple(tuple(tracer.items(each)) for each in args) if takes_iterables else args
+        compared = map(concrete, reads.read_deep((items, args, tuple(kwargs.values()))))
+        if "key" in kwargs or not all(map(kinds.is_constant, compared)):
+            raise Untraceable(f"{name}() compares the items of a container that outlives the call")
+        # A copy, since a set that the call made might change before the write is replayed.
+        args = tuple(each.copy() if type(each) in (set, list) else concrete_key(each) for each in args)
+        method = functools.partial(method, reverse=bool(kwargs["reverse"])) if kwargs else method
+    reads.read_whole(items)
     if name == "__setitem__" and isinstance(args[0], slice):
         args = (args[0], tracer.items(args[1]))
     return writes.change(method, items, *map(concrete, args[:1]), *args[1:])

@@ -22,6 +22,7 @@ _VALUES = (int, float, complex, str, bytes, range, torch.device, torch.Size, tor
 MAPPINGS = (OrderedDict, defaultdict, dict, types.MappingProxyType)
 SEQUENCES = (list, deque, tuple)
 CONTAINERS = (*MAPPINGS, *SEQUENCES, set, frozenset)
+VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
 _IMMUTABLE_TYPE = 1 << 8
 _HEAP_TYPE = 1 << 9
 
@@ -31,15 +32,16 @@ def is_atom(value: Any) -> bool:
     kind = type(value)
     if kind is types.BuiltinFunctionType:
         owner = type(value.__self__)  # of a pybind11 function, it is a record of pybind11's
-        return issubclass(owner, (type, types.ModuleType, type(None))) or owner.__name__.startswith(("pybind", "PyCapsule"))
+        is_pybind = owner.__name__.startswith(("pybind", "PyCapsule"))
+        return is_pybind or issubclass(owner, (type, types.ModuleType, type(None)))
     return issubclass(kind, _ATOMS) or kind.__name__ == "ufunc" or tracing.is_op_object(value)
 
 
 def is_value(value: Any) -> bool:
     """Whether `value` is immutable and has no identity worth keeping, so that a guard compares it by value."""
     kind = type(value)
-    if kind.__module__ == "numpy":
-        return any(base.__name__ in ("number", "bool", "bool_") for base in kind.__mro__)
+    if kind.__module__ in ("numpy", "numpy.dtypes"):
+        return any(base.__name__ in ("number", "bool", "bool_", "dtype") for base in kind.__mro__)
     return kind in _VALUES
 
 
@@ -55,6 +57,11 @@ def container_base(value: Any) -> Any:
     """The built-in container that `value` is, or derives from; else None."""
     kind = type(value)
     return next((base for base in CONTAINERS if issubclass(kind, base)), None)
+
+
+def built_in_base(cls: type) -> type:
+    """The nearest base class that is not written in Python."""
+    return next(base for base in cls.__mro__ if not can_change(base))
 
 
 def can_change(cls: type) -> bool:

@@ -1,11 +1,6 @@
-"""What to run, in place of certain functions of torch and the standard library, while tracing."""
+"""What to run, in place of certain functions of torch, while tracing."""
 
-import contextvars
 import functools
-import logging
-import operator
-import types
-import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -70,8 +65,8 @@ def query(function: Callable[..., Any]) -> Callable[..., Any]:
     return ask
 
 
-def _for_real(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a switch of modes: each recorded call notes the modes that it ran in."""
+def for_real(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function that is pure, or that switches modes, which each recorded call notes."""
 
     def run(tracer: "Tracer", *args: Any, **kwargs: Any) -> Any:
         tracer.reads.pin(args)
@@ -87,33 +82,31 @@ def _enter_inference_mode(tracer: "Tracer", block: Any) -> None:
     tracer.writes.on_exit(lambda: tracing.close_inference_mode(block))
 
 
-def _warn(tracer: "Tracer", message: Any, category: Any = None, *args: Any, **kwargs: Any) -> None:
-    if not kinds.is_constant(message):
-        message, category = tracer.call(str, message), type(message)
-    tracer.writes.replay((warnings.warn, (message, category)))
+def _enter_device(tracer: "Tracer", device: torch.device) -> torch.device:
+    tracer.outer_devices.append(tracer.recorder.default_device)
+    tracer.recorder.default_device = device
+    return device
 
 
-def _call_partial(tracer: "Tracer", partial: Any, /, *args: Any, **kwargs: Any) -> Any:
-    function, first, keywords = (
-        attributes.get_attribute(tracer, partial, name) for name in ("func", "args", "keywords")
-    )
-    tracer.reads.read_whole(keywords)
-    return tracer.call(function, *first, *args, **(keywords | kwargs))
+def _exit_device(tracer: "Tracer", device: torch.device, *error: Any) -> None:
+    tracer.recorder.default_device = tracer.outer_devices.pop()
 
 
-def _call_getter(tracer: "Tracer", getter: Any, target: Any) -> Any:
-    tracer.reads.pin(getter)
-    kind, keys = getter.__reduce__()
-    if kind is operator.itemgetter:
-        found = [tracer.call(operator.getitem, target, key) for key in keys]
-    else:
-        found = [functools.reduce(functools.partial(tracer.call, getattr), key.split("."), target) for key in keys]
-    return found[0] if len(found) == 1 else tuple(found)
+def _is_all_true(tracer: "Tracer", valid: torch.Tensor) -> Any:
+    """A distribution that validates its arguments raises or goes on, so the trace checks and goes on."""
+    frame = interpreter.frames()[-1]
+    if not frame.globals["__name__"].startswith("torch.distributions."):
+        return operators.record(tracer, tracing.is_all_true, (valid,), {})
+    tracer.note_exception_handlers()
+    subject = "parameters" if frame.code.co_name == "__init__" else "value argument"
+    tracer.recorder.number(validate, (valid, f"{subject} of {type(frame.localsplus[0]).__name__}"), bool)
+    return True
 
 
-def _call_cached(tracer: "Tracer", cached: Any, /, *args: Any, **kwargs: Any) -> Any:
-    tracer.reads.pin(cached)
-    return query(cached)(tracer, *args, **kwargs)
+def validate(valid: torch.Tensor, subject: str) -> bool:
+    if not valid.all():
+        raise ValueError(f"Expected the {subject} to satisfy the distribution's constraints, but found invalid values")
+    return True
 
 
 def _refuse(cause: str) -> Callable[..., Any]:
@@ -127,14 +120,7 @@ def _answer(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
 
-def _globals(tracer: "Tracer") -> dict[str, Any]:
-    scope = interpreter.frames()[-1].globals
-    tracer.reads.adopt(scope, "globals")
-    return scope
-
-
-_AUTOCAST = (torch.autocast.__init__, torch.autocast.__enter__, torch.autocast.__exit__)
-_STATE_QUERIES = (contextvars.ContextVar.get, logging.Logger.isEnabledFor, torch.cuda.is_available)
+_AUTOCAST: tuple[Any, ...] = (torch.autocast.__init__, torch.autocast.__enter__, torch.autocast.__exit__)
 _HAS_TORCH_FUNCTION = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 LOOKASIDES: dict[Any, Callable[..., Any]] = {
@@ -142,9 +128,11 @@ LOOKASIDES: dict[Any, Callable[..., Any]] = {
     torch.nn.Module.__getattr__: _module_member,
     # Tensor subclasses and modes never get this far, so torch's Python wrappers can be traced through.
     **{getattr(torch.overrides, name): _answer(False) for name in _HAS_TORCH_FUNCTION},
-    **{each: query(each) for each in (*_STATE_QUERIES, *tracing.c_functions(tracing.STATE_QUERIES))},
-    **{each: _for_real(each) for each in (*_AUTOCAST, *tracing.c_functions(tracing.MODE_SETTERS), __import__)},
-    **{each: _for_real(each) for each in (operator.itemgetter, operator.attrgetter)},
+    **{each: query(each) for each in (torch.cuda.is_available, *tracing.c_functions(tracing.STATE_QUERIES))},
+    **{each: for_real(each) for each in (*_AUTOCAST, *tracing.c_functions(tracing.MODE_SETTERS))},
+    torch.device.__enter__: _enter_device,
+    torch.device.__exit__: _exit_device,
+    tracing.is_all_true: _is_all_true,
     torch.inference_mode.__enter__: _enter_inference_mode,
     torch.inference_mode.__exit__: lambda tracer, block, *error: tracing.close_inference_mode(block),
     torch.clear_autocast_cache: _answer(None),
@@ -154,14 +142,6 @@ LOOKASIDES: dict[Any, Callable[..., Any]] = {
     torch.Tensor.backward: _refuse("it calls backward()"),
     torch.autograd.grad: _refuse("it calls torch.autograd.grad()"),
     torch.compile: _refuse("it calls torch.compile()"),
-    **{each: lambda tracer, *args, each=each: interpreter.run_frame_builtin(each, args) for each in (super, locals)},
-    globals: _globals,
-    warnings.warn: _warn,
-    functools.partial.__call__: _call_partial,
-    operator.itemgetter.__call__: _call_getter,
-    operator.attrgetter.__call__: _call_getter,
-    type(functools.cache(abs)).__call__: _call_cached,
-    types.ModuleType.__getattribute__: attributes.default_get,
 }
 if hasattr(torch.autograd.Function.apply, "__func__"):
     LOOKASIDES[torch.autograd.Function.apply.__func__] = operators.apply_function

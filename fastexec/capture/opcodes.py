@@ -83,14 +83,14 @@ def _write_global(tracer: "Tracer", instruction: dis.Instruction, frame: Frame) 
 
 
 def _store_deref(tracer: "Tracer", instruction: dis.Instruction, frame: Frame) -> None:
-    attributes.default_set(tracer, frame.localsplus[instruction.arg], "cell_contents", frame.interpreter_stack.pop())
+    cell = frame.localsplus[instruction.arg or 0]
+    attributes.default_set(tracer, cell, "cell_contents", frame.interpreter_stack.pop())
 
 
 def _load_deref(tracer: "Tracer", instruction: dis.Instruction, frame: Frame) -> None:
+    cell = frame.localsplus[instruction.arg or 0]
     try:
-        frame.interpreter_stack.append(
-            attributes.default_get(tracer, frame.localsplus[instruction.arg], "cell_contents")
-        )
+        frame.interpreter_stack.append(attributes.default_get(tracer, cell, "cell_contents"))
     except ValueError:
         tracer.give_up(Untraceable(f"{instruction.argval} has no value yet"), may_be_users_error=True)
 
@@ -113,12 +113,12 @@ def _call_function_ex(tracer: "Tracer", instruction: dis.Instruction, frame: Fra
     return PROCEED
 
 
-def _reading(count: Callable[[int], int], step: int = 1) -> Handler:
-    """For opcodes that hash or inspect values near the top of the stack."""
+def _hashing(count: Callable[[int], int], step: int = 1) -> Handler:
+    """For opcodes that hash values near the top of the stack."""
 
     def handle(tracer: "Tracer", instruction: dis.Instruction, frame: Frame) -> Any:
         for depth in range(step, step * count(instruction.arg or 0) + 1, step):
-            tracer.reads.read_whole(frame.interpreter_stack[-depth], compare=True)
+            tracer.check_key(frame.interpreter_stack[-depth])
         return PROCEED
 
     return handle
@@ -128,6 +128,22 @@ def _return(tracer: "Tracer", instruction: dis.Instruction, frame: Frame) -> Any
     value = instruction.argval if instruction.opname == "RETURN_CONST" else frame.interpreter_stack[-1]
     if frame.code.co_flags & inspect.CO_GENERATOR and value is not None:
         raise Untraceable("a generator returns a value, which Thunder's interpreter would lose")
+    return PROCEED
+
+
+def _suspend(tracer: "Tracer", instruction: dis.Instruction, frame: Frame) -> Any:
+    if interpreter.has_handlers(frame.code):
+        tracer.suspended[id(frame)] = frame
+    return PROCEED
+
+
+def _resume(tracer: "Tracer", instruction: dis.Instruction, frame: Frame) -> None:
+    tracer.suspended.pop(id(frame), None)
+
+
+def _set_update(tracer: "Tracer", instruction: dis.Instruction, frame: Frame) -> Any:
+    frame.interpreter_stack[-1] = items = tracer.items(frame.interpreter_stack[-1])
+    tracer.check_key(tuple(items))
     return PROCEED
 
 
@@ -163,11 +179,14 @@ HANDLERS: dict[str, Handler] = {
     "STORE_DEREF": _store_deref,
     "CALL_FUNCTION_EX": _call_function_ex,
     "MATCH_CLASS": _match_class,
-    **dict.fromkeys(("UNPACK_EX", "SET_UPDATE", "LIST_EXTEND"), _unpack_into_list),
+    **dict.fromkeys(("UNPACK_EX", "LIST_EXTEND"), _unpack_into_list),
     **dict.fromkeys(("DICT_MERGE", "DICT_UPDATE"), _unpack_into_dict),
     **dict.fromkeys(("RETURN_VALUE", "RETURN_CONST"), _return),
-    **dict.fromkeys(("YIELD_VALUE", "SET_ADD", "MATCH_MAPPING", "MATCH_SEQUENCE"), _reading(lambda arg: 1)),
-    "BUILD_SET": _reading(lambda arg: arg),
-    "BUILD_MAP": _reading(lambda arg: arg, step=2),
-    "MAP_ADD": _reading(lambda arg: 1, step=2),
+    "YIELD_VALUE": _suspend,
+    "RESUME": _resume,
+    "SET_UPDATE": _set_update,
+    "SET_ADD": _hashing(lambda arg: 1),
+    "BUILD_SET": _hashing(lambda arg: arg),
+    "BUILD_MAP": _hashing(lambda arg: arg, step=2),
+    "MAP_ADD": _hashing(lambda arg: 1, step=2),
 }

@@ -78,7 +78,7 @@ def record(
     reads, name = tracer.reads, name_of(function)
     if name in _UNKNOWN_INSIDE and args and kinds.is_tensor(args[0]):
         return _ask_outside(tracer, function, name, args[0])
-    reads.read_whole((args, tuple(kwargs.values())))
+    reads.read_deep((args, tuple(kwargs.values())))
     for leaf in leaves((args, kwargs)):
         if not (kinds.is_tensor(leaf) or isinstance(leaf, Scalar) or is_array(leaf) or kinds.is_constant(leaf)):
             if reads.source_of(leaf) is None or not (run or isinstance(leaf, torch.Generator)):
@@ -101,7 +101,8 @@ def _resolve_op(tracer: "Tracer", op: Any) -> Any:
     path = tracing.path_of(op)
     if path[0] == "aten":
         return op
-    source, current = Fixed(torch.ops, "torch.ops"), torch.ops
+    source: Source = Fixed(torch.ops, "torch.ops")
+    current = torch.ops
     for name in path:
         source, current = Attribute(source, name), getattr(current, name)
     tracer.reads.add(records.Is(source, current))
@@ -132,6 +133,7 @@ def apply_function(tracer: "Tracer", cls: Any, *args: Any, **kwargs: Any) -> Any
         ctx: Any = torch.autograd.function.FunctionCtx()
         ctx.needs_input_grad = tuple(needs_grad)
         forward, effects = tracer.call(getattr, cls, "forward"), len(tracer.writes.effects)
+        reads_of_writes, given = tracer.reads.reads_of_writes, map_leaves(id, (fakes, keywords))
         with recorder.scratch(), torch.no_grad():
             if tracing.has_separate_context_setup(cls):
                 outputs = tracer.call(forward, *fakes, **keywords)
@@ -139,8 +141,10 @@ def apply_function(tracer: "Tracer", cls: Any, *args: Any, **kwargs: Any) -> Any
             else:
                 outputs = tracer.call(forward, ctx, *fakes, **keywords)
             outputs = map_leaves(recorder.stand_in, outputs)
-        if len(tracer.writes.effects) > effects:
+        if len(tracer.writes.effects) > effects or map_leaves(id, (fakes, keywords)) != given:
             raise Untraceable(f"{cls.__name__}.forward changes Python state")
+        if tracer.reads.reads_of_writes > reads_of_writes:  # a call replays its writes after the operations
+            raise Untraceable(f"{cls.__name__}.forward reads Python state that the function changed before")
         unchanged = {
             id(recorder.stand_in(each) if recorder.knows(each) else each) for each in tracing.marked_outputs(ctx)
         }
@@ -161,6 +165,6 @@ def call_symbol(tracer: "Tracer", symbol: Any, args: tuple[Any, ...], kwargs: di
     """Record a call of another executor's operator."""
     if symbol.executor is None:
         raise NeedsThunder(f"it calls Thunder's symbol {symbol.name}")
-    tracer.reads.read_whole((args, tuple(kwargs.values())))
+    tracer.reads.read_deep((args, tuple(kwargs.values())))
     tracer.reads.pin(tuple(leaf for leaf in leaves((args, kwargs)) if not kinds.is_tensor(leaf)))
     return tracer.recorder.call_symbol(symbol, *map_leaves(concrete, (args, kwargs)))

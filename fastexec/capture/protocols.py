@@ -10,8 +10,9 @@ import torch
 from fastexec.capture import attributes, containers, kinds
 from fastexec.capture.reads import MISSING
 from fastexec.errors import Untraceable
+from fastexec.guards.records import exactly
 from fastexec.recording.recorder import TracedNumber
-from fastexec.recording.scalars import Scalar, concrete, example_of
+from fastexec.recording.scalars import Scalar, concrete, example_of, is_number
 
 if TYPE_CHECKING:
     from fastexec.capture.tracer import Tracer
@@ -24,10 +25,6 @@ COMPARISONS = {"<": "lt", "<=": "le", "==": "eq", "!=": "ne", ">": "gt", ">=": "
 _MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, Scalar) or type(value) in (int, float, bool)
-
-
 def _try(tracer: "Tracer", receiver: Any, name: str, *args: Any) -> Any:
     method = tracer.class_attribute(tracer.type_of(receiver), name)
     return NotImplemented if method is MISSING or method is None else tracer.special(receiver, name, *args)
@@ -35,7 +32,7 @@ def _try(tracer: "Tracer", receiver: Any, name: str, *args: Any) -> Any:
 
 def binary(tracer: "Tracer", name: str, left: Any, right: Any, in_place: bool = False) -> Any:
     """`name` is that of an arithmetic or comparison method, without its underscores."""
-    if _is_number(left) and _is_number(right):
+    if is_number(left) and is_number(right):
         return getattr(operator, f"__{name}__")(left, right)
     reflected = _MIRRORED.get(name, f"r{name}")
     attempts = [(left, name, right), (right, reflected, left)]
@@ -43,9 +40,11 @@ def binary(tracer: "Tracer", name: str, left: Any, right: Any, in_place: bool = 
     overrides = getattr(right_type, f"__{reflected}__", None) is not getattr(left_type, f"__{reflected}__", None)
     if left_type is not right_type and issubclass(right_type, left_type) and overrides:
         attempts.reverse()
-    elif kinds.is_tensor(right) and (_is_number(left) or kinds.is_value(left)):
+    elif kinds.is_tensor(right) and (is_number(left) or kinds.is_value(left)):
         del attempts[0]
-    elif in_place:
+    elif (kinds.is_tensor(left) or left_type in (list, tuple)) and _is_users_object(tracer, right):
+        del attempts[0]  # these leave an operand that they do not know to its own method
+    if in_place:
         attempts.insert(0, (left, f"i{name}", right))
     for receiver, method, other in attempts:
         result = _try(tracer, concrete(receiver), f"__{method}__", other)
@@ -56,23 +55,39 @@ def binary(tracer: "Tracer", name: str, left: Any, right: Any, in_place: bool = 
     raise TypeError(f"unsupported operand types for {name}: {left_type.__name__!r} and {right_type.__name__!r}")
 
 
+def _is_users_object(tracer: "Tracer", value: Any) -> bool:
+    cls = tracer.type_of(value)
+    has_meaning = any(hasattr(cls, name) for name in ("__torch_function__", "__index__", "__array__"))
+    return cls is not object and kinds.built_in_base(cls) is object and not has_meaning
+
+
 def is_same(tracer: "Tracer", left: Any, right: Any) -> bool:
-    if isinstance(left, Scalar) or isinstance(right, Scalar):
-        return left is right or (_is_number(left) and _is_number(right) and concrete(left) is concrete(right))
-    if type(left) is type(right):
+    if tracer.type_of(left) is not tracer.type_of(right):
+        return False
+    if left is not right or not isinstance(left, Scalar):
+        left, right = concrete(left), concrete(right)
+    if type(left) is tuple or (kinds.is_value(left) and exactly(left) == exactly(right)):
+        tracer.reads.pin_value(left)
+        tracer.reads.pin_value(right)
+    else:
         tracer.reads.compared_by_identity(left)
         tracer.reads.compared_by_identity(right)
     return left is right
 
 
 def truth(tracer: "Tracer", value: Any = False) -> bool:
-    if value is None or _is_number(value):
+    if value is None or is_number(value):
         return bool(value)
+    if type(value) in kinds.CONTAINERS:
+        return tracer.reads.read_truth(value)
     result = _try(tracer, value, "__bool__")
     return bool(result if result is not NotImplemented else _try(tracer, value, "__len__") != 0)
 
 
 def iterate(tracer: "Tracer", value: Any) -> Iterator[Any]:
+    in_order = tracer.class_attribute(tracer.type_of(value), "__iter__") in (list.__iter__, tuple.__iter__)
+    if in_order and tracer.reads.source_of(value) is not None:
+        return _stored_items(tracer, value)
     iterator = _try(tracer, value, "__iter__")
     if iterator is NotImplemented:
         if tracer.class_attribute(tracer.type_of(value), "__getitem__") is MISSING:
@@ -85,20 +100,27 @@ def iterate(tracer: "Tracer", value: Any) -> Iterator[Any]:
     return iterator
 
 
+def _stored_items(tracer: "Tracer", sequence: Any) -> Iterator[Any]:
+    """Read one at a time, numbers among the items can vary."""
+    tracer.reads.read_outline(sequence)
+    index = 0
+    while index < kinds.container_base(sequence).__len__(sequence):
+        yield tracer.reads.read_index(sequence, index)
+        index += 1
+
+
 def _by_index(tracer: "Tracer", sequence: Any, start: int = 0, step: int = 1) -> Iterator[Any]:
     while start >= 0:
         try:
             item = tracer.special(sequence, "__getitem__", start)
         except IndexError:
             return
-        tracer.reads.read_whole(item)
         yield item
         start += step
 
 
 def _by_next(tracer: "Tracer", iterator: Any) -> Iterator[Any]:
     while (item := advance(tracer, iterator, MISSING)) is not MISSING:
-        tracer.reads.read_whole(item)
         yield item
 
 
@@ -115,7 +137,7 @@ def backwards(tracer: "Tracer", sequence: Any) -> Any:
     iterator = _try(tracer, sequence, "__reversed__")
     if iterator is not NotImplemented:
         return iterator
-    return _by_index(tracer, sequence, tracer.special(sequence, "__len__") - 1, -1)
+    return _by_index(tracer, sequence, concrete(tracer.special(sequence, "__len__")) - 1, -1)
 
 
 def contains(tracer: "Tracer", container: Any, item: Any) -> bool:
@@ -124,7 +146,15 @@ def contains(tracer: "Tracer", container: Any, item: Any) -> bool:
     if result is not NotImplemented:
         return truth(tracer, result)
     candidates = iterate(tracer, container)
-    return any(is_same(tracer, each, item) or truth(tracer, binary(tracer, "eq", each, item)) for each in candidates)
+    return any(_matches(tracer, each, item) for each in candidates)
+
+
+def _matches(tracer: "Tracer", candidate: Any, item: Any) -> bool:
+    """Of values that equal themselves, identity tells nothing more than equality does."""
+    is_reflexive = type(item) is tuple or (is_number(item) and item == item)
+    if not is_reflexive and is_same(tracer, candidate, item):
+        return True
+    return truth(tracer, binary(tracer, "eq", candidate, item))
 
 
 def subscript(tracer: "Tracer", container: Any, key: Any) -> Any:
@@ -167,6 +197,11 @@ def _unary(name: str) -> Callable[..., Any]:
 
 
 def _isinstance(tracer: "Tracer", value: Any, classes: Any) -> bool:
+    if type(classes) is tuple:
+        return any(_isinstance(tracer, value, each) for each in classes)
+    check = getattr(type(classes), "__instancecheck__", None)
+    if isinstance(check, types.FunctionType) and check.__module__.partition(".")[0] not in ("abc", "typing", "torch"):
+        return tracer.type_of(value) is classes or truth(tracer, tracer.special(classes, "__instancecheck__", value))
     if kinds.is_tensor(value) and tracer.type_of(value) is not type(value):
         return issubclass(torch.Tensor, classes)
     return isinstance(example_of(value), classes)
@@ -204,6 +239,7 @@ BUILTINS: dict[Any, Callable[..., Any]] = {
         (object.__setattr__, object.__delattr__, type.__setattr__, type.__delattr__), attributes.default_set
     ),
     object.__ne__: lambda tracer, left, right: _negated(tracer, _try(tracer, left, "__eq__", right)),
+    type.__instancecheck__: lambda tracer, cls, value: type.__subclasscheck__(cls, tracer.type_of(value)),
     type: _type,
     isinstance: _isinstance,
     callable: lambda tracer, value: callable(value),

@@ -71,6 +71,9 @@ class ResultWriter:
     def _rebuild(self, value: Any) -> str:
         kind, bind = type(value), self._names.bind
         if kind is tuple:
+            if (source := self._tracer.reads.source_of_tuple(value)) is not None:
+                self.sources.append(source)
+                return self._name_for(source)
             return tuple_of(map(self.expression, value))
         if kind is slice:
             return self._call(slice, value.start, value.stop, value.step)
@@ -90,7 +93,7 @@ class ResultWriter:
 
     def _rebuild_instance(self, value: Any) -> str:
         kind, bind = type(value), self._names.bind
-        base: Any = next(each for each in kind.__mro__ if not kinds.can_change(each))
+        base: Any = kinds.built_in_base(kind)
         if base not in _REBUILDABLE or hasattr(kind, "__del__"):
             raise Untraceable(f"a {kind.__name__} that it makes outlives the call", "return tensors and containers")
         items = f", {self._listed(contents_of(value))}" if base is tuple else ""

@@ -1,5 +1,7 @@
 """Decides, for each call that the interpreter meets, whether to record it, interpret it, run it or give up."""
 
+import functools
+import os
 import sysconfig
 import types
 from collections.abc import Callable, Iterator
@@ -9,8 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from fastexec.capture import attributes, containers, kinds, native, operators, protocols
-from fastexec.capture.lookasides import LOOKASIDES
+from fastexec.capture import attributes, containers, kinds, lookasides, native, operators, protocols, standard_library
 from fastexec.capture.opcodes import HANDLERS
 from fastexec.capture.reads import MISSING, Reads
 from fastexec.capture.writes import Writes
@@ -19,14 +20,17 @@ from fastexec.compat import thunder_core as core
 from fastexec.compat import torch_tracing as tracing
 from fastexec.errors import NeedsThunder, Untraceable
 from fastexec.guards import records
-from fastexec.guards.sources import Attribute, Item, Source
-from fastexec.recording.scalars import example_of
+from fastexec.guards.sources import Attribute, Source
+from fastexec.recording.scalars import Scalar, example_of
 
 MOST_INSTRUCTIONS = 3_000_000
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(core.thunder.__file__).parent))
+_LIBRARIES = tuple(f"{Path(each).parent}{os.sep}" for each in (torch.__file__, core.thunder.__file__))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _BUILT_IN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
+_REPLACEMENTS = protocols.BUILTINS | standard_library.LOOKASIDES | lookasides.LOOKASIDES
 _ATTRIBUTE_METHODS = {"__getattribute__": object.__getattribute__, "__setattr__": object.__setattr__}
+
+Location = tuple[str, int] | None
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,14 @@ class Tracer:
         self.written_slots: set[tuple[int, str]] = set()
         self.catches_errors = False
         self.may_be_users_error = False
-        self.location: tuple[str, int] | None = None
+        #: The latest line of the user's that ran, and the one that ran at each write.
+        self.location: Location = None
+        self.effect_locations: list[Location] = []
+        #: The generators that have handlers and wait at a `yield`.
+        self.suspended: dict[int, interpreter.Frame] = {}
+        #: What the call has set context variables to, and the default devices that its open blocks replaced.
+        self.context_values: dict[Any, Any] = {}
+        self.outer_devices: list[torch.device | None] = []
         self._language = language
         self._instructions = 0
         self._handled_places: set[tuple[types.CodeType, int]] = set()
@@ -61,22 +72,31 @@ class Tracer:
         if self.recorder.failure is None:
             self.may_be_users_error = may_be_users_error
         self.recorder.fail(failure)
-        self.note_location()
+        for frame in interpreter.frames():
+            self._note_location(frame)
         raise interpreter.Abort
 
-    def note_location(self) -> None:
-        for frame in interpreter.frames():
-            if _is_users(frame.code.co_filename) and frame.positions and frame.positions.lineno:
-                self.location = frame.code.co_filename, frame.positions.lineno
+    def _note_location(self, frame: interpreter.Frame) -> None:
+        filename = frame.code.co_filename
+        is_generated = filename == "<string>" and self.location is not None and self.location[0] != filename
+        if _is_users(filename) and not is_generated and frame.positions and frame.positions.lineno:
+            self.location = filename, frame.positions.lineno
 
     def note_exception_handlers(self) -> None:
-        for frame in interpreter.frames():
+        for frame in (*interpreter.frames(), *self.suspended.values()):
+            if frame.code.co_filename.startswith(_LIBRARIES) or not interpreter.has_handlers(frame.code):
+                continue
+            for code in interpreter.open_context_managers(frame):
+                self.catches_errors |= _may_swallow(code)
             place = frame.code, frame.inst.offset
-            if place not in self._handled_places and not frame.code.co_filename.startswith(_LIBRARIES):
+            if place not in self._handled_places:
                 self._handled_places.add(place)
                 self.catches_errors |= interpreter.is_inside_except_scope(frame)
 
     def _on_opcode(self, instruction: Any, frame: interpreter.Frame) -> Any:
+        self.effect_locations += [self.location] * (len(self.writes.effects) - len(self.effect_locations))
+        if self.recorder.failure is None:
+            self._note_location(frame)
         self._instructions += 1
         if self._instructions > MOST_INSTRUCTIONS:
             self.give_up(Untraceable("it runs too much Python to unroll", "jit the body of the loop instead"))
@@ -112,6 +132,15 @@ class Tracer:
             return list(value)
         return self.native(list, (self.iterate(value),), {})
 
+    def check_key(self, key: Any) -> None:
+        """Before `key` is hashed and compared, which must not run the user's code unseen."""
+        for each in self.reads.read_deep(key, compare=True):
+            if not (kinds.is_constant(each) or kinds.is_tensor(each) or isinstance(each, Scalar)):
+                methods = (self.class_attribute(type(each), name) for name in ("__hash__", "__eq__"))
+                if any(isinstance(method, types.FunctionType) for method in methods):
+                    raise Untraceable(f"it uses a {type(each).__name__}, which has its own __hash__, as a key")
+                native.guard_argument(self, each, "hash")
+
     def native(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return native.call_native(self, function, args, kwargs)
 
@@ -129,13 +158,16 @@ class Tracer:
             return self._call(_unbound(function), (function.__self__, *args), kwargs)
         if kind is types.FunctionType or kinds.is_atom(function):
             if function in self._language.lookasides:
+                self.reads.pin(function)
                 self.reads.adopt(self._language.lookasides[function], "lookaside")
                 return self._call(self._language.lookasides[function], args, kwargs)
             if kind is types.WrapperDescriptorType:
                 function = _ATTRIBUTE_METHODS.get(function.__name__, function)
-            if replacement := protocols.BUILTINS.get(function) or LOOKASIDES.get(function):
+            if replacement := _REPLACEMENTS.get(function):
+                self.reads.pin(function)
                 return replacement(self, *args, **kwargs)
             if tracing.is_operator(function) or self._language.keeps_whole(function):
+                self.reads.pin(function)
                 return operators.record(self, function, args, kwargs)
         if kind is types.FunctionType:
             return self.run_function(function, args, kwargs)
@@ -160,6 +192,8 @@ class Tracer:
             result = containers.call_method(self, function, args[0], args[1:], kwargs)
             if result is not containers.UNHANDLED:
                 return result
+        if function is object.__new__ and hasattr(args[0], "__del__"):
+            raise Untraceable(f"it makes a {args[0].__name__}, which has a __del__")
         if function in (object.__new__, object.__init__, object.__init_subclass__):
             return function(*args, **kwargs)
         return self.native(function, args, kwargs)
@@ -183,7 +217,8 @@ class Tracer:
         """As in Thunder, the outer function's settings hold for one that is jitted inside it."""
         if core.thunder.list_transforms(jitted):
             raise Untraceable("it calls a jitted function that has transforms")
-        inner = core.thunder.compile_data(jitted).fn
+        data: Any = core.thunder.compile_data(jitted)
+        inner = data.fn
         self.reads.adopt(inner, "jitted")
         return self._call(inner, args, kwargs)
 
@@ -194,6 +229,9 @@ class Tracer:
             raise NeedsThunder(f"it calls {function.__module__}.{function.__name__}()")
         source = self.reads.source_of(function)
         if source is not None:
+            if function.__code__ in standard_library.QUERY_CLOSURES:
+                self.reads.pin(function)
+                return lookasides.query(function)(self, *args, **kwargs)
             if core.is_jitted(function):
                 self.reads.pin(function)
                 return self._call_jitted(function, args, kwargs)
@@ -209,18 +247,14 @@ class Tracer:
         reads.add(records.Is(Attribute(source, "__code__"), function.__code__))
         if source.from_arguments:
             reads.add(records.Is(Attribute(source, "__globals__"), function.__globals__))
-        if function.__defaults__ is not None:
-            reads.track(function.__defaults__, Attribute(source, "__defaults__"))
+        defaults = function.__defaults__
+        if defaults is not None and not source.from_arguments and kinds.is_constant(defaults):
+            reads.add(records.Is(Attribute(source, "__defaults__"), defaults))
+        elif defaults is not None:
+            reads.track(defaults, Attribute(source, "__defaults__"))
         if function.__kwdefaults__ is not None:
             reads.track(function.__kwdefaults__, Attribute(source, "__kwdefaults__"))
             reads.read_whole(function.__kwdefaults__)
-        for index, (name, cell) in enumerate(
-            zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        ):
-            if source.from_arguments:
-                reads.register(cell, Item(Attribute(source, "__closure__"), index, label=name))
-            else:
-                reads.adopt(cell, name)
 
 
 def _unbound(method: Any) -> Any:
@@ -233,6 +267,12 @@ def _unbound(method: Any) -> Any:
     raise Untraceable(f"it calls {method.__qualname__}(), whose effects a trace cannot repeat")
 
 
+@functools.lru_cache(maxsize=256)
+def _may_swallow(exit_method: types.CodeType) -> bool:
+    return not exit_method.co_filename.startswith(_LIBRARIES) and interpreter.may_return_true(exit_method)
+
+
+@functools.lru_cache(maxsize=256)
 def _is_users(filename: str) -> bool:
     is_standard = filename.startswith(_STANDARD_LIBRARY) and "-packages" not in filename
     return not (is_standard or filename.startswith(_LIBRARIES) or filename.startswith("<frozen"))

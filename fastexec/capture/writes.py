@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from fastexec.capture import kinds
-from fastexec.capture.reads import MISSING, Reads, contents_of
+from fastexec.capture.reads import MISSING, Reads, concrete_key, contents_of
 from fastexec.state import Step
 
 
@@ -26,7 +26,7 @@ class Writes:
 
     def set_key(self, mapping: Any, key: Hashable, value: Any = MISSING) -> None:
         """Store `value`, or delete the key if it is MISSING."""
-        base = OrderedDict if isinstance(mapping, OrderedDict) else dict
+        base, key = OrderedDict if isinstance(mapping, OrderedDict) else dict, concrete_key(key)
         step: Step = (
             (base.__delitem__, (mapping, key)) if value is MISSING else (base.__setitem__, (mapping, key, value))
         )

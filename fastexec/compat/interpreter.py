@@ -4,8 +4,12 @@ The interpreter reports an exception by a signal value. This module turns signal
 back, so that handlers are ordinary Python, and it hides what differs between Python versions.
 """
 
+import contextlib
 import dis
+import inspect
+import itertools
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +17,7 @@ from fastexec.compat import thunder_core  # noqa: F401  (imports Thunder)
 
 from thunder.core import interpreter as core
 
-Frame = core.InterpreterFrame
+Frame = Any  # a core.InterpreterFrame, whose annotations allow for provenance wrappers, which we do not use
 #: Returned by an opcode handler that only watched, so that Thunder's handler runs too.
 PROCEED = object()
 #: The globals of frames that belong to the interpreter itself.
@@ -32,6 +36,8 @@ def _checked(result: Any) -> Any:
     if result is _RAISED:
         context = core.get_interpreterruntimectx()
         error, context.curexc = context.curexc, None
+        if not isinstance(error, Exception):  # it would pass the handlers of the traced code unseen
+            raise Abort(f"it raises {type(error).__name__}")
         raise error
     return result
 
@@ -39,6 +45,8 @@ def _checked(result: Any) -> Any:
 def _signalling(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     try:
         return function(*args, **kwargs)
+    except (core.InterpreterError, RecursionError) as error:  # eager raises neither, so nothing may catch them
+        raise Abort(f"Thunder's interpreter failed ({type(error).__name__}: {error})") from None
     except Exception as error:
         return core.do_raise(error)
 
@@ -49,6 +57,12 @@ def _or_abort(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
         return function(*args, **kwargs)
     except Exception as error:
         raise Abort(f"Thunder's interpreter failed ({type(error).__name__}: {error})") from None
+
+
+def _stops_generator(frame: Frame) -> bool:
+    """Thunder's interpreter would end the generator quietly, where Python raises RuntimeError."""
+    is_stop = isinstance(core.get_interpreterruntimectx().curexc, StopIteration)
+    return is_stop and bool(frame.code.co_flags & inspect.CO_GENERATOR) and not is_inside_except_scope(frame)
 
 
 def interpret(
@@ -73,6 +87,8 @@ def interpret(
             result = _signalling(on_opcode, instruction, frame)
         if result is PROCEED:
             result = _or_abort(core.default_opcode_interpreter, instruction, **state)
+        if result is _RAISED and _stops_generator(frame):
+            raise Abort("a generator raises StopIteration")
         if result is core.INTERPRETER_SIGNALS.UNHANDLED_OPCODE:
             raise Abort(f"Thunder's interpreter lacks the opcode {instruction.opname}")
         return result
@@ -95,7 +111,13 @@ def run_function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: di
 
 def run_frame_builtin(builtin: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     """Run a builtin that looks at the running frame, such as `super`."""
-    return _checked(core.default_lookaside(builtin)(*args))
+    lookaside: Any = core.default_lookaside(builtin)
+    return _checked(lookaside(*args))
+
+
+def handled_exception() -> BaseException | None:
+    """The exception that the traced code is handling."""
+    return core.get_interpreterruntimectx().exception_stack[-1]
 
 
 def frames() -> list[Frame]:
@@ -112,6 +134,46 @@ def push_global(instruction: dis.Instruction, frame: Frame, value: Any) -> None:
 def comparison_of(instruction: dis.Instruction) -> tuple[str, bool]:
     """The operator of a COMPARE_OP, and whether its result is to be made a bool."""
     return instruction.argval, sys.version_info >= (3, 13) and bool((instruction.arg or 0) & 16)
+
+
+def has_handlers(code: types.CodeType) -> bool:
+    """Whether the code has an `except`, `finally` or `with` block."""
+    return dis.opmap["PUSH_EXC_INFO"] in code.co_code[::2]
+
+
+def cleans_up(code: types.CodeType) -> bool:
+    """Whether closing a generator with this code might run any of it."""
+    instructions = list(dis.get_instructions(code))
+    index_at = {each.offset: index for index, each in enumerate(instructions)}
+    clauses = [index + 1 for index, each in enumerate(instructions) if each.opname == "PUSH_EXC_INFO"]
+    for index in clauses:
+        if instructions[index].opname == "RERAISE":
+            continue
+        load, match, jump = instructions[index : index + 3]
+        if match.opname != "CHECK_EXC_MATCH" or load.argval in ("BaseException", "GeneratorExit"):
+            return True
+        clauses.append(index_at.get(jump.argval, index + 1))
+    return False
+
+
+def open_context_managers(frame: Frame) -> list[types.CodeType]:
+    """The `__exit__` methods of the frame's open `with` blocks. A generator's own frame speaks for its manager."""
+    methods = (each.__func__ for each in frame.interpreter_stack._stack if type(each) is types.MethodType)
+    return [
+        each.__code__
+        for each in methods
+        if getattr(each, "__name__", "") == "__exit__" and each is not contextlib._GeneratorContextManager.__exit__
+    ]
+
+
+def may_return_true(code: types.CodeType) -> bool:
+    instructions = list(dis.get_instructions(code))
+    returned = (
+        each if each.opname == "RETURN_CONST" else previous
+        for previous, each in itertools.pairwise(instructions)
+        if each.opname in ("RETURN_VALUE", "RETURN_CONST")
+    )
+    return any(not each.opname.endswith("_CONST") or each.argval for each in returned)
 
 
 def is_inside_except_scope(frame: Frame) -> bool:

@@ -42,6 +42,8 @@ _OPERATOR_MODULES = ("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 MODULE_COMPILED_CALL = "_compiled_call_impl"
+#: torch.distributions raises ValueError unless this is true of the results of its checks.
+is_all_true = getattr(torch, "_is_all_true", None)
 #: Dynamo traces the function in this attribute instead of the one that has it.
 DYNAMO_INLINE = "_torchdynamo_inline"
 

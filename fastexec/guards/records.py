@@ -12,7 +12,7 @@ from fastexec.guards.sources import BROKEN_PATH, Call, Source
 from fastexec.state import Modes, autocast_dtypes
 
 
-def exactly(value: Any) -> Hashable:
+def exactly(value: Any) -> Any:
     """A form of an immutable value in which 1, 1.0 and True differ, as do 0.0 and -0.0, and NaN equals NaN."""
     if isinstance(value, float):
         return type(value), value.hex(), math.copysign(1, value)
@@ -20,6 +20,8 @@ def exactly(value: Any) -> Hashable:
         return type(value), exactly(value.real), exactly(value.imag)
     if isinstance(value, (tuple, frozenset)):
         return type(value), *map(exactly, value)
+    if isinstance(value, range):
+        return range, value.start, value.stop, value.step
     if type(value).__module__ == "numpy" and hasattr(value, "tobytes"):
         return type(value), value.tobytes()
     return type(value), value
@@ -97,7 +99,7 @@ class Guard:
     subject: ClassVar[str] = "{}"
 
     @property
-    def question(self) -> Hashable:
+    def question(self) -> Any:
         """Guards with the same question differ in `expected` alone."""
         return type(self), self.source
 

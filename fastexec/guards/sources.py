@@ -18,7 +18,6 @@ class Source:
         self.label = label  # how the user would spell it
         self.parents = parents
         self.from_arguments: bool = any(parent.from_arguments for parent in parents)
-        self.depth: int = 1 + max((parent.depth for parent in parents), default=0)
         self._key = (type(self), identity, parents)
         self._hash = hash(self._key)
 

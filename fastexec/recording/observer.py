@@ -46,6 +46,7 @@ class Observer(TorchDispatchMode):
         self.may_fail |= indexed or divides_integers or name.startswith(_CHECKED)
         self.random |= torch.Tag.nondeterministic_seeded in op.tags and not _is_switched_off(op, args, kwargs)
         self.irregular |= (torch.Tag.inplace_view in op.tags and bool(written)) or name.startswith(_ADDRESS_DEPENDENT)
+        self.irregular |= name == "mkldnn_rnn_layer"  # it keeps what backward needs only if grad mode is on
         self.eager_only |= (
             name.startswith(_EAGER_ONLY)
             or (indexed and bool(written))

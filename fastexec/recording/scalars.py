@@ -7,7 +7,7 @@ from typing import Any
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod")
 _COMPARISONS = ("lt", "le", "eq", "ne", "gt", "ge")
 _NEED_THE_VALUE = ("index", "int", "float", "hash", "round", "floor", "ceil", "trunc", "format", "str", "repr")
-_BINARY_ON_VALUE = ("pow", "and", "or", "xor", "lshift", "rshift", "divmod")
+_OTHER_BINARY = ("pow", "and", "or", "xor", "lshift", "rshift", "divmod")
 
 
 class Scalar:
@@ -22,6 +22,10 @@ class Scalar:
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
         """Apply `function` to `operands`, among which is this scalar."""
         raise NotImplementedError
+
+    def compute_any(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """Like `compute`, for a function such as `max` or `pow`, the type of whose result depends on the values."""
+        return function(*map(concrete, operands))
 
     def compare(self, function: Callable[..., Any], *operands: Any) -> Any:
         return self.compute(function, *operands)
@@ -44,22 +48,21 @@ def concrete(value: Any) -> Any:
     return value.concrete() if isinstance(value, Scalar) else value
 
 
+def is_number(value: Any) -> bool:
+    return type(example_of(value)) in (int, float, bool)
+
+
 def _symbolic(how: str, function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
     def method(self: Scalar, other: Any) -> Any:
-        if type(example_of(other)) not in (int, float, bool):
+        if not is_number(other):
             return NotImplemented
         return getattr(self, how)(function, *((other, self) if reflected else (self, other)))
 
     return method
 
 
-def _on_value(name: str, binary: bool = False) -> Callable[..., Any]:
-    def method(self: Scalar, *args: Any) -> Any:
-        if binary and not isinstance(args[0], (Scalar, int, float)):
-            return NotImplemented
-        return getattr(self.concrete(), name)(*map(concrete, args))
-
-    return method
+def _on_value(name: str) -> Callable[..., Any]:
+    return lambda self, *args: getattr(self.concrete(), name)(*map(concrete, args))
 
 
 for _name in _ARITHMETIC:
@@ -69,8 +72,10 @@ for _name in _COMPARISONS:
     setattr(Scalar, f"__{_name}__", _symbolic("compare", getattr(operator, _name)))
 for _name in _NEED_THE_VALUE:
     setattr(Scalar, f"__{_name}__", _on_value(f"__{_name}__"))
-for _name in (*_BINARY_ON_VALUE, *(f"r{each}" for each in _BINARY_ON_VALUE)):
-    setattr(Scalar, f"__{_name}__", _on_value(f"__{_name}__", binary=True))
+for _name in _OTHER_BINARY:
+    _function = getattr(operator, f"__{_name}__", divmod)
+    setattr(Scalar, f"__{_name}__", _symbolic("compute_any", _function))
+    setattr(Scalar, f"__r{_name}__", _symbolic("compute_any", _function, reflected=True))
 
 _POINTWISE = frozenset(
     (
@@ -87,7 +92,7 @@ def fix_shaping_scalars(name: str, args: tuple[Any, ...], fix: Callable[[Any], A
     """Apply `fix` to the arguments of the call `name` that decide shapes; None means that all of them may."""
     if name.strip("_") in _POINTWISE or name in ("normal_", "uniform_"):
         return args
-    if name in ("full", "new_full") and len(args) > 1:
+    if (name, len(args)) in (("full", 2), ("new_full", 3)):
         return (*fix(args[:-1]), args[-1])
     if name in ("__getitem__", "__setitem__", "getitem", "setitem"):
         parts = args[1] if isinstance(args[1], tuple) else (args[1],)
