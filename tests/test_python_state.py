@@ -138,6 +138,8 @@ def test_identity_of_equal_values(jit):
     pair, text = (X, 1), "ab" * 20
     yield f(pair, pair), f(pair, (X, 1)), f(text, text), f(text, "".join(text)), f(1, True)
     yield jit(lambda a: a)(pair) is pair
+    g = jit(lambda a, items: a in items)
+    yield g(math.nan, [math.nan]), g(math.nan, [float("nan")])
 
 
 @traced
@@ -203,6 +205,33 @@ def test_attributes_behind_descriptors_and_methods(jit):
     for n in (1, 2, 3):
         Model.n = Model.method.tag = n
         yield f()
+
+
+@traced
+def test_dict_whose_attributes_are_its_items(jit):
+    class Record(dict):
+        __getattr__, __setattr__ = dict.get, dict.__setitem__
+
+    @jit
+    def f(record):
+        record.twice = record.once * 2
+        return Record(value=record.twice)
+
+    for once in (1, 2, X):
+        yield f(record := Record(once=once)), record
+
+
+@traced
+def test_counter_on_a_class(jit):
+    class Counted:
+        calls = 0
+
+    def f(x):
+        Counted.calls += 1
+        return x * Counted().calls
+
+    f = jit(f, **FEW)
+    yield [f(X) for _ in MANY], Counted.calls
 
 
 @traced

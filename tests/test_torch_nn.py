@@ -89,7 +89,7 @@ def first_tensor(result):
     return result if isinstance(result, torch.Tensor) else result[0]
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::fastexec.FallbackWarning")
 @pytest.mark.parametrize("name", ZOO)
 def test_module(name):
     make_module, make_inputs = ZOO[name]
@@ -107,7 +107,8 @@ def test_module(name):
             results = [jitted(*make_inputs()) for _ in range(2)]
         yield results
 
-    compare(story, strict=True)
+    # Older versions have no fake kernels for the fused operators that these two use in inference.
+    compare(story, strict=name not in ("attention", "encoder") or torch.__version__ >= "2.13")
 
 
 FUNCTIONS = {
@@ -149,6 +150,15 @@ def test_invalid_parameters_of_a_distribution_raise(jit):
     yield f(torch.ones(2))
     with pytest.raises(ValueError, match=r"Expected .*parameter"):
         f(-torch.ones(2))
+
+
+@traced
+def test_recurrent_module_gets_new_weights(jit):
+    module, x = nn.GRU(4, 2), torch.ones(2, 1, 4)
+    jitted = jit(module)
+    yield jitted(x)
+    module.load_state_dict({name: each * 2 for name, each in module.state_dict().items()}, assign=True)
+    yield jitted(x), jitted(x)
 
 
 @traced

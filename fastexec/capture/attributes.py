@@ -38,10 +38,11 @@ def class_attribute(tracer: "Tracer", cls: type, name: str, after: type | None =
     return MISSING
 
 
-def _python_override(tracer: "Tracer", cls: type, name: str) -> Any:
+def _override(tracer: "Tracer", cls: type, name: str) -> Any:
     """Nearly no class has its own `__getattribute__`, so that is guarded only where it exists."""
-    is_python = isinstance(next(vars(base)[name] for base in cls.__mro__ if name in vars(base)), types.FunctionType)
-    return class_attribute(tracer, cls, name) if is_python else None
+    found = next(vars(base)[name] for base in cls.__mro__ if name in vars(base))
+    is_default = type(found) is types.WrapperDescriptorType and found.__name__ == name
+    return None if is_default else class_attribute(tracer, cls, name)
 
 
 def get_attribute(tracer: "Tracer", owner: Any, name: str, *default: Any) -> Any:
@@ -65,7 +66,7 @@ def _get(tracer: "Tracer", owner: Any, name: str) -> Any:
         return getattr(owner, name)  # their parts are guarded already
     if cls in weakref.ProxyTypes:
         raise Untraceable("it reads through a weakref.proxy")
-    override = _python_override(tracer, cls, "__getattribute__")
+    override = _override(tracer, cls, "__getattribute__")
     try:
         return tracer.call(override, owner, name) if override else default_get(tracer, owner, name)
     except AttributeError:
@@ -123,7 +124,7 @@ def instance_dict(tracer: "Tracer", owner: Any) -> Any:
 
 
 def _slot_source(tracer: "Tracer", owner: Any, source: Source, name: str) -> Source:
-    if _python_override(tracer, type(owner), "__getattribute__"):
+    if _override(tracer, type(owner), "__getattribute__"):
         return Call(object.__getattribute__, source, Fixed(name), label=f"{source.label}.{name}")
     return Attribute(source, name)
 
@@ -209,7 +210,7 @@ def _from_thread_local(tracer: "Tracer", owner: Any, name: str) -> Any:
 def set_attribute(tracer: "Tracer", owner: Any, name: str, value: Any = MISSING) -> None:
     """`setattr`, or `delattr` if `value` is MISSING."""
     method, values = ("__delattr__", ()) if value is MISSING else ("__setattr__", (value,))
-    override = _python_override(tracer, tracer.type_of(owner), method)
+    override = _override(tracer, tracer.type_of(owner), method)
     tracer.call(override, owner, name, *values) if override else default_set(tracer, owner, name, value)
 
 

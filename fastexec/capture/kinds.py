@@ -22,7 +22,7 @@ _VALUES = (int, float, complex, str, bytes, range, torch.device, torch.Size, tor
 MAPPINGS = (OrderedDict, defaultdict, dict, types.MappingProxyType)
 SEQUENCES = (list, deque, tuple)
 CONTAINERS = (*MAPPINGS, *SEQUENCES, set, frozenset)
-VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
+VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _IMMUTABLE_TYPE = 1 << 8
 _HEAP_TYPE = 1 << 9
 

@@ -98,14 +98,13 @@ def _is_all_true(tracer: "Tracer", valid: torch.Tensor) -> Any:
     if not frame.globals["__name__"].startswith("torch.distributions."):
         return operators.record(tracer, tracing.is_all_true, (valid,), {})
     tracer.note_exception_handlers()
-    subject = "parameters" if frame.code.co_name == "__init__" else "value argument"
-    tracer.recorder.number(validate, (valid, f"{subject} of {type(frame.localsplus[0]).__name__}"), bool)
+    tracer.recorder.number(validate, (valid,), bool)
     return True
 
 
-def validate(valid: torch.Tensor, subject: str) -> bool:
+def validate(valid: torch.Tensor) -> bool:
     if not valid.all():
-        raise ValueError(f"Expected the {subject} to satisfy the distribution's constraints, but found invalid values")
+        raise ValueError("Expected the parameters and values of a distribution to satisfy its constraints")
     return True
 
 

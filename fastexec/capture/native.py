@@ -119,7 +119,10 @@ def guard_argument(tracer: "Tracer", value: Any, name: str, moves: bool = False)
     for each in (value,) if moves else tracer.reads.read_deep(value, compare=True):
         source = tracer.reads.source_of(each)
         is_opaque = not (kinds.is_constant(each) or kinds.is_tensor(each) or kinds.container_base(each))
-        if source is not None and is_opaque and _has_state_in_c(type(each)):
+        if kinds.built_in_base(type(each)) in (int, float, str):  # an instance of a subclass keeps its value
+            if source is not None:
+                tracer.reads.pin(each)
+        elif source is not None and is_opaque and _has_state_in_c(type(each)):
             kind = type(each).__name__
             raise Untraceable(f"{name}() reads {source.label}, a {kind}, whose state cannot be guarded")
 

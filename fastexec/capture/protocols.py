@@ -141,7 +141,8 @@ def backwards(tracer: "Tracer", sequence: Any) -> Any:
 
 
 def contains(tracer: "Tracer", container: Any, item: Any) -> bool:
-    is_sequence = type(container) in (list, tuple) and not kinds.is_constant(item)
+    is_nan = type(item) is float and item != item  # which is found only by identity
+    is_sequence = type(container) in (list, tuple) and (is_nan or not kinds.is_constant(item))
     result = NotImplemented if is_sequence else _try(tracer, container, "__contains__", item)
     if result is not NotImplemented:
         return truth(tracer, result)

@@ -165,7 +165,8 @@ class Reads:
         if cls not in self._class_dicts:
             self._class_dicts[cls] = vars(cls)
             if kinds.can_change(cls):
-                self.adopt(self._class_dicts[cls], f"{cls.__name__}.__dict__")
+                view = self._class_dicts[cls]
+                self.register(view, Fixed(view, f"{cls.__name__}.__dict__", view_of=cls))
         return self._class_dicts[cls]
 
     def read_key(self, mapping: Any, key: Hashable, label: str | None = None) -> Any:

@@ -119,6 +119,17 @@ def _reset_variable(tracer: "Tracer", variable: Any, token: Any) -> None:
         del tracer.context_values[variable]
 
 
+def _refer(tracer: "Tracer", target: Any, callback: Any = None) -> Any:
+    """A reference to an object that the call made has no source, so following it ends the trace."""
+    if callback is not None:
+        raise Untraceable("it makes a weak reference that has a callback")
+    reference = weakref.ref(target)
+    if tracer.reads.source_of(target) is not None:
+        tracer.reads.pin(target)
+        tracer.reads.adopt(reference, "reference")
+    return reference
+
+
 def _count(tracer: "Tracer", counter: Any, iterable: Any) -> None:
     for item in tracer.iterate(iterable):
         tracer.special(counter, "__setitem__", item, tracer.special(counter, "get", item, 0) + 1)
@@ -166,6 +177,8 @@ LOOKASIDES: dict[Any, Callable[..., Any]] = {
     locals: _of_frame(locals),
     globals: _globals,
     sys.exc_info: _exception_info,
+    sys.exception: lambda tracer: interpreter.handled_exception(),
+    weakref.ref: _refer,
     warnings.warn: _warn,
     vars(re).get("_compile"): _compile_pattern,
     object.__reduce_ex__: _reduce,

@@ -52,8 +52,9 @@ ARGS, KWARGS = Arguments("args"), Arguments("kwargs")
 class Fixed(Source):
     """One particular object."""
 
-    def __init__(self, value: Any, label: str = "constant") -> None:
-        super().__init__(label, id(value))
+    def __init__(self, value: Any, label: str = "constant", view_of: Any = None) -> None:
+        """A class hands out a new view of its `__dict__` each time, and all of them are one source."""
+        super().__init__(label, id(value) if view_of is None else ("view", id(view_of)))
         self.value = value
 
     def step(self, *parents: Any) -> Any:

@@ -56,7 +56,7 @@ class NonLeaf(torch.autograd.Function):
         return torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device=leaf.device)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
         return grad
 
 
@@ -375,6 +375,5 @@ def _is_library_code(function: Any) -> bool:
         package = function.__module__.partition(".")[0]
         named = "<" not in function.__qualname__ or function.__module__ == "torch.nn.functional"
         return package in ("torch", "thunder") and named
-    return isinstance(function, types.GetSetDescriptorType | types.BuiltinFunctionType) or (
-        isinstance(function, types.MethodDescriptorType | types.WrapperDescriptorType)
-    )
+    descriptors = (types.GetSetDescriptorType, types.MethodDescriptorType, types.WrapperDescriptorType)
+    return isinstance(function, (types.BuiltinFunctionType, *descriptors))
