@@ -15,6 +15,8 @@ from fastexec.compiler.layout import Operand
 
 # Set for the process that runs under AddressSanitizer.
 INSTRUMENT = "FASTEXEC_TEST_INSTRUMENT"
+# Tracking the scope of every inlined temporary would keep them all in memory, and take g++ many minutes.
+SANITIZER_FLAGS = ("-fsanitize=address", "-fno-sanitize-address-use-after-scope", "-O1")
 # Floats of NaN on each side of a tensor. The sanitizer brings its own margins, which must touch the data.
 MARGIN = 0 if os.environ.get(INSTRUMENT) else 32
 
@@ -100,7 +102,7 @@ def build(cases: Sequence[Case], isa: Isa) -> dict[str, Callable]:
     for index, case in enumerate(cases):
         assert case.statement is not None, f"no kernel for {case.name}"
         lines.append(f'extern "C" void case_{index}(void** tensors) {{ {case.statement} }}')
-    flags = (*isa.flags, "-fsanitize=address" if os.environ.get(INSTRUMENT) else "-g0")
+    flags = (*isa.flags, "-g0", *(SANITIZER_FLAGS if os.environ.get(INSTRUMENT) else ()))
     with config.patch({"cpp.simdlen": isa.bits}):
         library = CppCodeCache.load("\n".join(lines), extra_flags=flags)
     return {case.name: getattr(library, f"case_{index}") for index, case in enumerate(cases)}
