@@ -31,7 +31,7 @@ def is_one_native_call(compiled):
 
 
 def is_linked(compiled):
-    return "async_compile" not in compiled.source
+    return "def call(" not in compiled.source
 
 
 def assert_equals_eager(region, inputs, *, native=True, **tolerances):

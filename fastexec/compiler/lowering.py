@@ -35,11 +35,20 @@ def lower(
     outputs = output_specs(module)
     started = time.perf_counter()
 
+    checks_errors = False
+
+    def note_error_check(*args: object, **kwargs: object) -> object:
+        nonlocal checks_errors
+        checks_errors = True
+        return NotImplemented  # leaves the op as it is
+
     def generate(graph: GraphModule) -> Lowered:
         traced = time.perf_counter()
         seconds["aot_autograd"] = traced - started
         if len(graph.graph.output_node().args[0]) != len(outputs):  # type: ignore[arg-type]
             raise CompileError("the region changes the shape or the storage of an input")
+        if checks_errors and "_linalg_check_errors" not in str(graph.graph):
+            raise CompileError("this version of torch compiles linalg without its checks for singular matrices")
         written = {node.args[0] for node in graph.graph.find_nodes(op="call_function", target=aten.copy_.default)}
         placeholders = graph.graph.find_nodes(op="placeholder")
         mutated = [position for position, node in enumerate(placeholders) if node in written]
@@ -63,6 +72,7 @@ def lower(
         table = inductor.decompositions()
         postponed = table.keys() & {*rewrites.STRICT_INDEX, *epilogues.ACTIVATION_OPS}
         at_once = {op: decomposition for op, decomposition in table.items() if op not in postponed}
+        at_once[aten._linalg_check_errors.default] = note_error_check
         return inductor.with_aten_graph(module, examples, at_once, generate)
 
 
