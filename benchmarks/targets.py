@@ -55,10 +55,20 @@ def peak_memory(results):
 COMPILE, EXPORTED, OURS = ["torch.compile"], ["ONNX Runtime", "AOTInductor"], "compile_executor"
 TARGETS = [
     Target("`no_autocast` against Thunder's", 3, mean("no_autocast", ["Thunder"], "fastexec")),
-    Target("Empty function, `thunder.jit` with `executor`, against stock", 25, mean("entry", ["Thunder"], "thunder.jit with executor")),
+    Target(
+        "Empty function, `thunder.jit` with `executor`, against stock",
+        25,
+        mean("entry", ["Thunder"], "thunder.jit with executor"),
+    ),
     Target("Empty function, `fastexec.jit`, against stock", 25, mean("entry", ["Thunder"], "fastexec.jit")),
-    Target("Time with 100 cached shapes over one", 1.5, highest("cached shapes", ["100 shapes"], "1 shape"), at_most=True),
-    Target("`executor` against eager, suite without add_one", 1.2, mean("suite", ["eager"], "executor", without=["add_one"])),
+    Target(
+        "Time with 100 cached shapes over one", 1.5, highest("cached shapes", ["100 shapes"], "1 shape"), at_most=True
+    ),
+    Target(
+        "`executor` against eager, suite without add_one",
+        1.2,
+        mean("suite", ["eager"], "executor", without=["add_one"]),
+    ),
     Target("`compile_executor` against torch.compile, suite", 2.5, mean("suite", COMPILE, OURS)),
     Target("The same, worst workload", 1, worst("suite", COMPILE, OURS)),
     Target("`compile_executor` against ONNX Runtime or AOTInductor, suite", 1.5, mean("suite", EXPORTED, OURS)),
@@ -70,14 +80,31 @@ TARGETS = [
     Target("`custom_op` overhead against torch's", 5, lambda results: geometric_mean(overheads(results))),
     Target("The same, worst op", 3, lambda results: min(overheads(results))),
     Target("`custom_op` against `Library.impl`", 1, mean("custom_op", ["Library.impl"], "fastexec.custom_op")),
-    Target("Time to write a row of 200,000 over one of 1,000", 1.25, highest("one row written", ["200,000 rows"], "1,000 rows"), at_most=True),
-    Target("MiniLM, 9 tokens, against ONNX Runtime", 1, row("MiniLM", "1 x 9 tokens", ["ONNX Runtime"], "fastexec_compile")),
+    Target(
+        "Time to write a row of 200,000 over one of 1,000",
+        1.25,
+        highest("one row written", ["200,000 rows"], "1,000 rows"),
+        at_most=True,
+    ),
+    Target(
+        "MiniLM, 9 tokens, against ONNX Runtime", 1, row("MiniLM", "1 x 9 tokens", ["ONNX Runtime"], "fastexec_compile")
+    ),
     Target("MiniLM, 9 tokens, against torch.compile", 1.8, row("MiniLM", "1 x 9 tokens", COMPILE, "fastexec_compile")),
-    Target("MiniLM, 32 x 128 tokens, against torch.compile", 0.95, row("MiniLM", "32 x 128 tokens", COMPILE, "fastexec_compile")),
-    Target("distilgpt2 against eager or torch.compile", 1.5, row("distilgpt2", "one token", ["eager", *COMPILE], "fastexec, compiled")),
+    Target(
+        "MiniLM, 32 x 128 tokens, against torch.compile",
+        0.95,
+        row("MiniLM", "32 x 128 tokens", COMPILE, "fastexec_compile"),
+    ),
+    Target(
+        "distilgpt2 against eager or torch.compile",
+        1.5,
+        row("distilgpt2", "one token", ["eager", *COMPILE], "fastexec, compiled"),
+    ),
     Target("Start-up against torch.compile: `fastexec`, first length", 3, sooner("fastexec", "first length")),
     Target("The same, all four lengths", 3, sooner("fastexec", "all four lengths")),
     Target("The same, `fastexec_compile`, first length", 0.67, sooner("fastexec_compile", "first length")),
     Target("The same, after a restart", 1, sooner("fastexec_compile", "first length, after a restart")),
-    Target("Compile time of 40 blocks over 4", 10, highest("compile cost", ["40 blocks, s"], "4 blocks, s"), at_most=True),
-]  # fmt: skip
+    Target(
+        "Compile time of 40 blocks over 4", 10, highest("compile cost", ["40 blocks, s"], "4 blocks, s"), at_most=True
+    ),
+]

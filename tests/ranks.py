@@ -49,7 +49,9 @@ def check(name, rank, accumulates):
         parallel(batch[rank]).square().sum().backward()
     (single(batches).square().sum() / 2).backward()
     expected = [each.grad.chunk(2)[rank] if "fsdp" in name else each.grad for each in single.parameters()]
-    torch.testing.assert_close([each.grad for each in parallel.parameters()], expected)
+    torch.testing.assert_close([each.grad for each in parallel.parameters()], expected, msg=f"{name}, {accumulates=}")
+    with torch.no_grad():
+        torch.testing.assert_close(parallel(batches[0, 0]), single(batches[0, 0]))
 
 
 def main(rank, store):

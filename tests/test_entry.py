@@ -1,5 +1,6 @@
 """The look-up, the statistics, fallbacks and bad input."""
 
+import collections
 import itertools
 import random
 import threading
@@ -48,6 +49,14 @@ def test_a_call_checks_the_guards_of_one_entry_however_many_there_are():
         assert_close(jitted(x, flip), -x if flip else x + 1)
     assert counts(jitted) == (100, 100)
     assert len(results) == 100 and not any(each is MISS for each in results)
+
+
+def test_the_look_up_does_not_touch_an_argument_of_another_type():
+    jitted = fastexec.jit(lambda table: table.get("x", 0) + 1)
+    for size in (1, 2):
+        jitted({"x": torch.ones(size)})
+    table = collections.defaultdict(list)
+    assert (jitted(table), table) == (1, {})
 
 
 def test_decorator_forms():

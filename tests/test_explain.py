@@ -50,7 +50,7 @@ def test_fallbacks():
         for _ in range(3):
             jitted(torch.ones(1))
     assert "misses: 1, fallbacks: 2" in fastexec.explain(jitted)
-    assert f"tolist() turns a tensor into a Python value, at {__file__}" in fastexec.explain(jitted)
+    assert f"tolist() makes Python code depend on the value of a tensor, at {__file__}" in fastexec.explain(jitted)
 
 
 @pytest.mark.parametrize("target", [lambda x: x.sin(), nn.Sequential(nn.Tanh())], ids=["function", "module"])

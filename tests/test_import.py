@@ -15,7 +15,7 @@ def test_import_is_silent_and_leaves_torch_as_it_was():
         warnings.simplefilter("error")
         import fastexec, thunder
         assert before == (dict(vars(torch.Tensor)), dict(vars(torch.autograd.Function)))
-        assert thunder.jit(lambda x: x + 1)(torch.ones(1)).item() == 2
+        assert fastexec.jit(lambda x: x + 1)(torch.ones(1)).item() == 2
     """)
     assert (done.stdout, done.stderr) == ("", "")
 

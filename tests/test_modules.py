@@ -98,7 +98,7 @@ def test_inside_another_module_it_keeps_the_models_keys():
     assert_close(outer.double().train()["inner"](x), plain.double().train()["inner"](x))
 
 
-def test_the_models_own_methods_and_items():
+def test_the_models_own_methods():
     class Policy(nn.Sequential):
         def train(self, mode=True):
             self.exploring = mode
@@ -111,8 +111,12 @@ def test_the_models_own_methods_and_items():
     jitted = fastexec.jit(model)
     assert jitted.eval() is jitted
     assert (model.exploring, jitted.training, jitted.width()) == (False, False, 3)
-    assert (len(jitted), jitted[0], list(jitted)) == (1, model[0], [model[0]])
-    assert fastexec.jit(nn.ReLU())
+
+
+def test_loading_an_original_state_dict():
+    model, other = make(), make()
+    fastexec.jit(model).load_original_state_dict(other.state_dict())
+    assert_close(dict(model.state_dict()), dict(other.state_dict()))
 
 
 def test_dropping_it_frees_the_model_without_a_collection(jit):

@@ -93,7 +93,11 @@ def record(
         raise
     except Exception as error:
         # The traced code must not catch it: real tensors might not have raised it.
-        tracer.give_up(tracing.explain_fake_failure(error, name), may_be_users_error=True)
+        limit = tracing.limit_of_fakes(error, name_of(function))
+        summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}"
+        tracer.give_up(
+            limit or Untraceable(f"{name}() fails on fake tensors ({summary})"), may_be_users_error=not limit
+        )
 
 
 def _resolve_op(tracer: "Tracer", op: Any) -> Any:

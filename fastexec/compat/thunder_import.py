@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NoReturn
 
+import optree
 import torch
 
 # torch 2.13 dropped named tensors, whose methods Thunder registers while it is imported.
@@ -24,9 +25,12 @@ def _stand_in(name: str) -> Callable[..., NoReturn]:
 def import_thunder() -> None:
     if "thunder" in sys.modules:
         return
-    # A failed `import thunder` leaves half of its modules behind.
+    # A failed `import thunder` leaves half of its modules behind, and their registrations.
     for name in [name for name in sys.modules if name.startswith("thunder.")]:
         del sys.modules[name]
+    for kind, node in optree.register_pytree_node.get(namespace="thunder").items():  # type: ignore[attr-defined]
+        if node.namespace == "thunder":
+            optree.unregister_pytree_node(kind, namespace="thunder")
     with ExitStack() as cleanup, warnings.catch_warnings():
         # Thunder warns about GPU libraries that a CPU machine lacks, and about a file that it leaves open.
         warnings.simplefilter("ignore")

@@ -103,9 +103,9 @@ def module_parts(module: ThunderModule) -> tuple[torch.nn.Module, dict[str, Any]
     return module._model, module._overrides_parameters, module._overrides_buffers
 
 
-def fill_module(module: ThunderModule, model: torch.nn.Module, entry: Callable[..., Any]) -> None:
+def fill_module(module: ThunderModule, model: torch.nn.Module, entry: Callable[..., Any], *overrides: Any) -> None:
     """Unlike Thunder's constructor, this takes no snapshot of the model."""
-    for name, value in zip(MODULE_SLOTS, (model, entry, {}, {}, {}, object()), strict=True):
+    for name, value in zip(MODULE_SLOTS, (model, entry, *overrides, {}, object()), strict=True):
         object.__setattr__(module, name, value)
 
 

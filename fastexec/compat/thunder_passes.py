@@ -50,6 +50,11 @@ def is_plain_torch(bsym: BoundSymbol) -> bool:
     return by_torch and all(isinstance(each, core.TensorProxy) for each in bsym.flat_proxy_outs)
 
 
+def needs_autodiff(bsym: BoundSymbol) -> bool:
+    """Thunder's DDP and FSDP use an operation that only its gradient rule implements."""
+    return bsym.sym.name.startswith("synchronize")
+
+
 def is_backward(bsym: BoundSymbol) -> bool:
     return BoundSymbolTag.BACKWARD in bsym.tags
 
@@ -61,30 +66,36 @@ def for_execution(trace: TraceCtx, executors: Sequence[Any]) -> TraceCtx:
 
 def differentiate(
     trace: TraceCtx, executors: Sequence[Any], post_optimise: Callable[[TraceCtx], list[TraceCtx]]
-) -> tuple[Callable[..., Any], TraceCtx, TraceCtx]:
+) -> tuple[Callable[..., Any], TraceCtx, list[TraceCtx]]:
     """Apply Thunder's gradient rules. Returns a callable that joins autograd, and the forward and backward traces."""
     joint = autodiff.grad_transform_on_trace(transform_common.wrap_return_value_together_with_arguments(trace))
     forward, backward = autodiff.split_into_forward_and_backward(for_execution(joint, executors))
-    forward, backward = passes.del_last_used(forward), passes.del_last_used(backward, clear_mutable_collections=True)
-    forward, backward = (forward, *post_optimise(forward))[-1], (backward, *post_optimise(backward))[-1]
-    run_forward, run_backward = transform_to_torch_types(forward).python_callable(), backward.python_callable()
-    stashes_grads = getattr(get_compile_data(), "use_fsdp", False) and get_skip_data_parallel_grad_sync()
+    traces = [passes.del_last_used(forward)]
+    traces += [passes.del_last_used(backward, clear_mutable_collections=True)] if backward else []
+    forward, *backwards = [(each, *post_optimise(each))[-1] for each in traces]
+    run_forward = transform_to_torch_types(forward).python_callable()
+    run_backward = backwards[0].python_callable() if backwards else None
 
     def differentiable(*inputs: Any) -> Any:
         data, (saved_tensors, saved_other) = run_forward(*inputs)
+        if run_backward is None or not torch.is_grad_enabled():
+            return data["output"]
+        # The node is attached to the outputs in place, which an input handed through would escape.
+        given = set(map(id, inputs))
+        outputs = tuple(each.detach() if id(each) in given else each for each in data["output"])
         connect_to_autograd(
             backward_fn=run_backward,
             flat_args=data["flat_args"],
-            flat_output=data["flat_output"],
+            flat_output=outputs,
             saved_tensors=saved_tensors,
             saved_other=saved_other,
-            return_none_instead_of_grads=stashes_grads,
+            return_none_instead_of_grads=False,
             disable_split_autograd=False,
             is_differentiable_outputs=None,
         )
-        return data["output"]
+        return outputs
 
-    return differentiable, forward, backward
+    return differentiable, forward, backwards
 
 
 def make_prologue(function: Any, inputs: Sequence[Proxy], members: dict[str, tuple[str, bool]]) -> TraceCtx:

@@ -248,19 +248,15 @@ def has_separate_context_setup(function: type[torch.autograd.Function]) -> bool:
     return function.setup_context is not torch.autograd.Function.setup_context
 
 
-def explain_fake_failure(error: Exception, name: str) -> Untraceable:
-    """Why a call failed on fake tensors, in the user's terms."""
-    text, kind = str(error).strip().partition("\n")[0], type(error).__name__
-    if (
-        kind == "UnsupportedOperatorException"
-        or "no fake impl" in text
-        or "attempted to run this operator with" in text
-    ):
+def limit_of_fakes(error: Exception, name: str) -> Untraceable | None:
+    """If a call failed only because its tensors are fake: why, in the user's terms."""
+    text, kind = str(error), type(error).__name__
+    if kind == "UnsupportedOperatorException" or "no fake impl" in text or "attempted to run this operator" in text:
         op = getattr(error, "func", name)
         return Untraceable(f"the op {op} has no fake kernel", "give it one with torch.library.register_fake")
-    if "DataDependent" in kind or kind == "DynamicOutputShapeException":
+    if "DataDependent" in kind or kind == "DynamicOutputShapeException" or "for tensor subclasses" in text:
         return Untraceable(f"{name}() makes Python code depend on the value of a tensor", DATA_DEPENDENT_REMEDY)
-    return Untraceable(f"{name}() fails on fake tensors ({kind}: {text[:200]})")
+    return None
 
 
 def known_to_dynamo(function: Any) -> Any:

@@ -15,7 +15,18 @@ from fastexec.source import Namespace, define, tuple_of
 
 #: What an entry returns, having changed nothing, when a guard fails.
 MISS = object()
-_RESERVED = ("args", "kwargs", "entry", "MISS", "BROKEN_PATH", "fetched", "counters", "report", "computation", "original")
+_RESERVED = (
+    "args",
+    "kwargs",
+    "entry",
+    "MISS",
+    "BROKEN_PATH",
+    "fetched",
+    "counters",
+    "report",
+    "computation",
+    "original",
+)
 
 
 def new_writer() -> GuardWriter:

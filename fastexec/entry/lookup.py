@@ -9,7 +9,8 @@ import torch
 from fastexec.entry.entries import MISS, Entry, new_writer
 from fastexec.execution.lean import indent
 from fastexec.guards import records
-from fastexec.guards.sources import BROKEN_PATH, Source
+from fastexec.guards.emit import GuardWriter
+from fastexec.guards.sources import BROKEN_PATH, PLAIN_CONTAINERS, Item, Source
 from fastexec.source import define, tuple_of
 
 LookUp = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -82,6 +83,8 @@ def _look_up(answered: list[tuple[Entry, dict[Question, Hashable]]], entries: Se
         groups[key[0] if len(key) == 1 else key].append((entry, answers))
     table = {key: _look_up(group, [entry for entry, _ in reversed(group)]) for key, group in groups.items()}
     writer = new_writer()
+    for question in questions:
+        _protect(writer, question.source)
     parts = [question.template.format(writer.variable(question.source)) for question in questions]
     find = f"entry = {writer.names.bind(table, 'entries')}[{parts[0] if len(parts) == 1 else tuple_of(parts)}]"
     lines = [
@@ -94,6 +97,15 @@ def _look_up(answered: list[tuple[Entry, dict[Question, Hashable]]], entries: Se
     # A nested tensor has no shape to give.
     bindings = writer.names.bindings | {"MISS": MISS, "BROKEN_PATH": (*BROKEN_PATH, RuntimeError)}
     return define("look_up", "\n".join(["def look_up(args, kwargs):", *indent(lines), ""]), bindings)
+
+
+def _protect(writer: GuardWriter, source: Source) -> None:
+    """No guard has checked types yet, and indexing a defaultdict, say, would change it."""
+    for parent in source.parents:
+        _protect(writer, parent)
+        if isinstance(source, Item) and parent.parents:
+            plain = writer.names.bind(PLAIN_CONTAINERS, "PLAIN_CONTAINERS")
+            writer.fail_if(f"type({writer.variable(parent)}) not in {plain}")
 
 
 def _telling_questions(answered: Sequence[dict[Question, Hashable]]) -> list[Question]:

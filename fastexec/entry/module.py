@@ -12,6 +12,19 @@ from fastexec.compat import thunder_jit
 from fastexec.compat.thunder_core import ThunderModule
 
 
+class Overrides(dict[str, Any]):
+    """The members that transforms have replaced, by name. Any other name gives the model's own, as it is now."""
+
+    def __init__(self, own_member: Callable[[str], Any]) -> None:
+        self._own_member = own_member
+
+    def __missing__(self, name: str) -> Any:
+        try:
+            return self._own_member(name)
+        except AttributeError:
+            raise KeyError(name) from None
+
+
 def _on_model(name: str) -> Callable[..., Any]:
     """The model's class may override the method. Thunder's version serves where transforms replaced members."""
 
@@ -32,11 +45,12 @@ class JittedModule(ThunderModule):
     """Its `__dict__` is the model's, so parameters, hooks, attributes and modes are shared and cannot go stale."""
 
     # As a slot, `__call__` reaches the entry with no Python frame in between.
-    __slots__ = (*thunder_jit.MODULE_SLOTS, *thunder_jit.MARK_SLOTS, "__call__", "fastexec_rebuild")
+    __slots__ = (*thunder_jit.MODULE_SLOTS, *thunder_jit.MARK_SLOTS, "__call__", "fastexec_rebuild", "fastexec_listing")
 
     def __init__(self, model: torch.nn.Module, entry: Callable[..., Any], rebuild: Callable[..., Any]) -> None:
         object.__setattr__(self, "__dict__", vars(model))
-        thunder_jit.fill_module(self, model, entry)
+        thunder_jit.fill_module(self, model, entry, Overrides(model.get_parameter), Overrides(model.get_buffer))
+        self.fastexec_listing = False
         self.__call__, self.fastexec_rebuild = entry, rebuild  # type: ignore[method-assign]
 
     def __getattr__(self, name: str) -> Any:
@@ -53,7 +67,7 @@ class JittedModule(ThunderModule):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy is jitted afresh, with the same options."""
         model, parameters, buffers = thunder_jit.module_parts(self)
-        return self.fastexec_rebuild, (model,), (parameters, buffers)
+        return self.fastexec_rebuild, (model,), (dict(parameters), dict(buffers))
 
     def __setstate__(self, state: Any) -> None:
         for table, saved in zip(thunder_jit.module_parts(self)[1:], state, strict=True):
@@ -65,15 +79,16 @@ class JittedModule(ThunderModule):
         twin.__setstate__(copy.deepcopy(state, memo))
         return twin
 
-    def __bool__(self) -> bool:
-        return bool(thunder_jit.module_parts(self)[0])
-
     def __repr__(self) -> str:
         return f"JittedModule({thunder_jit.module_parts(self)[0]!r})"
 
     @contextlib.contextmanager
     def all_members_listed(self) -> Iterator[None]:
         """Thunder's code expects its tables to hold every member. Afterwards only real overrides stay."""
+        if self.fastexec_listing:
+            yield
+            return
+        self.fastexec_listing = True
         model, parameters, buffers = thunder_jit.module_parts(self)
         for table, members in ((parameters, model.named_parameters), (buffers, model.named_buffers)):
             everything = dict(members()) | table
@@ -82,6 +97,7 @@ class JittedModule(ThunderModule):
         try:
             yield
         finally:
+            self.fastexec_listing = False
             listed = (each(remove_duplicate=False) for each in (model.named_parameters, model.named_buffers))
             for name, member in itertools.chain(*listed):
                 for table in (parameters, buffers):
@@ -101,7 +117,6 @@ class JittedModule(ThunderModule):
             buffers.update({name: fn(buffer) for name, buffer in buffers.items()})
         return self
 
-    __len__, __iter__, __getitem__ = map(_on_model, ("__len__", "__iter__", "__getitem__"))
     train = _on_model("train")
     state_dict = _on_model("state_dict")
     load_state_dict = _on_model("load_state_dict")

@@ -80,6 +80,8 @@ def lower(trace: core.TraceCtx, ambient: Modes, with_grads_of: Sequence[bool] | 
     recorder = Recorder()
     function = write_function(trace, ambient)
     inputs = [recorder.add_input(_example(layout_of(each), each.requires_grad), each.name) for each in trace.args]
+    for (lowered, _), proxy in zip(recorder.inputs, trace.args, strict=True):
+        lowered.tags.update(proxy.tags)
     recorder.hand_back_fakes()
     with private_saved_tensors(), recorder.fake_mode, _RecordEachOp(recorder):
         outputs = function(*inputs)

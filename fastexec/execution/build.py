@@ -79,10 +79,12 @@ def _through_dispatcher(trace: core.TraceCtx, ambient: Modes, settings: Settings
     if len(stages) > 1 and any(facts.writes and facts.uses_grad for facts in map(facts_of, core.body_of(trace))):
         raise Untraceable("a result feeds later ones, in a graph with in-place operations")
     needed, parts = names_in(leaves(trace.output)), []
+    order = {proxy.name: position for position, proxy in enumerate(trace.args)}
     for stage in reversed(stages):
         body, tail = split_off_views(stage, needed, keep_sole_views=False)
         needed = (needed - names_in(outputs_of(tail, needed))) | names_in(inputs_of(tail))
-        inner = core.assemble(trace, "forward", inputs_of(body), body, tuple(outputs_of(body, needed)), "fastexec")
+        inputs = sorted(inputs_of(body), key=lambda proxy: order.get(proxy.name, len(order)))
+        inner = core.assemble(trace, "forward", inputs, body, tuple(outputs_of(body, needed)), "fastexec")
         require_lowerable(inner, ambient)
         needed |= names_in(inner.args)
         parts.insert(0, (inner, tail))

@@ -104,15 +104,15 @@ def settle(
             continue
         inputs, outputs = inputs_of(run), tuple(outputs_of(run, needed))
         part = core.assemble(trace, "computation", inputs, run, outputs, "fastexec")
-        if not (grad_enabled and _spread_requires_grad(run, lifted)):
+        if not ((grad_enabled and _spread_requires_grad(run, lifted)) or any(map(passes.needs_autodiff, run))):
             part = passes.for_execution(part, executors)
             settled += [core.swap_proxies(bsym, zip(part.output, outputs, strict=True)) for bsym in core.body_of(part)]
             continue
-        function, forward, backward = passes.differentiate(part, executors, post_optimise)
+        function, forward, backwards = passes.differentiate(part, executors, post_optimise)
         facts = dataclasses.replace(UNKNOWN, uses_grad=True)
-        call = make_call(f"thunder_autograd{len(backward_traces)}", function, facts, tuple(inputs), {}, outputs)
+        call = make_call(f"thunder_autograd{len(settled)}", function, facts, tuple(inputs), {}, outputs)
         settled.append(call.from_bsym(subsymbols=tuple(core.body_of(forward))))
-        backward_traces.append(backward)
+        backward_traces += backwards
     return core.with_body(trace, settled, "the other executors"), backward_traces
 
 

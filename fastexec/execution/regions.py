@@ -1,7 +1,6 @@
 """Regions: the fusions of our executors, each with the callable that runs it."""
 
 import contextlib
-import functools
 import time
 import warnings
 from collections import Counter, defaultdict

@@ -9,6 +9,8 @@ from fastexec.compat.torch_tracing import MODULE_MEMBERS
 
 #: What a path that no longer exists, or a number that can no longer be computed, raises.
 BROKEN_PATH = (LookupError, AttributeError, TypeError, ValueError, ArithmeticError)
+#: Containers whose items can be read without running any other code.
+PLAIN_CONTAINERS = frozenset((dict, list, tuple, OrderedDict, deque, MappingProxyType))
 
 
 class Source:
@@ -112,7 +114,7 @@ def stored_item(mapping: dict[Any, Any], key: Hashable) -> Any:
 
 def item_source(container: Any, source: Source, key: Hashable, label: str | None = None) -> Source:
     """The source of `container[key]`, past any method that a subclass puts in the way."""
-    if type(container) in (dict, list, tuple, OrderedDict, deque, MappingProxyType):
+    if type(container) in PLAIN_CONTAINERS:
         return Item(source, key, label)
     bases: tuple[Any, ...] = (tuple, list, deque)
     getter = next((base.__getitem__ for base in bases if isinstance(container, base)), stored_item)

@@ -177,6 +177,8 @@ class Recorder:
                 return self._answer(name, result)
             if any(not isinstance(each, torch.Tensor | None) for each in leaves(result)):
                 raise self.fail(Untraceable(f"{name}() turns a tensor into a Python value", DATA_DEPENDENT_REMEDY))
+            # What these return depends on sizes and strides in ways that later code can see.
+            self.read_sizes |= "squeeze" in name or name == "contiguous" or "memory_format" in kwargs
             returns_operand = any(result is each for each in operands) and not seen.ops
             if not (returns_operand and run is None and self._is_no_op(name, result)):
                 facts = _describe(function, (args, kwargs), operands, versions, tensors, seen, run is not None)
