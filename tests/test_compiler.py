@@ -29,11 +29,6 @@ from tests.compiler_harness import (
 both_ways = pytest.mark.parametrize("native", [True, False], ids=["native", "wrapper"])
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 @both_ways
 def test_inputs_and_outputs_keep_their_order(native):
     region = region_of("unused, a, b", "early = b * 2", "return a - b, early, a.sum()")

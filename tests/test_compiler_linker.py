@@ -22,11 +22,6 @@ BLOCK = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def transformer(blocks, batch, length):
     region = region_of("x, mask, qkv, up, bias, down", *BLOCK * blocks, "return (x,)")
     mask = torch.ones(batch, 1, length, length, dtype=torch.bool).tril()

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from fastexec.compat import inductor_build
-from fastexec.compiler import build, compile_region, disk
+from fastexec.compiler import CompileError, build, compile_region, disk
 from fastexec.compiler.compiled import clear_memory_cache
 from tests import compiler_harness
 from tests.compiler_harness import decline, output_of, region_of, start_python
@@ -28,12 +28,13 @@ x = torch.tensor([3.0, 1.0])
 compiled = compile_region(region, [x], native={})
 assert compiled.bind(decline, single=True)(x).tolist() == [4 + {}, 8 + {}]
 assert (x.tolist(), x._version) == ([4, 2], 1)
+assert is_linked(compiled) == {}
 print(compiled.origin)
 """
 
 
 def script(addend=1, native=True):
-    return PRINT_ORIGIN.format(addend, native, addend, addend)
+    return PRINT_ORIGIN.format(addend, native, addend, addend, native)
 
 
 @pytest.fixture(autouse=True)
@@ -163,6 +164,16 @@ def test_a_damaged_precompiled_header_is_dropped(tmp_path, monkeypatch):
     monkeypatch.setattr(inductor_build, "plan_build", with_that_header)
     assert Path(build.build_library("", (), precompiled=True)).exists()
     assert not damaged.exists()
+
+
+def test_the_slower_code_after_a_failed_build_is_not_stored(entries, monkeypatch):
+    def fail(*args, **kwargs):
+        raise CompileError("the compiler was killed")
+
+    monkeypatch.setattr(build, "build_library", fail)
+    assert origin() == "compiled"
+    clear_memory_cache()
+    assert not entries.exists()
 
 
 def test_the_cache_is_private(entries):

@@ -112,12 +112,12 @@ def _write_receipt(receipt: Path, paths: Sequence[str]) -> None:
 def _audit(receipt: Path) -> dict[str, bool]:
     """Return whether each file on a receipt is intact. A receipt that is itself damaged lists none."""
     try:
-        checksums = json.loads(receipt.read_text())
-    except (OSError, ValueError):
+        checksums = json.loads(receipt.read_text()).items()
+    except (OSError, ValueError, AttributeError):
         return {}
     return {
         path: os.path.isfile(path) and machine.digest(Path(path).read_bytes()) == checksum
-        for path, checksum in checksums.items()
+        for path, checksum in checksums
     }
 
 

@@ -55,6 +55,7 @@ def compile_afresh(
         if captured is None:
             return program.check_in_python("", lambda *tensors: (), specs, [], {}, {}, threads), None
         common, unlinked = _describe(region, captured)
+        lasting = True
         if native:
             try:
                 with _stage(seconds, "link"):
@@ -63,9 +64,12 @@ def compile_afresh(
                     return program.load(linked, specs, threads), linked
             except (Unlinkable, CompileError) as cause:
                 logger.info("a region runs through Inductor's Python wrapper: %s", cause)
+                lasting = isinstance(
+                    cause, Unlinkable
+                )  # a failed build may be down to a full disk or a killed compiler
         with _stage(seconds, "build"):
             wrapped: Program = {**common, "unlinked": unlinked}
-            return program.load(wrapped, specs, threads), wrapped
+            return program.load(wrapped, specs, threads), wrapped if lasting else None
 
 
 def _describe(region: Region, captured: Capture[Lowered]) -> tuple[Program, Unlinked]:
