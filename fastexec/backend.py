@@ -24,7 +24,8 @@ class Graph(ShapeCache):
 
     def __init__(self, graph: torch.fx.GraphModule, settings: Settings, owner: Any) -> None:
         varying = dynamo.varying_inputs(graph)
-        with settings.stage("tracing"):
+        # Dynamo holds its lock here. Ours must not be taken, since a region takes the two in the other order.
+        with settings.timed("tracing"):
             super().__init__(from_fx(graph), settings, varying, at_once=not varying)
         self.code, self.owner = dynamo.code_being_compiled(), owner
         thunder_jit.mark(self, None, weakref.proxy(self))

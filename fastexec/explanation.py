@@ -96,7 +96,7 @@ def _explain_graphs(graphs: Sequence[Graph]) -> list[str]:
     hot = [f"specialised for {key}" for graph in graphs for key in graph.specialised if key is not None]
     lines += _section("Misses", ["nothing was cached yet"] * bool(graphs) + reasons + hot)
     for graph in graphs:
-        seconds.update(graph.settings.seconds)  # type: ignore[arg-type]
+        seconds.update(graph.settings.seconds)
     lines += _times(seconds)
     for number, (graph, built) in enumerate(builds, start=1):
         kind = "any shape" if built is graph.generic else "fixed shapes"

@@ -10,6 +10,7 @@ import torch
 from fastexec.compat import thunder_jit
 from fastexec.compat.thunder_core import thunder
 from fastexec.compat.torch_tracing import DYNAMO_INLINE
+from fastexec.entry.function import JittedFunction
 from fastexec.entry.jitted import Jitted
 from fastexec.entry.module import JittedModule
 from fastexec.entry.pipeline import Pipeline
@@ -47,13 +48,16 @@ def make_jitted(fn: Any, /, **options: Any) -> Any:
     pipeline, stats = Pipeline(data, ours), Stats.take_over(stats)
     jitted = Jitted(pipeline, stats, thunders_entry)
     entry: Callable[..., Any] = thunders_entry if thunder_jit.needs_thunders_tracer(data) else jitted.hot_function()
-    stats.jitted = weakref.ref(jitted)
+    stats.jitted, rebuild = weakref.ref(jitted), functools.partial(make_jitted, **options)
     if not isinstance(fn, torch.nn.Module):
-        functools.update_wrapper(entry, fn)
         setattr(entry, DYNAMO_INLINE, fn)
-        thunder_jit.mark(entry, data, stats)
-        return entry
-    module = JittedModule(fn, entry, functools.partial(make_jitted, **options))
+        thunder_jit.mark(entry, data, stats)  # tracers see through the partial
+        function = JittedFunction(entry)
+        functools.update_wrapper(function, fn)
+        function.fastexec_rebuild = rebuild
+        thunder_jit.mark(function, data, stats)
+        return function
+    module = JittedModule(fn, entry, rebuild)
     thunder_jit.mark(module, data, stats)
     pipeline.overrides = thunder_jit.module_parts(module)[1:]
     for transform in data.transforms:

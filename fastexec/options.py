@@ -28,6 +28,6 @@ def parse_options(given: Mapping[str, Any]) -> Options:
         expected = type(defaults[name])
         if type(value) is not expected:
             raise TypeError(f"{name} must be of type {expected.__name__}, such as {defaults[name]}; got {value!r}.")
-        if expected is int and value < 1:
+        if isinstance(value, int) and expected is int and value < 1:
             raise ValueError(f"{name} must be at least 1; got {value}.")
     return Options(**{name.removeprefix(PREFIX): value for name, value in ours.items()})

@@ -2,11 +2,13 @@
 
 import collections
 import itertools
+import pickle
 import random
 import threading
 import traceback
 import warnings
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -155,6 +157,26 @@ def test_a_number_that_keeps_changing_stops_recompiling(jit):
         assert_close(jitted(x, 0.01 * (row + 1), row), step(x, 0.01 * (row + 1), row))
     assert thunder.cache_misses(jitted) == 5
     assert jitted(x, -1.0, 0) is x
+
+
+def test_changing_numpy_numbers_stay_inside_one_compiled_region_and_one_link():
+    def step(x, dt):
+        return (x.sin() * dt + x) / dt - dt
+
+    jitted, x = fastexec.jit(step, compile=True), torch.randn(5, requires_grad=True)
+    for dt in numpy.linspace(0.5, 2, 8):
+        output, expected = jitted(x, dt), step(x, dt)
+        assert_close((output, torch.autograd.grad(output.sum(), x)), (expected, torch.autograd.grad(expected.sum(), x)))
+    assert (thunder.cache_misses(jitted), output.grad_fn.name()) == (5, "FastexecBackward")
+    assert [bsym.sym.name for bsym in thunder.last_traces(jitted)[-1].bound_symbols if bsym.sym.is_fusion] == [
+        "fastexec_compile0"
+    ]
+
+
+def test_a_jitted_function_pickles():
+    twin = pickle.loads(pickle.dumps(fastexec.jit(branch_on_data, strict=True)))
+    with pytest.raises(fastexec.FallbackError):
+        twin(torch.ones(1), [])
 
 
 def test_generated_source_shows_in_tracebacks():

@@ -17,7 +17,7 @@ from fastexec.errors import Untraceable
 from fastexec.guards import records
 from fastexec.guards.records import Guard, keys_of
 from fastexec.guards.sources import Attribute, Call, Fixed, Item, Source, item_source
-from fastexec.recording.scalars import Scalar, concrete, example_of, is_number
+from fastexec.recording.scalars import NUMBER_TYPES, Scalar, concrete, example_of, is_number
 
 MISSING: Any = object()
 _LONGEST_DERIVATION = 200
@@ -98,7 +98,7 @@ class Reads:
 
     def read(self, value: Any, source: Source) -> Any:
         """Guard `value`, and return what the traced code is to see of it."""
-        if type(value) in (int, float) and self._varies(source):
+        if type(value) in NUMBER_TYPES and self._varies(source):
             return VaryingNumber(self, source, value)
         if type(value) is not tuple:
             self.track(value, source)

@@ -28,7 +28,8 @@ def import_thunder() -> None:
     # A failed `import thunder` leaves half of its modules behind, and their registrations.
     for name in [name for name in sys.modules if name.startswith("thunder.")]:
         del sys.modules[name]
-    for kind, node in optree.register_pytree_node.get(namespace="thunder").items():  # type: ignore[attr-defined]
+    registry: Any = optree.register_pytree_node
+    for kind, node in registry.get(namespace="thunder").items():
         if node.namespace == "thunder":
             optree.unregister_pytree_node(kind, namespace="thunder")
     with ExitStack() as cleanup, warnings.catch_warnings():

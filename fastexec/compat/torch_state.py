@@ -22,6 +22,7 @@ _function_modes = probe("torch.overrides:_get_current_function_mode_stack", with
 _DeviceContext = probe("torch.utils._device:DeviceContext", without="a default device means a fallback")
 _TensorGuards = probe("torch._C._dynamo.guards:TensorGuards", without="tensors are checked in Python")
 _GlobalStateGuard = probe("torch._C._dynamo.guards:GlobalStateGuard", without="global state is checked in Python")
+_BelowAutograd = probe("torch._C:_AutoDispatchBelowADInplaceOrView", without="backward passes track their views")
 _CAN_TELL = None not in (*_TESTS.values(), _dual_level, _function_modes)
 
 #: The source of a test for "someone is watching or transforming this call", and the names that it uses.
@@ -91,3 +92,15 @@ def without_function_modes() -> Iterator[None]:
     finally:
         for mode in modes:
             torch.overrides.TorchFunctionMode.__enter__(mode)
+
+
+def below_autograd(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Skip autograd's layers of each operation, for a function that changes no tensor of the user's."""
+    if _BelowAutograd is None:
+        return function
+
+    def call(argument: Any) -> Any:
+        with _BelowAutograd():
+            return function(argument)
+
+    return call

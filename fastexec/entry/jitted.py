@@ -24,6 +24,7 @@ from fastexec.errors import FallbackError, FallbackWarning, NeedsThunder, Untrac
 from fastexec.guards import records
 from fastexec.guards.sources import Call, Fixed, Source
 from fastexec.progress import compiling
+from fastexec.recording.scalars import NUMBER_TYPES
 from fastexec.source import define
 
 #: A number from outside becomes an input of the trace once this many entries hold different values for it.
@@ -168,7 +169,7 @@ class Jitted:
     def _add(self, table: Table, entry: Entry) -> None:
         if thunder_jit.caches(self.pipeline.data):
             for guard in entry.guards:
-                if type(guard) is records.Equals and type(guard.expected) in (int, float):
+                if type(guard) is records.Equals and type(guard.expected) in NUMBER_TYPES:
                     self._numbers_seen[guard.source].add(records.exactly(guard.expected))
             table.add(entry)
             self._size += 1

@@ -32,7 +32,7 @@ _TENSOR_TEMPLATES = {
 
 
 def _answers(entry: Entry) -> dict[Question, Hashable]:
-    answers: dict[Question, Hashable] = {}
+    answers: dict[Question, Any] = {}
     for guard in entry.guards:
         kind, source, expected = type(guard), guard.source, guard.expected
         if kind is records.TypeIs:

@@ -51,7 +51,7 @@ class JittedModule(ThunderModule):
         object.__setattr__(self, "__dict__", vars(model))
         thunder_jit.fill_module(self, model, entry, Overrides(model.get_parameter), Overrides(model.get_buffer))
         self.fastexec_listing = False
-        self.__call__, self.fastexec_rebuild = entry, rebuild  # type: ignore[method-assign]
+        self.__call__, self.fastexec_rebuild = entry, rebuild
 
     def __getattr__(self, name: str) -> Any:
         if name in JittedModule.__slots__:

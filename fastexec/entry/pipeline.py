@@ -93,7 +93,7 @@ class Pipeline:
 
     def _prologue(self, trace: core.TraceCtx, values: Sequence[Any]) -> tuple[core.TraceCtx, list[core.Proxy]]:
         """Transforms expect a shared parameter to be an input under each of its names, so it gets twins."""
-        model, members, twins = self.data.fn, {}, []
+        model, members, twins = self.data.fn, dict[str, tuple[str, bool]](), []
         proxies = {id(value): proxy for proxy, value in zip(trace.args, values, strict=True)}
         for is_parameter in (True, False) if isinstance(model, torch.nn.Module) else ():
             for name, value in (model.named_parameters if is_parameter else model.named_buffers)(

@@ -29,7 +29,7 @@ class _FromLastEntry:
     def __get__(self, stats: "Stats", owner: type) -> Any:
         return vars(stats).get(self._name) if stats.counters.last is None else self._read(stats.counters.last)
 
-    def __set__(self, stats: "Stats", value: Any) -> None:
+    def __set__(self, stats: Any, value: Any) -> None:
         stats.counters.last = None
         vars(stats)[self._name] = value
 

@@ -14,6 +14,7 @@ from fastexec.execution.lean import write_function
 from fastexec.execution.link import Link
 from fastexec.execution.partition import inputs_of, names_in, outputs_of, split_off_views, without_dead_code
 from fastexec.execution.regions import Settings, callable_of, fuse
+from fastexec.execution.rewrite import numbers_as_tensors
 from fastexec.recording.calls import UNKNOWN, facts_of, leaves, make_call
 from fastexec.state import Modes, no_autocast
 
@@ -40,14 +41,16 @@ def build(trace: core.TraceCtx, ambient: Modes, settings: Settings) -> Built:
     traces = [trace]
     body = without_dead_code(core.body_of(trace), names_in(leaves(trace.output)))
     trace = core.with_body(trace, body, "dead code elimination")
-    traces.append(trace)
     facts = [facts_of(bsym) for bsym in body]
     trains = any(each.uses_grad for each in facts)
+    conversions, body = numbers_as_tensors(trace) if trains or settings.executor.compiles else ([], body)
+    trace = core.with_body(trace, [*conversions, *body], "fastexec, without dead code")
+    traces.append(trace)
     casts = settings.executor.compiles and any(each.modes and each.modes.autocast for each in facts)
     note = "torch's autograd records each operation" if trains else ""
     if (trains and ambient.grad and settings.options.trace_backward) or (casts and not trains):
         try:
-            built = _through_dispatcher(trace, ambient, settings, trains)
+            built = _through_dispatcher(trace, len(conversions), ambient, settings, trains)
             built.traces[:0] = traces
             return built
         except Warning:  # one that the user made an error
@@ -73,12 +76,16 @@ def _stages(body: list[core.BoundSymbol], output: Any) -> list[list[core.BoundSy
     return [stage for stage in stages if stage]
 
 
-def _through_dispatcher(trace: core.TraceCtx, ambient: Modes, settings: Settings, trains: bool) -> Built:
-    """Views that the caller sees are made outside, by the user's own calls, so that they alias as in eager."""
-    stages = _stages(core.body_of(trace), trace.output)
+def _through_dispatcher(trace: core.TraceCtx, skipped: int, ambient: Modes, settings: Settings, trains: bool) -> Built:
+    """Views that the caller sees are made outside, by the user's own calls, so that they alias as in eager.
+
+    The first `skipped` operations stay outside too.
+    """
+    stages = _stages(core.body_of(trace)[skipped:], trace.output)
     if len(stages) > 1 and any(facts.writes and facts.uses_grad for facts in map(facts_of, core.body_of(trace))):
         raise Untraceable("a result feeds later ones, in a graph with in-place operations")
-    needed, parts = names_in(leaves(trace.output)), []
+    needed = names_in(leaves(trace.output))
+    parts: list[tuple[core.TraceCtx, list[core.BoundSymbol]]] = []
     order = {proxy.name: position for position, proxy in enumerate(trace.args)}
     for stage in reversed(stages):
         body, tail = split_off_views(stage, needed, keep_sole_views=False)
@@ -88,7 +95,7 @@ def _through_dispatcher(trace: core.TraceCtx, ambient: Modes, settings: Settings
         require_lowerable(inner, ambient)
         needed |= names_in(inner.args)
         parts.insert(0, (inner, tail))
-    built, operations = Built(print, []), []
+    built, operations = Built(print, []), core.body_of(trace)[:skipped]
     for inner, tail in parts:
         if core.body_of(inner):
             function = _linked(inner, ambient, settings, built) if trains else _lowered(inner, ambient, settings, built)

@@ -12,7 +12,7 @@ from fastexec.compat.torch_tracing import OpOverload, is_op_object, is_operator,
 from fastexec.ops import direct_call
 from fastexec.recording.calls import TorchCall, layout_of, name_of
 
-_ARITHMETIC = frozenset(("add", "sub", "mul", "div", "truediv", "rsub", "radd", "rmul", "iadd", "isub", "imul", "idiv"))
+ARITHMETIC = frozenset(("add", "sub", "mul", "div", "truediv", "rsub", "radd", "rmul", "iadd", "isub", "imul", "idiv"))
 _EXACT_IN_FLOAT32 = 2**24
 
 
@@ -27,7 +27,7 @@ def _with_ready_scalar(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
 
     Half types compute with the unrounded number and integer types promote by it, so they are left alone.
     """
-    if name.strip("_") not in _ARITHMETIC or len(args) != 2:
+    if name.strip("_") not in ARITHMETIC or len(args) != 2:
         return args
     for position in (0, 1):
         number, tensor = args[position], args[1 - position]

@@ -33,7 +33,7 @@ class FastExecutor(core.FusionExecutor):
         kinds = itertools.groupby(trace.bound_symbols, lambda b: (passes.is_plain_torch(b), passes.is_backward(b)))
         runs = [(is_plain, list(run)) for (is_plain, _), run in kinds]
         needed: set[str] = set()
-        fused = []
+        fused: list[core.BoundSymbol] = []
         for index, (is_plain, run) in reversed(list(enumerate(runs))):
             if is_plain:
                 region = self._region(trace, index, inputs_of(run), run, outputs_of(run, needed))

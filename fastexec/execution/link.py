@@ -8,12 +8,13 @@ import torch
 
 from fastexec.compat import thunder_core as core
 from fastexec.compat import torch_tracing as tracing
-from fastexec.compat.torch_state import without_function_modes
+from fastexec.compat.torch_state import below_autograd, without_function_modes
 from fastexec.errors import Untraceable
 from fastexec.execution.aten import Lowered, lower
 from fastexec.execution.lean import write_function
 from fastexec.execution.partition import inputs_of, names_in, without_dead_code
 from fastexec.execution.regions import Settings, callable_of, fuse
+from fastexec.execution.rewrite import without_round_trips
 from fastexec.recording.calls import facts_of, layout_of, leaves
 from fastexec.state import Modes, entered, no_autocast
 
@@ -60,21 +61,21 @@ class Link:
         fused = fuse(trace, BELOW, self._settings)
         return [trace, fused, *self._settings.post_optimise(fused)]
 
-    def _values_needed(self, lowered: Lowered) -> tuple[list[core.BoundSymbol], list[core.Proxy]]:
-        """Backward's operations, and the values that they take from forward."""
+    def _values_needed(self, lowered: Lowered) -> tuple[list[core.BoundSymbol], list[core.Proxy], Any]:
+        """Backward's operations, the values that they take from forward, and its results."""
         assert lowered.backward is not None
-        needed = names_in(leaves(lowered.backward.output))
-        # Views cost nothing inside a compiled region, and a call each when they leave one.
-        again = [b for b in core.body_of(lowered.forward) if facts_of(b).is_view and self._settings.executor.compiles]
-        body = without_dead_code([*again, *core.body_of(lowered.backward)], needed)
+        views = [bsym for bsym in core.body_of(lowered.forward) if facts_of(bsym).is_view]
+        # Views are made again rather than saved: they cost nothing inside a compiled region, and many cancel out.
+        body, output = without_round_trips([*views, *core.body_of(lowered.backward)], lowered.backward.output)
+        body = without_dead_code(body, names_in(leaves(output)))
         grads = names_in(lowered.backward.args)
-        return body, [proxy for proxy in inputs_of(body) if proxy.name not in grads]
+        return body, [proxy for proxy in inputs_of(body) if proxy.name not in grads], output
 
     def _backward_traces(self, lowered: Lowered) -> list[core.TraceCtx]:
         assert lowered.backward is not None
-        body, backward = self._values_needed(lowered)[0], lowered.backward
-        inputs = (*self._saved, *backward.args)
-        return self._fused(core.assemble(backward, "backward", inputs, body, backward.output, "torch's derivatives"))
+        body, _, output = self._values_needed(lowered)
+        inputs = (*self._saved, *lowered.backward.args)
+        return self._fused(core.assemble(lowered.backward, "backward", inputs, body, output, "torch's derivatives"))
 
     def _build_backward(self, given: tuple[bool, ...]) -> Callable[..., Any]:
         """An output that has no gradient is left out: zeros in its place could turn into NaN."""
@@ -84,7 +85,7 @@ class Link:
                 with entered(self._ambient):
                     traces = self._backward_traces(lower(self._trace, self._ambient, given))
             self._on_pass(backward_pass := callable_of(traces[-1], BELOW, consumes_list=True))
-            self._backwards[given] = no_autocast(backward_pass)
+            self._backwards[given] = no_autocast(below_autograd(backward_pass))
             return self._backwards[given]
 
     def _overlaps(self, inputs: Sequence[torch.Tensor]) -> bool:
@@ -138,7 +139,7 @@ class Link:
                 return outputs
 
             @staticmethod
-            def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[Any, ...]:  # type: ignore[override]
+            def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[Any, ...]:
                 given = tuple([grad is not None for grad in grads])
                 if True not in given:
                     return no_grads

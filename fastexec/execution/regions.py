@@ -34,14 +34,18 @@ class Settings:
     post_optimise: Callable[[core.TraceCtx], list[core.TraceCtx]] = lambda trace: []
 
     @contextlib.contextmanager
-    def stage(self, name: str) -> Iterator[None]:
+    def timed(self, name: str) -> Iterator[None]:
         """Time a stage of compiling, apart from the stages inside it."""
-        with compiling(name):
-            started, inner = time.perf_counter(), sum(self.seconds.values())
-            try:
-                yield
-            finally:
-                self.seconds[name] += time.perf_counter() - started - (sum(self.seconds.values()) - inner)
+        started, inner = time.perf_counter(), sum(self.seconds.values())
+        try:
+            yield
+        finally:
+            self.seconds[name] += time.perf_counter() - started - (sum(self.seconds.values()) - inner)
+
+    @contextlib.contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        with compiling(name), self.timed(name):
+            yield
 
 
 class Region:
@@ -168,7 +172,7 @@ def callable_of(
     fused: core.TraceCtx, ambient: Modes, *, name_regions: bool = False, consumes_list: bool = False
 ) -> Callable[..., Any]:
     """Compile the regions of `fused` and join them. Lean ones are inlined, which keeps their early frees."""
-    body = []
+    body: list[core.BoundSymbol] = []
     for bsym in core.body_of(fused):
         region = _region_of(bsym)
         inline = region is not None and not region.is_compiled and not name_regions

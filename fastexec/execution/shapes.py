@@ -31,7 +31,7 @@ class Specialised:
     calls: int = 0
 
 
-def signature(inputs: Sequence[Any]) -> Hashable:
+def signature(inputs: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(
         [
             (each.shape, each.stride(), each.dtype, each.device, each.requires_grad)

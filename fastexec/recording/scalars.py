@@ -4,6 +4,10 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy
+
+#: The types of number that can be an input of a trace.
+NUMBER_TYPES = (int, float, numpy.float64, numpy.float32, numpy.int64)
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod")
 _COMPARISONS = ("lt", "le", "eq", "ne", "gt", "ge")
 _NEED_THE_VALUE = ("index", "int", "float", "hash", "round", "floor", "ceil", "trunc", "format", "str", "repr")
@@ -49,7 +53,7 @@ def concrete(value: Any) -> Any:
 
 
 def is_number(value: Any) -> bool:
-    return type(example_of(value)) in (int, float, bool)
+    return type(example_of(value)) in (*NUMBER_TYPES, bool)
 
 
 def _symbolic(how: str, function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:

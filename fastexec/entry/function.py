@@ -1,0 +1,30 @@
+"""What jitting a function returns."""
+
+import functools
+import pkgutil
+import types
+from collections.abc import Callable
+from typing import Any
+
+
+class JittedFunction(functools.partial[Any]):
+    """A partial of the hot function, which reaches it with no Python frame in between and, unlike it, pickles."""
+
+    fastexec_rebuild: Callable[..., Any]
+    __wrapped__: Callable[..., Any]
+    __qualname__: str
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        """By name if it took the place of a function, as a decorator does; else jitted afresh."""
+        try:
+            if pkgutil.resolve_name(f"{self.__module__}:{self.__qualname__}") is self:
+                return self.__qualname__
+        except (AttributeError, ImportError, ValueError):
+            pass
+        return self.fastexec_rebuild, (self.__wrapped__,)
+
+    def __repr__(self) -> str:
+        return f"<jitted {self.__wrapped__!r}>"
