@@ -1,5 +1,7 @@
 """One test for each difference from eager that docs/differences.md lists."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -64,3 +66,50 @@ def test_a_hook_on_the_jitted_module_is_on_the_model_too():
     model = torch.nn.Identity()
     fastexec.jit(model).register_forward_hook(lambda module, args, output: output + 1)
     assert model(torch.zeros(1)).item() == 1
+
+
+def test_a_cached_function_is_called_by_the_guards():
+    order = []
+
+    @functools.cache
+    def scale():
+        order.append("scale")
+        return 2
+
+    def fn(x):
+        order.append("body")
+        return x * scale()
+
+    assert (fastexec.jit(fn)(torch.ones(1)).item(), order) == (2, ["scale", "body"])
+
+
+def test_patching_torchs_tensor_class_is_not_noticed(monkeypatch):
+    jitted = fastexec.jit(lambda x: x.sin())
+    jitted(torch.zeros(1))
+    monkeypatch.setattr(torch.Tensor, "sin", torch.Tensor.cos)
+    assert (jitted(torch.zeros(1)).item(), torch.zeros(1).sin().item()) == (0, 1)
+
+
+def test_a_distributions_complaint_is_shorter():
+    def fn(scale):
+        return torch.distributions.Normal(0.0, scale, validate_args=True).sample()
+
+    messages = []
+    for route in (fn, fastexec.jit(fn)):
+        with pytest.raises(ValueError, match="Expected") as caught:
+            route(-torch.ones(1))
+        messages.append(str(caught.value))
+    assert len(messages[1]) < len(messages[0])
+
+
+def test_the_profiler_does_not_see_inside_a_compiled_region():
+    jitted, x = fastexec.jit(lambda x: x.sin() + 1, compile=True), torch.ones(3)
+    jitted(x)
+    with torch.profiler.profile() as profile:
+        jitted(x)
+    assert {"fastexec_compile0", "aten::sin"} & {event.name for event in profile.events()} == {"fastexec_compile0"}
+
+
+def test_a_fused_gelu_of_infinity():
+    jitted = fastexec.jit(lambda x, weight: F.gelu(F.linear(x, weight)), compile=True)
+    assert jitted(torch.full((2, 1), torch.inf), torch.ones(16, 1)).isposinf().all()

@@ -138,10 +138,44 @@ def test_sizes_that_depend_on_data(jit):
     assert thunder.cache_misses(jitted) == 1
 
 
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda table, index: F.one_hot(index, 3) * table,
+        lambda table, index: F.embedding(index, table) + 1,
+        lambda table, index: F.cross_entropy(table[:1], index),
+        lambda table, index: table.gather(0, index[None]) + 1,
+    ],
+)
+def test_an_index_out_of_range_raises_as_in_eager(jit, fn):
+    jitted, table = jit(fn), torch.randn(3, 3)
+    assert_close(jitted(table, torch.tensor([1])), fn(table, torch.tensor([1])))
+    for index in (torch.tensor([-1]), torch.tensor([3])):
+        with pytest.raises((IndexError, RuntimeError)) as expected:
+            fn(table, index)
+        with pytest.raises(expected.type):
+            jitted(table, index)
+
+
+def test_a_float64_scalar_stays_an_input():
+    jitted = fastexec.jit(lambda x, scale: x * scale, compile=True)
+    for scale in (2.0, 3.0):
+        assert jitted(torch.ones(2), torch.tensor(scale, dtype=torch.float64)).tolist() == [scale, scale]
+
+
 def test_equal_regions_compile_once():
     first, second = (fastexec.jit(fn, compile=True) for fn in (lambda a: a.erf() - 7, lambda other: other.erf() - 7))
     assert_close(first(torch.ones(5)), second(torch.ones(5)))
     assert regions(second)[0].status == "compiled, from the memory cache"
+
+
+def test_compiling_leaves_the_checks_of_distributions_on():
+    run_code("""
+        import pytest, torch, fastexec
+        fastexec.jit(lambda x: x.cos() + 11, compile=True, fastexec_disk_cache=False)(torch.ones(1))
+        with pytest.raises(ValueError, match="scale"):
+            torch.distributions.Normal(0.0, -1.0)
+    """)
 
 
 def test_without_a_compiler_it_warns_once_and_runs_lean(tmp_path):

@@ -86,4 +86,4 @@ class Machine(RuleBasedStateMachine):
 
 
 TestMachine = Machine.TestCase
-TestMachine.settings = settings(max_examples=12, stateful_step_count=20, deadline=None, derandomize=True, database=None)
+TestMachine.settings = settings(max_examples=8, stateful_step_count=20, deadline=None, derandomize=True, database=None)

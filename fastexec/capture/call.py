@@ -129,10 +129,13 @@ def _finish(tracer: Tracer, result: Any, writer: GuardWriter, before: Snapshot) 
         results.replay(step)
     tracer.location = last_line
     returned = results.expression(result)
+    # The arguments come first, as in Thunder's traces.
+    order = sorted(range(len(recorder.sources)), key=lambda at: not recorder.sources[at].from_arguments)
+    recorder.inputs = [recorder.inputs[at] for at in order]
     trace = recorder.finish(list(results.outputs.values()), "fastexec, with Thunder's interpreter")
     return Traced(
         trace,
-        recorder.sources,
+        [recorder.sources[at] for at in order],
         list(results.outputs),
         [*results.lines, f"return {returned}"],
         results.sources,

@@ -135,6 +135,7 @@ LOOKASIDES: dict[Any, Callable[..., Any]] = {
     torch.inference_mode.__enter__: _enter_inference_mode,
     torch.inference_mode.__exit__: lambda tracer, block, *error: tracing.close_inference_mode(block),
     torch.clear_autocast_cache: _answer(None),
+    getattr(tracing.DYNAMO_TAG, "__func__", None): _answer(None),
     torch.get_default_device: lambda tracer: tracer.recorder.default_device or torch.device("cpu"),
     torch.Tensor.__hash__: lambda tracer, tensor: tracer.call(id, tensor),
     torch.Tensor.__repr__: _refuse("it turns a tensor into text"),

@@ -43,6 +43,9 @@ _LINGERS = "Dynamo keeps some data for each region"
 _reset_code = probe("torch._dynamo.eval_frame:reset_code", without=_LINGERS)
 _cached_backends = probe("torch._dynamo.eval_frame:cached_backends", without=_LINGERS)
 
+#: Dynamo starts again when a backend raises this, as AOTAutograd does for a 0-dim float64 input.
+RestartAnalysis = probe("torch._dynamo.exc:RestartAnalysis", without="regions with float64 scalars run lean") or ()
+
 #: Whether every name that lowering needs was found.
 CAN_LOWER = None not in (
     _aot_module,
@@ -92,6 +95,16 @@ def forget(code: CodeType, backend: Callable[..., Any]) -> None:
     for key, cached in list((_cached_backends or {}).items()):
         if cached is backend or getattr(cached, "compiler_fn", None) is backend:
             del _cached_backends[key]
+
+
+@contextlib.contextmanager
+def keeping_distribution_checks() -> Iterator[None]:
+    """The first `torch.compile` of a process switches the argument checks of torch.distributions off, for good."""
+    validates = getattr(torch.distributions.Distribution, "_validate_args", True)
+    try:
+        yield
+    finally:
+        torch.distributions.Distribution.set_default_validate_args(validates)
 
 
 def example_value(node: Node) -> Any:

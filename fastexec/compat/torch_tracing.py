@@ -36,6 +36,8 @@ _module = _need("torch.nn.modules:module")
 CAN_TRACE = all(found is not None for found in _needed)
 
 _keeps_graph = probe("torch._C._autograd:_get_current_graph_task_keep_graph", without="saved tensors are freed later")
+#: Once it has run, Dynamo has every new module call this. It matters to Dynamo alone.
+DYNAMO_TAG = probe("torch._dynamo.mutation_guard:GenerationTracker.tag", without="making a module falls back")
 _c_apply = probe("torch._C:_FunctionBase.apply", without="linking to autograd costs more")
 _OPERATOR_MODULES = ("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special")
 

@@ -55,6 +55,9 @@ def capture(
         try:
             specs.extend(output_specs(module))
             results.append(consume(module, examples))
+        except inductor.RestartAnalysis:
+            specs.clear()
+            raise
         except Exception as error:
             errors.append(error)
         return reveal
@@ -116,7 +119,7 @@ def _fresh_copy(function: Any) -> FunctionType:
 
 @contextlib.contextmanager
 def _plain_modes() -> Iterator[None]:
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), inductor.keeping_distribution_checks():
         yield
 
 

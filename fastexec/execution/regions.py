@@ -89,7 +89,6 @@ class Region:
         return compiled.bind(self._lean(), single=isinstance(self.trace.output, core.Proxy))
 
     @no_autocast
-    @torch.no_grad()
     def _compile(self) -> compiler.Compiled:
         body, inputs, writer = core.body_of(self.trace), self.trace.args, TraceWriter(canonical=True)
         canonical = core.assemble(self.trace, "region", inputs, body, tuple(leaves(self.trace.output)), "fastexec")

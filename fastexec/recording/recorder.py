@@ -345,7 +345,8 @@ def _describe(
     resizes = "out" in arguments[1]
     unexplained = not seen.ops or name == "data"
     static = all(map(_is_static, operands + results))
-    irregular = seen.irregular or selects or resizes or unexplained or not static
+    # On fake tensors one_hot skips its range check.
+    irregular = name == "one_hot" or seen.irregular or selects or resizes or unexplained or not static
     touched = results + [each for each, storage in zip(operands, storages, strict=True) if storage in written]
     uses_grad = any(each.requires_grad for each in touched) and (modes.grad or not (is_view or bumps))
     compilable = (
