@@ -24,6 +24,7 @@ def race(benchmark):
     """Time contenders in interleaved batches. Returns the best seconds a call of each."""
 
     def run(group, contenders, rounds=30, **notes):
+        benchmark.group = group
         for call in contenders.values():
             call()
         sizes = {name: batch_size(call, BATCH_SECONDS) for name, call in contenders.items()}
@@ -37,7 +38,6 @@ def race(benchmark):
 
         with tqdm(total=rounds, desc=group, leave=False, disable=None) as progress:
             benchmark.pedantic(one_round, rounds=rounds)
-        benchmark.group = group
         benchmark.extra_info.update(unit="µs", values={name: each * 1e6 for name, each in best.items()} | notes)
         return best
 
@@ -49,8 +49,8 @@ def record(benchmark):
     """Report what `measure()` returns, a dict of figures that are not the time of one call."""
 
     def run(group, unit, measure):
-        values = benchmark.pedantic(measure, rounds=1)
         benchmark.group = group
+        values = benchmark.pedantic(measure, rounds=1)
         benchmark.extra_info.update(unit=unit, values=values)
         return values
 

@@ -80,7 +80,7 @@ def _explain_jitted(stats: Stats) -> list[str]:
     lines += _times(settings.seconds)
     for number, entry in enumerate(entries, start=1):
         assert entry.report is not None
-        lines += _section(f"Entry {number}", [entry.source, *_explain_built(entry.report.built)])
+        lines += _section(f"Entry {number}", [source_of(entry.function), *_explain_built(entry.report.built)])
     return lines
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 
-from fastexec.compat.autocast_flags import AUTOCAST_DEVICES, AUTOCAST_MASK, flags
+from fastexec.compat.autocast_flags import AUTOCAST_DEVICES, AUTOCAST_MASK, devices_in, flags
 from fastexec.compat.torch_tracing import set_grad_enabled
 
 P = ParamSpec("P")
@@ -17,7 +17,7 @@ Step = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
 def autocast_devices() -> tuple[str, ...]:
-    return tuple(filter(torch.is_autocast_enabled, AUTOCAST_DEVICES)) if flags.word.value & AUTOCAST_MASK else ()
+    return devices_in(flags.word.value & AUTOCAST_MASK)
 
 
 def no_autocast(fn: Callable[P, R]) -> Callable[P, R]:

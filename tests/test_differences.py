@@ -69,18 +69,19 @@ def test_a_hook_on_the_jitted_module_is_on_the_model_too():
 
 
 def test_a_cached_function_is_called_by_the_guards():
-    order = []
+    seen = []
 
     @functools.cache
     def scale():
-        order.append("scale")
+        seen.append(x._version)
         return 2
 
     def fn(x):
-        order.append("body")
+        x.add_(1)
         return x * scale()
 
-    assert (fastexec.jit(fn)(torch.ones(1)).item(), order) == (2, ["scale", "body"])
+    x = torch.zeros(1)
+    assert (fastexec.jit(fn)(x).item(), seen) == (2, [0])
 
 
 def test_patching_torchs_tensor_class_is_not_noticed(monkeypatch):

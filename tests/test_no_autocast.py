@@ -51,8 +51,8 @@ def test_each_thread_has_its_own_state():
 
 @pytest.mark.parametrize("platform", ["linux", "darwin"])
 def test_both_ways_to_read_the_flags(platform):
-    flags, mask = find_flags(platform)
-    for device in AUTOCAST_DEVICES:
+    flags, bits = find_flags(platform)
+    for device, bit in zip(AUTOCAST_DEVICES, bits, strict=True):
         for on in (True, False):
             torch.set_autocast_enabled(device, on)
-            assert bool(flags.word.value & mask) == on
+            assert bool(flags.word.value & bit) == on

@@ -5,6 +5,7 @@ what a call does. All the flags are bits of one thread-local word in libc10, whi
 """
 
 import ctypes
+import functools
 import sys
 import threading
 from pathlib import Path
@@ -29,7 +30,7 @@ class _DispatchKeys(threading.local):
 class _AskEachDevice:
     @property
     def word(self) -> ctypes.c_uint64:
-        return ctypes.c_uint64(any(map(torch.is_autocast_enabled, AUTOCAST_DEVICES)))
+        return ctypes.c_uint64(sum(torch.is_autocast_enabled(each) << at for at, each in enumerate(AUTOCAST_DEVICES)))
 
 
 def _bit_of(device: str, keys: _DispatchKeys) -> int:
@@ -42,17 +43,23 @@ def _bit_of(device: str, keys: _DispatchKeys) -> int:
     return on & ~off
 
 
-def find_flags(platform: str = sys.platform) -> tuple[_DispatchKeys | _AskEachDevice, int]:
-    """Return `flags` and `mask` such that `flags.word.value & mask` is non-zero just when autocast is on."""
+def find_flags(platform: str = sys.platform) -> tuple[_DispatchKeys | _AskEachDevice, list[int]]:
+    """Return `flags` and, for each device type, the bits of `flags.word.value` that are set when it has autocast on."""
     if platform == "linux":
         try:
             keys = _DispatchKeys(ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libc10.so")))
         except (OSError, ValueError):
-            return _AskEachDevice(), 1
+            return find_flags("")
         bits = [_bit_of(device, keys) for device in AUTOCAST_DEVICES]
         if all(bits):
-            return keys, sum(set(bits))
-    return _AskEachDevice(), 1
+            return keys, bits
+    return _AskEachDevice(), [1 << at for at in range(len(AUTOCAST_DEVICES))]
 
 
-flags, AUTOCAST_MASK = find_flags()
+flags, _bits = find_flags()
+AUTOCAST_MASK = sum(set(_bits))
+
+
+@functools.cache
+def devices_in(word: int) -> tuple[str, ...]:
+    return tuple(device for device, bit in zip(AUTOCAST_DEVICES, _bits, strict=True) if word & bit)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 from fastexec.capture.call import Traced
@@ -11,6 +12,7 @@ from fastexec.execution.lean import indent
 from fastexec.guards.emit import GuardWriter
 from fastexec.guards.records import Guard
 from fastexec.guards.sources import BROKEN_PATH, Source
+from fastexec.recording.calls import leaves, map_leaves
 from fastexec.source import Namespace, define, tuple_of
 
 #: What an entry returns, having changed nothing, when a guard fails.
@@ -34,18 +36,26 @@ def new_writer() -> GuardWriter:
 
 
 class Entry:
-    def __init__(self, guards: Sequence[Guard], lines: list[str], bindings: dict[str, Any]) -> None:
+    """`profiled_lines` are those of the same entry under torch.profiler."""
+
+    def __init__(
+        self, guards: Sequence[Guard], lines: list[str], profiled_lines: list[str], bindings: dict[str, Any]
+    ) -> None:
         self.guards = guards
         self.report: Report | None = bindings.get("report")
-        self.source = "\n".join(["def entry(args, kwargs):", *indent(lines), ""])
+        self._profiled_lines = profiled_lines
         self._bindings = bindings | {"MISS": MISS, "BROKEN_PATH": BROKEN_PATH}
-        self.function = define("entry", self.source, self._bindings)
+        self.function = _define_entry(lines, self._bindings)
 
     @functools.cached_property
     def profiled(self) -> Callable[..., Any]:
         if self.report is None:
             return self.function
-        return define("entry", self.source, self._bindings | {"computation": self.report.built.profiled})
+        return _define_entry(self._profiled_lines, self._bindings | {"computation": self.report.built.profiled})
+
+
+def _define_entry(lines: list[str], bindings: dict[str, Any]) -> FunctionType:
+    return define("entry", "\n".join(["def entry(args, kwargs):", *indent(lines), ""]), bindings)
 
 
 def _checks(writer: GuardWriter) -> list[str]:
@@ -66,13 +76,23 @@ def traced_entry(
     if not (native and write_native(writer, guards, needed, fetch)):
         writer.write(guards, fetch)
     inputs = [writer.variable(source) for source in needed][: len(traced.inputs)]
-    call = f"computation({', '.join(inputs)})"
-    run = [f"{tuple_of(traced.outputs)} = {call}" if traced.outputs else call]
-    if traced.reruns_on_error:
-        run = ["try:", *indent(run), "except Exception:", "    return original(*args, **kwargs)"]
-    lines = [*_checks(writer), "counters.served += 1", "counters.last = report", *run, *traced.finish]
+
+    def lines_around(call: str) -> list[str]:
+        run = [call]
+        if traced.reruns_on_error:
+            run = ["try:", *indent(run), "except Exception:", "    return original(*args, **kwargs)"]
+        return [*_checks(writer), "counters.served += 1", "counters.last = report", *run, *traced.finish]
+
+    lines = general = lines_around(f"{tuple_of(traced.outputs)} = computation({', '.join(inputs)})")
+    if report.built.sole_region:  # calling it from here saves a frame
+        region, positions = report.built.sole_region
+        names = {proxy.name: name for proxy, name in zip(report.built.traces[-1].output, traced.outputs, strict=True)}
+        target = map_leaves(lambda proxy: names[proxy.name], region.trace.output)
+        call = f"{writer.names.bind(region.function, region.name)}({', '.join(inputs[at] for at in positions)})"
+        if len(names) == len(traced.outputs) == len(list(leaves(target))):
+            lines = lines_around(f"{target if isinstance(target, str) else tuple_of(target)} = {call}")
     bindings = {"counters": counters, "report": report, "computation": report.built.function, "original": original}
-    return Entry(guards, lines, writer.names.bindings | bindings)
+    return Entry(guards, lines, general, writer.names.bindings | bindings)
 
 
 def fallback_entry(
@@ -85,4 +105,4 @@ def fallback_entry(
         *["counters.fallbacks += 1"] * (counters is not None),
         "return original(*args, **kwargs)",
     ]
-    return Entry(guards, lines, writer.names.bindings | {"counters": counters, "original": original})
+    return Entry(guards, lines, lines, writer.names.bindings | {"counters": counters, "original": original})

@@ -1,6 +1,8 @@
 // Runs the guards of an entry as a straight-line program; native_guards.py writes it.
 // A step fetches a value into the next register, or tests a register. Nothing is remembered between calls.
 
+#include <c10/core/InferenceMode.h>
+
 #include <algorithm>
 #include <memory>
 #include <vector>
@@ -115,6 +117,7 @@ inline bool run(const Step& step, Registers& registers) {
 
 struct Program {
   PyObject* description;
+  const bool inference_mode = c10::InferenceMode::is_enabled();
   std::vector<Step> steps;
   std::vector<TensorFacts> tensors;
   std::vector<int> results;
@@ -143,6 +146,7 @@ struct Program {
 PyObject* check(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) {
   if (count != 2) return PyErr_Format(PyExc_TypeError, "expected args and kwargs");
   const auto& program = *static_cast<Program*>(PyCapsule_GetPointer(capsule, nullptr));
+  if (c10::InferenceMode::is_enabled() != program.inference_mode) Py_RETURN_NONE;
   Registers registers(program.steps.size() + 2);
   registers.push(Py_NewRef(arguments[0]));
   registers.push(Py_NewRef(arguments[1]));

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from importlib import resources
 from typing import Any
 
+from fastexec.compat.torch_state import global_state_check
 from fastexec.compiler import CompileError
 from fastexec.guards import records
 from fastexec.guards.emit import GuardWriter, compares_plainly
@@ -94,12 +95,13 @@ def write_native(
     for guard in guards:
         if isinstance(guard, records.TensorIs) and not guard.any_size:
             tensors.append((program.register(guard.source), fetch(guard.source)))
-        elif not isinstance(guard, records.StateIs):
+        elif isinstance(guard, records.StateIs) and (state_matches := global_state_check()):
+            program.check(records.Is(Call(state_matches), True))  # guards.cpp itself checks inference mode
+        else:
             program.check(guard)
     results = [source for source in dict.fromkeys(needed) if not isinstance(source, Fixed)]
     registers = tuple(map(program.register, results))
     check = extension.make(tuple(program.steps), registers, tuple(tensors))
-    writer.write([guard for guard in guards if isinstance(guard, records.StateIs)], fetch)
     writer.lines.append(f"fetched = {writer.names.bind(check, 'check_guards')}(args, kwargs)")
     writer.fail_if("fetched is None")
     writer.lines.append(f"{tuple_of(map(writer.fetched_elsewhere, results))} = fetched")

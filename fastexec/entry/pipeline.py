@@ -83,7 +83,7 @@ class Pipeline:
             backward_traces + built.backward_traces,
             lambda: _between(before, built.profiled, after),
             built.note,
-            [built.function, *built.inner_functions] if before or after else built.inner_functions,
+            inner_functions=[built.function, *built.inner_functions] if before or after else built.inner_functions,
         )
         return Report(whole, [prologue]), after is not None
 

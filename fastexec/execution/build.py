@@ -13,7 +13,7 @@ from fastexec.execution.aten import lower, require_lowerable
 from fastexec.execution.lean import write_function
 from fastexec.execution.link import Link
 from fastexec.execution.partition import inputs_of, names_in, outputs_of, split_off_views, without_dead_code
-from fastexec.execution.regions import Settings, callable_of, fuse
+from fastexec.execution.regions import Region, Settings, callable_of, fuse, sole_region
 from fastexec.execution.rewrite import numbers_as_tensors
 from fastexec.recording.calls import UNKNOWN, facts_of, leaves, make_call
 from fastexec.state import Modes, no_autocast
@@ -28,6 +28,8 @@ class Built:
     backward_traces: list[core.TraceCtx] = field(default_factory=list)
     make_profiled: Callable[[], Callable[..., Any]] | None = None
     note: str = ""
+    #: Set if `function` only calls this region, with the inputs at these positions, so that a caller can do so itself.
+    sole_region: tuple[Region, list[int]] | None = None
     inner_functions: list[Callable[..., Any]] = field(default_factory=list)  # for `explain`
 
     @functools.cached_property
@@ -61,7 +63,8 @@ def build(trace: core.TraceCtx, ambient: Modes, settings: Settings) -> Built:
     fused = fuse(trace, ambient, settings)
     traces += [fused, *settings.post_optimise(fused)]
     make_profiled = functools.partial(callable_of, traces[-1], ambient, name_regions=True)
-    return Built(callable_of(traces[-1], ambient), traces, make_profiled=make_profiled, note=note)
+    function = callable_of(traces[-1], ambient)
+    return Built(function, traces, make_profiled=make_profiled, note=note, sole_region=sole_region(traces[-1]))
 
 
 def _stages(body: list[core.BoundSymbol], output: Any) -> list[list[core.BoundSymbol]]:

@@ -167,6 +167,16 @@ def _named(region: Region) -> Callable[..., Any]:
     return named_region
 
 
+def sole_region(fused: core.TraceCtx) -> tuple[Region, list[int]] | None:
+    """If `fused` is just one compiled region: that region, and the positions of the inputs that it takes."""
+    body = core.body_of(fused)
+    region = _region_of(body[0]) if len(body) == 1 else None
+    if region is None or not region.is_compiled:
+        return None
+    positions = {proxy.name: position for position, proxy in enumerate(fused.args)}
+    return region, [positions[proxy.name] for proxy in body[0].args]
+
+
 def callable_of(
     fused: core.TraceCtx, ambient: Modes, *, name_regions: bool = False, consumes_list: bool = False
 ) -> Callable[..., Any]:
