@@ -16,6 +16,9 @@ from fastexec.entry.module import JittedModule
 from fastexec.entry.pipeline import Pipeline
 from fastexec.entry.stats import Stats
 from fastexec.execution.executors import compile_executor, executor, ours_among
+from fastexec.source import define
+
+_CALL_ORIGINAL = "def call_original(*args, **kwargs):\n    return original(*args, **kwargs)\n"
 
 
 def jit(fn: Any = None, /, compile: bool = False, strict: bool = False, **options: Any) -> Any:
@@ -49,16 +52,23 @@ def make_jitted(fn: Any, /, **options: Any) -> Any:
     jitted = Jitted(pipeline, stats, thunders_entry)
     entry: Callable[..., Any] = thunders_entry if thunder_jit.needs_thunders_tracer(data) else jitted.hot_function()
     stats.jitted, rebuild = weakref.ref(jitted), functools.partial(make_jitted, **options)
+    # What another tracer traces when it meets this function: as in Thunder, the outer settings hold.
+    inlined = define("call_original", _CALL_ORIGINAL, {"original": fn})
+    thunder_jit.mark(inlined, data, stats)
+    setattr(entry, thunder_jit.INTERPRET_AS, inlined)
+    if not pipeline.transforms:
+        setattr(entry, DYNAMO_INLINE, inlined)
     if not isinstance(fn, torch.nn.Module):
-        setattr(entry, DYNAMO_INLINE, fn)
-        thunder_jit.mark(entry, data, stats)  # tracers see through the partial
         function = JittedFunction(entry)
         functools.update_wrapper(function, fn)
-        function.fastexec_rebuild = rebuild
+        function.__call__, function.fastexec_rebuild = entry, rebuild  # type: ignore[method-assign]
+        setattr(function, thunder_jit.INTERPRET_AS, inlined)
+        jitted.front = weakref.ref(function)
         thunder_jit.mark(function, data, stats)
         return function
     module = JittedModule(fn, entry, rebuild)
     thunder_jit.mark(module, data, stats)
+    jitted.front = weakref.ref(module)
     pipeline.overrides = thunder_jit.module_parts(module)[1:]
     for transform in data.transforms:
         with module.all_members_listed():

@@ -76,7 +76,7 @@ def define(name: str, source: str, bindings: dict[str, Any]) -> FunctionType:
     The text shows in tracebacks and debuggers for as long as the function's code lives.
     """
     filename = f"<fastexec {name} {next(_serials)}>"
-    scope = {"__name__": "fastexec.generated", **bindings}
+    scope = dict(bindings)  # with no `__name__`, which Dynamo would try to import
     exec(compile(source, filename, "exec"), scope)
     # Left in its own globals, the function would be a cycle that keeps the user's model alive.
     function: FunctionType = scope.pop(name)

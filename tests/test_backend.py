@@ -151,6 +151,7 @@ def test_thunderfx_with_another_executor():
     assert "misses: 1" in fastexec.explain(compiled)
 
 
-def test_a_jitted_function_inside_torch_compile():
-    inner = fastexec.jit(lambda x: x.sin())
+def test_a_jitted_function_inside_torch_compile(jit):
+    inner = jit(lambda x: x.sin())
+    inner(torch.zeros(1))
     assert_close(torch.compile(lambda x: inner(x) + 1, backend="eager", fullgraph=True)(torch.zeros(1)), torch.ones(1))

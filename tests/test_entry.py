@@ -61,6 +61,12 @@ def test_the_look_up_does_not_touch_an_argument_of_another_type():
     assert (jitted(table), table) == (1, {})
 
 
+def test_a_jitted_function_or_module_inside_another_can_be_swapped():
+    outer = fastexec.jit(lambda inner, x: inner(x) + 1)
+    for inner in (nn.Tanh(), nn.Sigmoid(), lambda x: x.cos(), lambda x: x - 4):
+        assert_close(outer(fastexec.jit(inner), torch.zeros(1)), inner(torch.zeros(1)) + 1)
+
+
 def test_decorator_forms():
     @fastexec.jit
     def plain(x):
@@ -245,6 +251,19 @@ def test_eight_threads_from_a_cold_start(jit):
         thread.join()
     assert failures == []
     assert counts(jitted) == (8 * 60 - 8, 8)
+
+
+def test_a_warm_entry_gives_way_to_transforms(jit):
+    jitted, x = jit(lambda x: x.sin()), torch.zeros(1)
+    jitted(x)
+    with pytest.warns(fastexec.FallbackWarning, match="forward-mode AD"), torch.autograd.forward_ad.dual_level():
+        dual = jitted(torch.autograd.forward_ad.make_dual(x, x + 3))
+        assert torch.autograd.forward_ad.unpack_dual(dual).tangent.item() == 3
+    with pytest.warns(fastexec.FallbackWarning, match="torch.func"):
+        assert torch.vmap(lambda row: row + jitted(x))(torch.ones(2)).tolist() == [[1], [1]]
+    with torch.device("meta"):
+        assert jitted(x).item() == 0
+    assert counts(jitted) == (0, 2)
 
 
 def test_a_default_device_takes_the_fast_path():

@@ -133,6 +133,13 @@ def test_dropping_it_frees_the_model_without_a_collection(jit):
         gc.enable()
 
 
+def test_a_jitted_module_inside_torch_compile(jit):
+    model, x = nn.Linear(3, 3).requires_grad_(False), torch.randn(4, 3)
+    jitted = jit(model)
+    jitted(x)
+    assert_close(torch.compile(lambda x: jitted(x) + 1, backend="eager")(x), model(x) + 1)
+
+
 def test_a_replaced_parameter_is_freed(jit):
     model = nn.Linear(3, 3)
     jitted, old = jit(model), weakref.ref(model.weight)

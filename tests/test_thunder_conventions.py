@@ -178,6 +178,7 @@ def test_examine(capsys):
     assert "appears to be working as expected" in capsys.readouterr().out
 
 
-def test_inside_a_function_on_thunders_own_path():
-    inner = fastexec.jit(lambda x: x.sin())
+def test_inside_a_function_on_thunders_own_path(jit):
+    inner = jit(lambda x: x.sin())
+    inner(torch.zeros(1))
     assert_close(thunder.jit(lambda x: inner(x) + 1)(torch.zeros(1)), torch.ones(1))

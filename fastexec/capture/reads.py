@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from fastexec.capture import kinds
+from fastexec.compat.thunder_core import is_jitted_object
 from fastexec.compat.torch_tracing import MODULE_HOOKS, MODULE_MEMBERS
 from fastexec.errors import Untraceable
 from fastexec.guards import records
@@ -116,7 +117,7 @@ class Reads:
         kind = type(value)
         # A lambda that is passed in is a new object on each call, and is known by its code instead.
         by_identity = kind is types.FunctionType and not (source.from_arguments and "<" in value.__code__.co_qualname)
-        if by_identity or kinds.is_atom(value):
+        if by_identity or kinds.is_atom(value) or is_jitted_object(value):
             self.add(records.Is(source, value))
             self.adopt(value, source.label)
         elif kinds.is_value(value):

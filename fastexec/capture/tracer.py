@@ -177,7 +177,7 @@ class Tracer:
             return self._construct(function, args, kwargs)
         if issubclass(kind, _BUILT_IN) or kind.__name__ == "ufunc":
             return self._call_built_in(function, args, kwargs)
-        if issubclass(kind, core.ThunderModule):
+        if core.is_jitted_object(function):
             self.reads.pin(function)
             return self._call_jitted(function, args, kwargs)
         return self.special(function, "__call__", *args, **kwargs)
@@ -227,14 +227,14 @@ class Tracer:
             return interpreter.run_function(function, args, kwargs)
         if core.is_thunder_language(function):
             raise NeedsThunder(f"it calls {function.__module__}.{function.__name__}()")
+        if core.is_jitted(function):
+            self.reads.pin(function)
+            return self._call_jitted(function, args, kwargs)
         source = self.reads.source_of(function)
         if source is not None:
             if function.__code__ in standard_library.QUERY_CLOSURES:
                 self.reads.pin(function)
                 return lookasides.query(function)(self, *args, **kwargs)
-            if core.is_jitted(function):
-                self.reads.pin(function)
-                return self._call_jitted(function, args, kwargs)
             if (inner := tracing.wrapped_by_dynamo(function)) is not None:
                 self.reads.pin(function)
                 self.reads.adopt(inner, source.label)

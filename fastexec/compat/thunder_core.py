@@ -1,5 +1,6 @@
 """Thunder's traces, proxies and passes, none of which it promises to keep stable."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -160,8 +161,13 @@ def with_frees(trace: TraceCtx, also_inputs: bool) -> list[BoundSymbol]:
 
 def is_jitted(function: Any) -> bool:
     """`functools.wraps` copies the marks of a jitted function to a wrapper, which is not jitted itself."""
-    made_by_jit = function.__globals__.get("__name__") in ("thunder", "fastexec.generated")
+    made_by_jit = function.__globals__ is vars(thunder) or function.__code__.co_filename.startswith("<fastexec call")
     return made_by_jit and "_lc_cd" in vars(function)
+
+
+def is_jitted_object(value: Any) -> bool:
+    kind = type(value)
+    return issubclass(kind, ThunderModule) or (issubclass(kind, functools.partial) and "_lc_cd" in vars(value))
 
 
 def is_thunder_language(function: Any) -> bool:

@@ -21,6 +21,8 @@ __all__ = ["Plugin", "Recipe", "register_plugin", "register_recipe"]
 stock_jit = thunder.jit
 #: What a ThunderModule keeps for itself.
 MODULE_SLOTS = ("_model", "_forward_fn", "_overrides_parameters", "_overrides_buffers", "_module_cache", "_null")
+#: Thunder's interpreter reads the function in this attribute instead of the callable that has it.
+INTERPRET_AS = "__thunder_interpreter_orig_fn"
 MARK_SLOTS = ("_lc_cd", "_lc_cs", "_lc_transforms")
 
 
@@ -101,6 +103,10 @@ def with_constant_values(data: CompileData) -> CompileData:
 def module_parts(module: ThunderModule) -> tuple[torch.nn.Module, dict[str, Any], dict[str, Any]]:
     """The model, and the parameters and buffers that transforms have put in the place of its own."""
     return module._model, module._overrides_parameters, module._overrides_buffers
+
+
+def python_entry(module: ThunderModule) -> Callable[..., Any]:
+    return module._forward_fn
 
 
 def fill_module(module: ThunderModule, model: torch.nn.Module, entry: Callable[..., Any], *overrides: Any) -> None:

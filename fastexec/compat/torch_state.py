@@ -42,6 +42,13 @@ UNUSUAL_TEST_NAMES = {
 }
 
 
+def usual_flags() -> tuple[Any, ...] | None:
+    """The Python flags of `UNUSUAL_TEST`: for each, its dict, its key and its value in a usual call."""
+    if not _CAN_TELL or _profiler_flag is None:
+        return None
+    return vars(profiler), "_is_profiler_enabled", False, vars(forward_ad), "_current_level", -1
+
+
 def is_profiling() -> bool:
     return _profiler_flag is not None and profiler._is_profiler_enabled
 

@@ -8,7 +8,10 @@ from typing import Any
 
 
 class JittedFunction(functools.partial[Any]):
-    """A partial of the hot function, which reaches it with no Python frame in between and, unlike it, pickles."""
+    """To tracers, a partial of the hot function. Unlike that function, it pickles."""
+
+    # As a slot, `__call__` reaches the entry with no Python frame in between.
+    __slots__ = ("__call__",)
 
     fastexec_rebuild: Callable[..., Any]
     __wrapped__: Callable[..., Any]

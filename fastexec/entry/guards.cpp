@@ -204,5 +204,9 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT, "fastexec_guards", nullptr, -1,
 }  // namespace
 
 extern "C" __attribute__((visibility("default"))) PyObject* PyInit_fastexec_guards() {
-  return PyModule_Create(&definition);
+  PyObject* module = PyModule_Create(&definition);
+  PyObject* door = module ? PyType_FromSpec(&door_spec) : nullptr;  // from door.h, which comes before this file
+  if (!door || PyModule_AddObjectRef(module, "Door", door) < 0) Py_CLEAR(module);
+  Py_XDECREF(door);
+  return module;
 }

@@ -18,6 +18,7 @@ from fastexec.compat import thunder_jit, torch_state
 from fastexec.compat import thunder_passes as passes
 from fastexec.entry.entries import MISS, Entry, fallback_entry, new_writer, traced_entry
 from fastexec.entry.lookup import LookUp, in_turn, make_look_up
+from fastexec.entry.native_guards import native_door
 from fastexec.entry.pipeline import Pipeline
 from fastexec.entry.stats import Stats
 from fastexec.errors import FallbackError, FallbackWarning, NeedsThunder, Untraceable
@@ -66,6 +67,8 @@ class Jitted:
         self.tables: dict[torch.device | None, Table] = defaultdict(Table, {None: self.table})
         self._thunders_entry = thunders_entry
         self._size = 0
+        #: Weakly, the function or module that users call, until it has been given the native hot function.
+        self.front: Callable[[], Any] | None = None
         self._numbers_seen: dict[Source, set[Hashable]] = defaultdict(set)
 
     def hot_function(self) -> Callable[..., Any]:
@@ -156,6 +159,8 @@ class Jitted:
                     guards, writer, fetch, outcome, report, self.stats.counters, self._slow_path, native
                 )
                 self._add(table, entry)
+                if native and (front := self.front and self.front()) is not None:
+                    front.__call__, self.front = native_door(front.__call__, self.table, MISS), None
             return guards, entry
 
     def _completed(self, guards: list[records.Guard]) -> list[records.Guard]:

@@ -56,6 +56,8 @@ class JittedModule(ThunderModule):
     def __getattr__(self, name: str) -> Any:
         if name in JittedModule.__slots__:
             raise AttributeError(name)
+        if name == thunder_jit.INTERPRET_AS:
+            return getattr(thunder_jit.python_entry(self), name)
         return getattr(thunder_jit.module_parts(self)[0], name)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from importlib import resources
 from typing import Any
 
-from fastexec.compat.torch_state import global_state_check
+from fastexec.compat.torch_state import global_state_check, usual_flags
 from fastexec.compiler import CompileError
 from fastexec.guards import records
 from fastexec.guards.emit import GuardWriter, compares_plainly
@@ -26,7 +26,8 @@ def _extension() -> types.ModuleType | None:
     from fastexec.compiler.extension import load_extension  # imports Inductor
 
     try:
-        return load_extension("fastexec_guards", resources.files(__package__).joinpath("guards.cpp").read_text())
+        texts = (resources.files(__package__).joinpath(name).read_text() for name in ("door.h", "guards.cpp"))
+        return load_extension("fastexec_guards", "\n".join(texts))
     except CompileError:  # a region has reported the cause
         return None
 
@@ -106,3 +107,11 @@ def write_native(
     writer.fail_if("fetched is None")
     writer.lines.append(f"{tuple_of(map(writer.fetched_elsewhere, results))} = fetched")
     return True
+
+
+def native_door(hot_function: Callable[..., Any], table: Any, miss: object) -> Callable[..., Any]:
+    """`hot_function` again, in C++ for plain hits if there is a compiler."""
+    extension, flags = _extension(), usual_flags()
+    if extension is None or flags is None:
+        return hot_function
+    return extension.Door(hot_function, table, "look_up", miss, *flags)

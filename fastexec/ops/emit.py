@@ -69,8 +69,6 @@ def generate_call(signature: Signature, routes: Routes, library: Any) -> Functio
     body = "\n\n".join("\n".join(section) for section in sections if section)
     source = f"def call(op, /, *args, **kwargs):\n{textwrap.indent(body, '    ')}\n"
     call = define("call", source, {**helpers, **names.bindings})
-    # To inline a function, Dynamo imports the module that its globals name, and there is none.
-    call.__globals__.pop("__name__", None)
     dispatcher.never_compile_alone(call)
     return call
 
