@@ -5,11 +5,12 @@ python -m benchmarks.start_up serve BACKEND LENGTH...    or    python -m benchma
 
 import json
 import re
-import resource
 import sys
 import time
 
 import torch
+
+from benchmarks.memory import megabytes, reset_peak
 
 
 def serve(backend, *lengths):
@@ -41,12 +42,12 @@ def blocks(backend, count):
     x = torch.randn(1, 8, 64)
     torch.compile(lambda x: x.sin() @ x.mT, backend=backend)(x)  # imports and builds what any compile needs
     model = torch.nn.Sequential(*(Block(64, 4) for _ in range(int(count))))
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = reset_peak()
     compiled = torch.compile(model, backend=backend)
     torch.testing.assert_close(compiled(x), model(x), rtol=1e-3, atol=1e-3)
-    megabytes = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    added = megabytes("VmHWM") - before
     stages = re.findall(r"^  [\w :+]+: ([\d.]+) s$", explanation(compiled, backend), re.MULTILINE)
-    return {"seconds": sum(map(float, stages)), "megabytes": megabytes}
+    return {"seconds": sum(map(float, stages)), "megabytes": added}
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """The cost of the entry: time, instructions and memory."""
 
 import functools
-import gc
 import itertools
 import re
 import shutil
@@ -13,6 +12,7 @@ import pytest
 import torch
 
 import fastexec
+from benchmarks.memory import megabytes, reset_peak
 
 import thunder
 
@@ -75,18 +75,12 @@ def test_instructions(record, tmp_path):
     record("hot path/empty function", "instructions", measure)
 
 
-def status_megabytes(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-
 def peak_megabytes(call):
     """Tensors this large go back to the system when freed, so the resident set shows each of them."""
     call()
-    gc.collect()
-    Path("/proc/self/clear_refs").write_text("5")
-    before = status_megabytes("VmRSS")
+    before = reset_peak()
     call()
-    return status_megabytes("VmHWM") - before
+    return megabytes("VmHWM") - before
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -115,10 +109,10 @@ def test_a_million_calls(record):
     def growth(jitted, x):
         for _ in range(1000):
             jitted(x)
-        before = status_megabytes("VmRSS")
+        before = megabytes("VmRSS")
         for _ in range(1_000_000):
             jitted(x)
-        return status_megabytes("VmRSS") - before
+        return megabytes("VmRSS") - before
 
     routes = {"executor": fastexec.jit(lambda x: x + 1), "compile_executor": fastexec.jit(lambda x: x + 1, True)}
     record(

@@ -4,10 +4,10 @@ import functools
 
 import pytest
 import torch
-from transformers import AutoModel, AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import peers
-from examples import decode
+from examples import decode, hugging_face
 from examples.demo import MINILM
 
 
@@ -54,3 +54,19 @@ def test_decoding(race, threads):
     read = [each for each in decoder.parameters() if each is not decoder.positions.weight]
     notes = {"limit": peers.limit_microseconds(calls["eager"], read)} if threads == 1 else {}
     race(f"distilgpt2/one token{', two threads' * (threads == 2)}", calls, **notes)
+
+
+@pytest.mark.parametrize("name", list(hugging_face.MODELS)[1:])
+def test_hugging_face(race, name):
+    """Each backend is checked against eager on the real model, which then runs a fine-tuning step or `generate`."""
+    (loader, check), tokenizer = hugging_face.MODELS[name], AutoTokenizer.from_pretrained(name)
+    batches, calls = hugging_face.batches_for(tokenizer), {}
+    for backend in ("eager", "fastexec", "fastexec_compile"):
+        model = loader.from_pretrained(name, dtype=torch.float32)
+        compiled = model if backend == "eager" else check(model, batches, backend)
+        if check is hugging_face.check_generation:
+            calls[backend] = functools.partial(hugging_face.generate, model, batches[1])
+        else:
+            calls[backend] = functools.partial(hugging_face.fine_tuning_step, compiled.train(), batches[0])
+    job = "generate 12 tokens" if check is hugging_face.check_generation else "fine-tuning step"
+    race(f"Hugging Face/{name.partition('/')[2]}, {job}", calls, rounds=5)

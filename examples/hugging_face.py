@@ -21,29 +21,39 @@ def check_encoder(model, batches, backend):
     return compiled
 
 
+def fine_tuning_step(model, batch):
+    """The loss and the gradients, with the same dropout each time."""
+    torch.manual_seed(0)
+    model.zero_grad()
+    loss = model(**batch, labels=torch.tensor([1])).loss
+    loss.backward()
+    return [loss.detach(), *(parameter.grad for parameter in model.parameters())]
+
+
 def check_classifier(model, batches, backend):
-    """A forward pass, then the loss and gradients of a fine-tuning step, dropout included."""
     compiled = check_encoder(model, batches[:1], backend)
-    model.train()
-    results = []
-    for route in (model, compiled):
-        torch.manual_seed(0)
-        model.zero_grad()
-        loss = route(**batches[0], labels=torch.tensor([1])).loss
-        loss.backward()
-        results.append([loss.detach(), *(parameter.grad for parameter in model.parameters())])
-    torch.testing.assert_close(results[1], results[0], rtol=1e-3, atol=1e-4)
+    expected = fine_tuning_step(model.train(), batches[0])
+    torch.testing.assert_close(fine_tuning_step(compiled, batches[0]), expected, rtol=1e-3, atol=1e-4)
     return compiled
 
 
-def check_generation(model, batches, backend):
+def generate(model, batch):
     """Greedy decoding with a static cache."""
-    settings = {"max_new_tokens": 12, "do_sample": False, "cache_implementation": "static", "pad_token_id": 0}
-    settings |= {"eos_token_id": None, **batches[1]}
-    expected = model.eval().generate(**settings)
+    settings = {"max_new_tokens": 12, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+    return model.generate(**batch, cache_implementation="static", **settings)
+
+
+def check_generation(model, batches, backend):
+    expected = generate(model.eval(), batches[1])
     model.forward = torch.compile(model.forward, backend=backend)
-    assert torch.equal(model.generate(**settings), expected)
+    # By the second time, the shape of a decoding step is hot and has been specialised.
+    for _ in range(2):
+        assert torch.equal(generate(model, batches[1]), expected)
     return model.forward
+
+
+def batches_for(tokenizer):
+    return [dict(tokenizer(text, return_tensors="pt", return_token_type_ids=False)) for text in TEXTS]
 
 
 MODELS = {
@@ -60,8 +70,7 @@ MODELS = {
 def main(backend="fastexec"):
     for name, (loader, check) in MODELS.items():
         torch.compiler.reset()
-        tokenizer, started = AutoTokenizer.from_pretrained(name), time.perf_counter()
-        batches = [dict(tokenizer(text, return_tensors="pt", return_token_type_ids=False)) for text in TEXTS]
+        batches, started = batches_for(AutoTokenizer.from_pretrained(name)), time.perf_counter()
         check(loader.from_pretrained(name, dtype=torch.float32), batches, backend)
         print(f"{name} equals eager on {backend} ({time.perf_counter() - started:.0f} s)", flush=True)
 

@@ -75,7 +75,7 @@ def test_intermediates_are_freed_early(jit):
 
 
 def test_generated_source_goes_with_its_function():
-    jitted = fastexec.jit(lambda x: x + 1)
+    jitted = fastexec.jit(lambda unshared: unshared + 1)
     jitted(torch.ones(1))
     filename = thunder.compile_stats(jitted).last_computation.__code__.co_filename
     assert filename in linecache.cache

@@ -28,12 +28,12 @@ bool is_usual(PyObject* parts) {
 
 PyObject* enter(PyObject* self, PyObject* args, PyObject* kwargs) {
   PyObject* parts = reinterpret_cast<Door*>(self)->parts;
-  if (is_usual(parts)) {
+  static PyObject* const no_keywords = PyDict_New();  // an entry only reads it
+  if (is_usual(parts) && no_keywords) {
     PyObject* look_up = PyObject_GetAttr(PyTuple_GET_ITEM(parts, 1), PyTuple_GET_ITEM(parts, 2));
-    PyObject* arguments[] = {args, kwargs ? Py_NewRef(kwargs) : PyDict_New()};
-    PyObject* result = look_up && arguments[1] ? PyObject_Vectorcall(look_up, arguments, 2, nullptr) : nullptr;
+    PyObject* arguments[] = {args, kwargs ? kwargs : no_keywords};
+    PyObject* result = look_up ? PyObject_Vectorcall(look_up, arguments, 2, nullptr) : nullptr;
     Py_XDECREF(look_up);
-    Py_XDECREF(arguments[1]);
     if (result != PyTuple_GET_ITEM(parts, 3)) return result;
     Py_DECREF(result);
   }

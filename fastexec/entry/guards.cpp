@@ -124,14 +124,20 @@ struct Program {
 
   ~Program() { Py_DECREF(description); }
 
+  static bool matches(const TensorFacts& facts, const Registers& registers) {
+    PyObject* tensor = registers[facts.source];
+    return fastexec::is_plain_tensor(tensor) && facts.describe(fastexec::impl_of(tensor));
+  }
+
   // Also that no two of them are one object, by a small hash table.
   bool tensors_match(const Registers& registers) const {
+    if (tensors.size() == 1) return matches(tensors[0], registers);
     size_t size = 2;
     while (size < 2 * tensors.size()) size *= 2;
     c10::SmallVector<PyObject*, 256> seen(size, nullptr);
     for (const auto& facts : tensors) {
       PyObject* tensor = registers[facts.source];
-      if (!fastexec::is_plain_tensor(tensor) || !facts.describe(fastexec::impl_of(tensor))) return false;
+      if (!matches(facts, registers)) return false;
       size_t slot = (reinterpret_cast<uintptr_t>(tensor) * 0x9E3779B97F4A7C15u >> 40) & (size - 1);
       for (; seen[slot]; slot = (slot + 1) & (size - 1)) {
         if (seen[slot] == tensor) return false;

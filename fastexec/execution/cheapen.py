@@ -40,6 +40,10 @@ def _with_ready_scalar(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
     return args
 
 
+def _is_matrix(value: Any) -> bool:
+    return isinstance(value, core.TensorProxy) and value.ndim == 2
+
+
 def cheapen(bsym: core.BoundSymbol) -> core.BoundSymbol:
     if not isinstance(bsym.sym, TorchCall):
         return bsym
@@ -54,6 +58,8 @@ def cheapen(bsym: core.BoundSymbol) -> core.BoundSymbol:
         name = name_of(bsym.sym.function)
         if name.strip("_") in ("add", "sub") and type(kwargs.get("alpha")) is int and kwargs["alpha"] == 1:
             kwargs = {key: value for key, value in kwargs.items() if key != "alpha"}
+        if name.strip("_") == "matmul" and not kwargs and all(_is_matrix(each) for each in args):
+            function = torch.mm
         # `number / tensor` multiplies by the reciprocal, which rounds differently.
         if not kwargs and not (function is operator.truediv and not isinstance(args[0], core.Proxy)):
             args = _with_ready_scalar(name, args)

@@ -3,6 +3,7 @@
 import itertools
 import operator
 import types
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ from fastexec.state import Modes, Step, switch
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "matmul": "@"}
 _OPERATORS = {getattr(operator, name): sign for name, sign in _SIGNS.items()}
 _OPERATORS |= {getattr(torch.Tensor, f"__{name}__"): sign for name, sign in _SIGNS.items()}
+# Entries that differ only in shapes share one function, which then stays in the processor's caches.
+_written: weakref.WeakValueDictionary[tuple[str, tuple[int, ...]], types.FunctionType] = weakref.WeakValueDictionary()
 
 
 class TraceWriter:
@@ -161,4 +164,6 @@ def write_function(
         lines += writer.switched(statements, ambient, inner) if ambient and inner else statements
     lines.append(f"return {writer.value(trace.output)}")
     header = f"def {name}({'inputs' if consumes_list else parameters}):"
-    return define(name, "\n".join([header, *indent(lines), ""]), writer.names.bindings)
+    source, bindings = "\n".join([header, *indent(lines), ""]), writer.names.bindings
+    key = source, tuple(map(id, bindings.values()))
+    return _written.get(key) or _written.setdefault(key, define(name, source, bindings))
