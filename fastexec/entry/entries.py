@@ -24,6 +24,7 @@ _RESERVED = (
     "MISS",
     "BROKEN_PATH",
     "fetched",
+    "shape_key",
     "counters",
     "report",
     "computation",

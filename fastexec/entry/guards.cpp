@@ -204,7 +204,19 @@ PyObject* make(PyObject*, PyObject* arguments) {
   return function;
 }
 
-PyMethodDef methods[] = {{"make", make, METH_VARARGS, nullptr}, {}};
+// A hash of a tensor's sizes, at a fraction of the cost of making and hashing its `shape`.
+PyObject* shape_key(PyObject*, PyObject* tensor) {
+  uint64_t key = 0;
+  if (fastexec::is_plain_tensor(tensor) && !fastexec::impl_of(tensor)->has_symbolic_sizes_strides()) {
+    try {
+      for (const auto size : fastexec::impl_of(tensor)->sizes()) key = (key + size + 1) * 0x9E3779B97F4A7C15u;
+    } catch (const std::exception&) {  // a nested tensor has no sizes
+    }
+  }
+  return PyLong_FromLong(key >> 34);
+}
+
+PyMethodDef methods[] = {{"make", make, METH_VARARGS, nullptr}, {"shape_key", shape_key, METH_O, nullptr}, {}};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "fastexec_guards", nullptr, -1, methods};
 
 }  // namespace

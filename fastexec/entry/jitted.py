@@ -17,8 +17,8 @@ from fastexec.compat import thunder_core as core
 from fastexec.compat import thunder_jit, torch_state
 from fastexec.compat import thunder_passes as passes
 from fastexec.entry.entries import MISS, Entry, fallback_entry, new_writer, traced_entry
-from fastexec.entry.lookup import LookUp, in_turn, make_look_up
-from fastexec.entry.native_guards import native_door
+from fastexec.entry.lookup import LookUp, ShapeKey, in_turn, make_look_up
+from fastexec.entry.native_guards import native_door, native_shape_key
 from fastexec.entry.pipeline import Pipeline
 from fastexec.entry.stats import Stats
 from fastexec.errors import FallbackError, FallbackWarning, NeedsThunder, Untraceable
@@ -50,9 +50,9 @@ class Table:
         self.fallbacks: list[Entry] = []
         self.look_up: LookUp = in_turn([])
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: Entry, shape_key: ShapeKey = None) -> None:
         (self.entries if entry.report else self.fallbacks).append(entry)
-        self.look_up = in_turn([make_look_up(each) for each in (self.entries, self.fallbacks) if each])
+        self.look_up = in_turn([make_look_up(each, shape_key) for each in (self.entries, self.fallbacks) if each])
 
     def look_up_profiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return in_turn([entry.profiled for entry in (*self.entries, *self.fallbacks)])(args, kwargs)
@@ -66,6 +66,7 @@ class Jitted:
         self.table = Table()
         self.tables: dict[torch.device | None, Table] = defaultdict(Table, {None: self.table})
         self._thunders_entry = thunders_entry
+        self._is_native = pipeline.settings.executor.compiles and self.options.native
         self._size = 0
         #: Weakly, the function or module that users call, until it has been given the native hot function.
         self.front: Callable[[], Any] | None = None
@@ -154,12 +155,11 @@ class Jitted:
             report.interpreter_log = log
             with settings.stage("writing guards"):
                 guards = self._completed(list(map(_any_size, guards)) if any_size else guards)
-                native = settings.executor.compiles and self.options.native
                 entry = traced_entry(
-                    guards, writer, fetch, outcome, report, self.stats.counters, self._slow_path, native
+                    guards, writer, fetch, outcome, report, self.stats.counters, self._slow_path, self._is_native
                 )
                 self._add(table, entry)
-                if native and (front := self.front and self.front()) is not None:
+                if self._is_native and (front := self.front and self.front()) is not None:
                     front.__call__, self.front = native_door(front.__call__, self.table, MISS), None
             return guards, entry
 
@@ -176,7 +176,7 @@ class Jitted:
             for guard in entry.guards:
                 if type(guard) is records.Equals and type(guard.expected) in NUMBER_TYPES:
                     self._numbers_seen[guard.source].add(records.exactly(guard.expected))
-            table.add(entry)
+            table.add(entry, native_shape_key() if self._is_native else None)
             self._size += 1
 
     def _varies(self, source: Source) -> bool:

@@ -13,6 +13,7 @@ from fastexec.guards.emit import GuardWriter
 from fastexec.guards.sources import BROKEN_PATH, PLAIN_CONTAINERS, Item, Source
 from fastexec.source import define, tuple_of
 
+ShapeKey = Callable[[Any], int] | None
 LookUp = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
@@ -31,7 +32,7 @@ _TENSOR_TEMPLATES = {
 }
 
 
-def _answers(entry: Entry) -> dict[Question, Hashable]:
+def _answers(entry: Entry, shape_key: ShapeKey) -> dict[Question, Hashable]:
     answers: dict[Question, Any] = {}
     for guard in entry.guards:
         kind, source, expected = type(guard), guard.source, guard.expected
@@ -47,6 +48,8 @@ def _answers(entry: Entry) -> dict[Question, Hashable]:
             if type(expected) in (int, float, str, tuple, torch.Size) and expected == expected:
                 answers[Question(source, "{}")] = expected
         elif isinstance(guard, records.TensorIs) and not guard.any_size:
+            if shape_key is not None:  # it comes first, so it is the one that is chosen
+                answers[Question(source, "shape_key({})")] = shape_key(torch.empty(expected.shape, device="meta"))
             answers |= {Question(source, text): getattr(expected, name) for name, text in _TENSOR_TEMPLATES.items()}
     return answers
 
@@ -69,11 +72,14 @@ def in_turn(functions: Sequence[LookUp]) -> LookUp:
     return try_each
 
 
-def make_look_up(entries: Sequence[Entry]) -> LookUp:
-    return _look_up([(entry, _answers(entry)) for entry in reversed(entries)] if len(entries) > 1 else [], entries)
+def make_look_up(entries: Sequence[Entry], shape_key: ShapeKey) -> LookUp:
+    answered = [(entry, _answers(entry, shape_key)) for entry in reversed(entries)] if len(entries) > 1 else []
+    return _look_up(answered, entries, shape_key)
 
 
-def _look_up(answered: list[tuple[Entry, dict[Question, Hashable]]], entries: Sequence[Entry]) -> LookUp:
+def _look_up(
+    answered: list[tuple[Entry, dict[Question, Hashable]]], entries: Sequence[Entry], shape_key: ShapeKey
+) -> LookUp:
     questions = _telling_questions([answers for _, answers in answered])
     if not questions:
         return in_turn([entry.function for entry in reversed(entries)])
@@ -81,7 +87,7 @@ def _look_up(answered: list[tuple[Entry, dict[Question, Hashable]]], entries: Se
     for entry, answers in answered:
         key = tuple(answers[question] for question in questions)
         groups[key[0] if len(key) == 1 else key].append((entry, answers))
-    table = {key: _look_up(group, [entry for entry, _ in reversed(group)]) for key, group in groups.items()}
+    table = {key: _look_up(group, [entry for entry, _ in reversed(group)], shape_key) for key, group in groups.items()}
     writer = new_writer()
     for question in questions:
         _protect(writer, question.source)
@@ -95,7 +101,11 @@ def _look_up(answered: list[tuple[Entry, dict[Question, Hashable]]], entries: Se
         "return entry(args, kwargs)",
     ]
     # A nested tensor has no shape to give.
-    bindings = writer.names.bindings | {"MISS": MISS, "BROKEN_PATH": (*BROKEN_PATH, RuntimeError)}
+    bindings = writer.names.bindings | {
+        "MISS": MISS,
+        "shape_key": shape_key,
+        "BROKEN_PATH": (*BROKEN_PATH, RuntimeError),
+    }
     return define("look_up", "\n".join(["def look_up(args, kwargs):", *indent(lines), ""]), bindings)
 
 

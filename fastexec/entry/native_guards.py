@@ -109,6 +109,10 @@ def write_native(
     return True
 
 
+def native_shape_key() -> Callable[[Any], int] | None:
+    return getattr(_extension(), "shape_key", None)
+
+
 def native_door(hot_function: Callable[..., Any], table: Any, miss: object) -> Callable[..., Any]:
     """`hot_function` again, in C++ for plain hits if there is a compiler."""
     extension, flags = _extension(), usual_flags()
