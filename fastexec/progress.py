@@ -1,6 +1,7 @@
-"""Lets one thread compile at a time, and says on a terminal what a long compile is doing."""
+"""What surrounds a compile: one thread at a time, one collection, and word on a terminal if it takes long."""
 
 import contextlib
+import gc
 import os
 import sys
 import threading
@@ -51,3 +52,16 @@ def compiling(activity: str) -> Iterator[None]:
                 timer.cancel()
                 timer.join()
                 _compiler.is_slow = False
+
+
+@contextlib.contextmanager
+def collecting_once() -> Iterator[None]:
+    """Tracing leaves cycles that hold the arguments and the model. Kept young, they are cheap to collect."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.collect(1)
+        if was_enabled:
+            gc.enable()

@@ -1,13 +1,11 @@
 """The cache of one jitted function, and all that is off its hot path: misses, fallbacks and unusual calls."""
 
-import contextlib
 import dataclasses
 import functools
-import gc
 import linecache
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -24,7 +22,7 @@ from fastexec.entry.stats import Stats
 from fastexec.errors import FallbackError, FallbackWarning, NeedsThunder, Untraceable
 from fastexec.guards import records
 from fastexec.guards.sources import Call, Fixed, Source
-from fastexec.progress import compiling
+from fastexec.progress import collecting_once, compiling
 from fastexec.recording.scalars import NUMBER_TYPES
 from fastexec.source import define
 
@@ -126,7 +124,7 @@ class Jitted:
             return source.fetch(args, kwargs)
 
         with (
-            _collecting_once(),
+            collecting_once(),
             torch_state.without_function_modes(),
             core.compile_data_and_stats(plain_data, self.stats),
         ):
@@ -262,16 +260,3 @@ def _without_grad(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*args, **kwargs)
 
     return without_grad
-
-
-@contextlib.contextmanager
-def _collecting_once() -> Iterator[None]:
-    """Tracing leaves cycles that hold the arguments and the model. Kept young, they are cheap to collect."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.collect(1)
-        if was_enabled:
-            gc.enable()

@@ -73,21 +73,18 @@ def in_turn(functions: Sequence[LookUp]) -> LookUp:
 
 
 def make_look_up(entries: Sequence[Entry], shape_key: ShapeKey) -> LookUp:
-    answered = [(entry, _answers(entry, shape_key)) for entry in reversed(entries)] if len(entries) > 1 else []
-    return _look_up(answered, entries, shape_key)
+    return _look_up([(entry, _answers(entry, shape_key)) for entry in reversed(entries)], shape_key)
 
 
-def _look_up(
-    answered: list[tuple[Entry, dict[Question, Hashable]]], entries: Sequence[Entry], shape_key: ShapeKey
-) -> LookUp:
+def _look_up(answered: list[tuple[Entry, dict[Question, Hashable]]], shape_key: ShapeKey) -> LookUp:
     questions = _telling_questions([answers for _, answers in answered])
     if not questions:
-        return in_turn([entry.function for entry in reversed(entries)])
+        return in_turn([entry.function for entry, _ in answered])
     groups: dict[Hashable, list[tuple[Entry, dict[Question, Hashable]]]] = defaultdict(list)
     for entry, answers in answered:
         key = tuple(answers[question] for question in questions)
         groups[key[0] if len(key) == 1 else key].append((entry, answers))
-    table = {key: _look_up(group, [entry for entry, _ in reversed(group)], shape_key) for key, group in groups.items()}
+    table = {key: _look_up(group, shape_key) for key, group in groups.items()}
     writer = new_writer()
     for question in questions:
         _protect(writer, question.source)

@@ -13,6 +13,7 @@ from fastexec.execution.build import Built, build
 from fastexec.execution.cheapen import cheapen
 from fastexec.execution.lean import write_function
 from fastexec.execution.regions import Settings
+from fastexec.progress import collecting_once
 from fastexec.recording.generic import specialise
 from fastexec.state import Modes
 
@@ -73,7 +74,7 @@ class ShapeCache:
         count = self._counters[key] = self._counters.get(key, 0) + 1
         if count < self._price or interceptor():
             return None
-        with self.settings.stage("building callables"):
+        with self.settings.stage("building callables"), collecting_once():
             if key not in self.specialised:
                 if len(self.specialised) >= MOST_SPECIALISATIONS:
                     del self.specialised[min(self.specialised, key=lambda each: self.specialised[each].calls)]
