@@ -103,7 +103,7 @@ WITHOUT = """
             True,
         ),
         (("_len_torch_dispatch_stack", "_current_level"), False),
-        (("fake_tensor:FakeTensorMode", "_InferenceMode"), False),
+        (("fake_tensor:FakeTensorMode", "_device_constructors"), False),
     ],
     ids=["speed", "modes", "tracing"],
 )

@@ -28,7 +28,6 @@ OpOverloadPacket = _need("torch._ops:OpOverloadPacket")
 OpNamespace = _need("torch._ops:_OpNamespace")
 HigherOrderOperator = _need("torch._ops:HigherOrderOperator")
 CustomOpDef = _need("torch._library.custom_ops:CustomOpDef")
-InferenceMode = _need("torch._C:_InferenceMode")
 set_grad_enabled = _need("torch._C:_set_grad_enabled") or torch.set_grad_enabled
 _variable_functions = _need("torch._C:_VariableFunctions")
 _device_constructors = _need("torch.utils._device:_device_constructors")
