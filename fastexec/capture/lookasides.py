@@ -108,6 +108,11 @@ def validate(valid: torch.Tensor) -> bool:
     return True
 
 
+def _is_capturing(tracer: "Tracer") -> Any:
+    ask = query if torch.cuda.is_available() else for_real
+    return ask(torch.cuda.is_current_stream_capturing)(tracer)
+
+
 def _refuse(cause: str) -> Callable[..., Any]:
     def refuse(*args: Any, **kwargs: Any) -> None:
         raise Untraceable(cause)
@@ -129,6 +134,8 @@ LOOKASIDES: dict[Any, Callable[..., Any]] = {
     **{getattr(torch.overrides, name): _answer(False) for name in _HAS_TORCH_FUNCTION},
     **{each: query(each) for each in (torch.cuda.is_available, *tracing.c_functions(tracing.STATE_QUERIES))},
     **{each: for_real(each) for each in (*_AUTOCAST, *tracing.c_functions(tracing.MODE_SETTERS))},
+    # Without a GPU it raises, which transformers expects and catches.
+    torch.cuda.is_current_stream_capturing: _is_capturing,
     torch.device.__enter__: _enter_device,
     torch.device.__exit__: _exit_device,
     tracing.is_all_true: _is_all_true,

@@ -1,6 +1,7 @@
 """Imports Thunder 0.2.6 on a torch that is newer than it knows."""
 
 import importlib
+import logging
 import sys
 import warnings
 from collections.abc import Callable
@@ -35,6 +36,10 @@ def import_thunder() -> None:
     with ExitStack() as cleanup, warnings.catch_warnings():
         # Thunder warns about GPU libraries that a CPU machine lacks, and about a file that it leaves open.
         warnings.simplefilter("ignore")
+        # It also imports torch's extension builder, which logs in a CUDA build that finds no GPU.
+        builder = logging.getLogger("torch.utils.cpp_extension")
+        cleanup.callback(setattr, builder, "disabled", builder.disabled)
+        builder.disabled = True
         for name in _NAMED_TENSOR_METHODS:
             if not hasattr(torch.Tensor, name):
                 setattr(torch.Tensor, name, _stand_in(name))
