@@ -95,7 +95,7 @@ class Jitted:
             if result is not MISS:
                 return result
             if size >= self.options.recompile_limit:
-                return self._fall_back(self._over_limit(table, args, kwargs), args, kwargs)
+                return self._fall_back(self._over_limit(), args, kwargs)
             with compiling(self.name):
                 if size != self._size:  # another thread compiled meanwhile
                     continue
@@ -188,7 +188,7 @@ class Jitted:
         ]
         return max(reversed(failures), key=lambda failure: failure[0])[1] if failures else "nothing was cached yet"
 
-    def _over_limit(self, table: Table, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Failed:
+    def _over_limit(self) -> Failed:
         remedy = "keep what changes in a tensor of fixed shape, or raise fastexec_recompile_limit"
         latest = self.stats.miss_reasons[-1] if self.stats.miss_reasons else "unknown"
         cause = f"it reached the limit of {self.options.recompile_limit} compilations (the latest because {latest})"
