@@ -12,8 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 import fastexec
 
 
-def main():
-    dist.init_process_group("gloo")
+def train():
     model = nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 1))
     parallel = DistributedDataParallel(fastexec.jit(model, strict=True))
     optimizer = torch.optim.SGD(parallel.parameters(), lr=0.05)
@@ -29,6 +28,12 @@ def main():
     assert all(torch.equal(each, weights[0]) for each in weights)
     if dist.get_rank() == 0:
         print(f"{len(weights)} ranks hold the same weights; the last loss was {loss.item():.4f}")
+
+
+def main():
+    dist.init_process_group("gloo")
+    # The DDP wrapper must be gone before the group is. As the group's last owner it can deadlock with gloo's threads.
+    train()
     dist.destroy_process_group()
 
 

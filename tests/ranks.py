@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import json
 import sys
 
@@ -62,6 +63,9 @@ def main(rank, store):
         for accumulates in (False, True):
             check(name, rank, accumulates)
         passed.append(name)
+    # A DDP wrapper that outlives the group can deadlock with gloo's threads.
+    torch.compiler.reset()
+    gc.collect()
     dist.destroy_process_group()
     print(json.dumps(passed))
 
