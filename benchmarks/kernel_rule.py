@@ -20,7 +20,7 @@ from tabulate import tabulate
 from torch._inductor.codecache import CppCodeCache
 
 from fastexec.compiler import kernels
-from fastexec.compiler.layout import Operand
+from fastexec.compiler.kernels.operand import Operand
 
 LIBRARY_CALL = 3e-6  # seconds that a region spends on leaving its native code for a library call
 TIE = 1.15  # smaller ratios are within the noise

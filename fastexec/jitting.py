@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from fastexec.compat import thunder_jit
+from fastexec.compat import dynamo, thunder_jit
 from fastexec.compat.thunder_core import thunder
-from fastexec.compat.torch_tracing import DYNAMO_INLINE
 from fastexec.entry.function import JittedFunction
 from fastexec.entry.jitted import Jitted
 from fastexec.entry.module import JittedModule
@@ -57,7 +56,7 @@ def make_jitted(fn: Any, /, **options: Any) -> Any:
     thunder_jit.mark(inlined, data, stats)
     setattr(entry, thunder_jit.INTERPRET_AS, inlined)
     if not pipeline.transforms:
-        setattr(entry, DYNAMO_INLINE, inlined)
+        setattr(entry, dynamo.INLINE_AS, inlined)
     if not isinstance(fn, torch.nn.Module):
         function = JittedFunction(entry)
         functools.update_wrapper(function, fn)

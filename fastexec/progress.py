@@ -1,10 +1,11 @@
-"""What surrounds a compile: one thread at a time, one collection, and word on a terminal if it takes long."""
+"""What surrounds a compile: one thread at a time, one collection, timing, and word on a terminal if it takes long."""
 
 import contextlib
 import gc
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterator
 
 PATIENCE_SECONDS = 3.0
@@ -52,6 +53,17 @@ def compiling(activity: str) -> Iterator[None]:
                 timer.cancel()
                 timer.join()
                 _compiler.is_slow = False
+
+
+@contextlib.contextmanager
+def timed(seconds: dict[str, float], stage: str) -> Iterator[None]:
+    """Add the time of the block to a stage, less that of the stages within it."""
+    started, recorded = time.perf_counter(), sum(seconds.values())
+    seconds.setdefault(stage, 0.0)
+    try:
+        yield
+    finally:
+        seconds[stage] += time.perf_counter() - started - (sum(seconds.values()) - recorded)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import torch
 
 from fastexec.compat.autocast_flags import AUTOCAST_DEVICES, AUTOCAST_MASK, devices_in, flags
-from fastexec.compat.torch_tracing import set_grad_enabled
+from fastexec.compat.torch_state import set_grad_enabled
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -11,7 +11,7 @@ from torch._inductor import config
 from torch._inductor.codecache import CppCodeCache
 
 from fastexec.compiler import kernels
-from fastexec.compiler.layout import Operand
+from fastexec.compiler.kernels.operand import Operand
 
 # Set for the process that runs under AddressSanitizer.
 INSTRUMENT = "FASTEXEC_TEST_INSTRUMENT"

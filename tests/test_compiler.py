@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from fastexec.compat import inductor
-from fastexec.compiler import CompileError, compile_region, pipeline
-from fastexec.compiler.capture import capture
+from fastexec.compiler import CompileError, afresh, compile_region
 from fastexec.compiler.compiled import clear_memory_cache
 from fastexec.compiler.extension import load_extension
 from fastexec.compiler.steps import Unlinkable
+from fastexec.compiler.torch_compile import capture
 from tests.compiler_harness import (
     DECLINED,
     assert_equals_eager,
@@ -240,7 +240,7 @@ def test_a_wrapper_that_cannot_be_linked_is_called_directly(monkeypatch):
     def refuse(*args):
         raise Unlinkable("refused")
 
-    monkeypatch.setattr(pipeline, "read_wrapper", refuse)
+    monkeypatch.setattr(afresh, "read_wrapper", refuse)
     region, inputs = region_of("x, w", "return (F.silu(F.linear(x, w)),)"), [torch.randn(2, 19), torch.randn(23, 19)]
     compiled = compile_region(region, inputs, disk_cache=False)
     clear_memory_cache()
@@ -250,7 +250,7 @@ def test_a_wrapper_that_cannot_be_linked_is_called_directly(monkeypatch):
 
 
 def test_plain_torch_compile_serves_when_a_hook_is_missing(monkeypatch):
-    monkeypatch.setattr(inductor, "CAN_LOWER", False)
+    monkeypatch.setattr(inductor.LOWERING, "met", False)
     region, x = region_of("x, y", "y.add_(x)", "return (x.sin() * 43,)", bumps=((1, 2),)), torch.randn(3)
     y = torch.zeros(3)
     run = compile_region(region, [x, y]).bind(decline, single=True)

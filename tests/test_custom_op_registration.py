@@ -265,7 +265,7 @@ def test_dispatcher_serves_when_a_private_name_is_missing(monkeypatch, missing):
         x.numpy()[:] = called_directly()
 
     if missing == "a function":
-        monkeypatch.setattr(dispatcher, "MISSING", ["torch._C:_storage_address"])
+        monkeypatch.setattr(dispatcher.DIRECT_CALLS, "met", False)
     else:
         monkeypatch.setattr(dispatcher, "library_of", lambda op: None)
     op, x = twins(body, mutates_args=["x"])[0], torch.ones(1)

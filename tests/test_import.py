@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import fastexec
-from fastexec.compat import probe, versions
+from fastexec.compat import versions
 from tests.processes import run_code
 
 import thunder
@@ -51,61 +51,3 @@ def test_functions_without_our_executors_stay_on_thunders_path():
     assert "fastexec" not in str(thunder.last_traces(jitted)[-1]).replace(__file__, "")
     with pytest.raises(TypeError, match=r"Pass what fastexec\.jit"):
         fastexec.explain(jitted)
-
-
-def test_this_torch_has_every_private_name():
-    fastexec.jit(lambda x: x + 1, compile=True)(torch.ones(2))
-    assert len(probe.PROBED) > 20
-    assert [path for path, found in probe.PROBED.items() if not found] == []
-
-
-WITHOUT = """
-    import pkgutil, warnings, torch
-    resolve, missing = pkgutil.resolve_name, {missing!r}
-    def resolve_all_but_those(path):
-        if path.endswith(missing):
-            raise AttributeError(path)
-        return resolve(path)
-    pkgutil.resolve_name = resolve_all_but_those
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        import fastexec, thunder
-        model = torch.nn.Linear(3, 2)
-        jitted = fastexec.jit(model)
-        for x in (torch.randn(2, 3), torch.randn(2, 3), torch.randn(3, 2).t(), torch.randn(5, 3)):
-            for grad in (True, False):
-                with torch.set_grad_enabled(grad):
-                    torch.testing.assert_close(jitted(x), model(x))
-                    assert jitted(x).requires_grad == grad
-            torch.testing.assert_close(*(torch.autograd.grad(f(x).sum(), model.weight) for f in (jitted, model)))
-        torch.testing.assert_close(torch.compile(model, backend="fastexec")(x), model(x))
-    said = [str(each.message) for each in caught if "is missing here" in str(each.message)]
-    assert len(said) == len(set(said)) >= len(missing), said
-    print(thunder.cache_hits(jitted) > 0)
-"""
-
-
-@pytest.mark.parametrize(
-    ("missing", "still_traces"),
-    [
-        (
-            (
-                "TensorGuards",
-                "GlobalStateGuard",
-                "_keep_graph",
-                "_FunctionBase.apply",
-                "_is_profiler_enabled",
-                "_autocast_supported_devices",
-                "guard_failures",
-                "current_tx",
-                "DeviceContext",
-            ),
-            True,
-        ),
-        (("_len_torch_dispatch_stack", "_current_level"), False),
-        (("fake_tensor:FakeTensorMode", "_device_constructors"), False),
-    ],
-    ids=["speed", "modes", "tracing"],
-)
-def test_a_missing_private_name_means_a_slower_correct_path(missing, still_traces):
-    assert run_code(WITHOUT.format(missing=missing)).stdout.strip() == str(still_traces)

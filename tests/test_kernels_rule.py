@@ -5,7 +5,7 @@ import torch
 
 from fastexec.compiler import kernels
 from fastexec.compiler.kernels import rule
-from fastexec.compiler.layout import Operand
+from fastexec.compiler.kernels.operand import Operand
 
 
 def operand(*sizes, dtype=torch.float32):

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from fastexec.compat import inductor_build
-from fastexec.compiler import CompileError, build, compile_region, disk
+from fastexec.compiler import CompileError, compile_region, disk, toolchain
 from fastexec.compiler.compiled import clear_memory_cache
 from tests import compiler_harness
 from tests.compiler_harness import decline, output_of, region_of, start_python
@@ -162,7 +162,7 @@ def test_a_damaged_precompiled_header_is_dropped(tmp_path, monkeypatch):
         return plan_build(source, flags, precompiled=False)
 
     monkeypatch.setattr(inductor_build, "plan_build", with_that_header)
-    assert Path(build.build_library("", (), precompiled=True)).exists()
+    assert Path(toolchain.build_library("", (), precompiled=True)).exists()
     assert not damaged.exists()
 
 
@@ -170,7 +170,7 @@ def test_the_slower_code_after_a_failed_build_is_not_stored(entries, monkeypatch
     def fail(*args, **kwargs):
         raise CompileError("the compiler was killed")
 
-    monkeypatch.setattr(build, "build_library", fail)
+    monkeypatch.setattr(toolchain, "build_library", fail)
     assert origin() == "compiled"
     clear_memory_cache()
     assert not entries.exists()

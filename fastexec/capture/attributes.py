@@ -9,7 +9,7 @@ import torch
 
 from fastexec.capture import kinds, operators
 from fastexec.capture.reads import MISSING
-from fastexec.compat import torch_tracing as tracing
+from fastexec.compat import torch_ops, torch_tensors
 from fastexec.errors import Untraceable
 from fastexec.guards import records
 from fastexec.guards.sources import Attribute, Call, Fixed, Item, Source
@@ -58,7 +58,7 @@ def _get(tracer: "Tracer", owner: Any, name: str) -> Any:
     cls = tracer.type_of(owner)
     if cls is super:
         return _from_super(tracer, owner, name)
-    if tracing.is_op_registry(owner):
+    if torch_ops.is_op_registry(owner):
         return tracer.reads.read(getattr(owner, name), Attribute(tracer.reads.adopt(owner, "torch.ops"), name))
     if cls is types.MethodType and (name == "__doc__" or not hasattr(cls, name)):
         return _get(tracer, owner.__func__, name)
@@ -113,7 +113,7 @@ def instance_dict(tracer: "Tracer", owner: Any) -> Any:
         return reads.class_dict(owner)
     if not cls.__dictoffset__:
         return None
-    if issubclass(cls, tracing.FakeTensor):
+    if issubclass(cls, torch_tensors.FakeTensor):
         return types.MappingProxyType({})
     attributes, source = object.__getattribute__(owner, "__dict__"), reads.source_of(owner)
     if source is not None and issubclass(cls, types.ModuleType):

@@ -11,13 +11,13 @@ from fastexec.capture.results import ResultWriter
 from fastexec.capture.tracer import Language, Tracer
 from fastexec.compat import interpreter
 from fastexec.compat import thunder_core as core
-from fastexec.compat import torch_tracing as tracing
+from fastexec.compat.probe import TRACING
 from fastexec.errors import Untraceable
 from fastexec.guards import records
 from fastexec.guards.emit import GuardWriter
 from fastexec.guards.sources import ARGS, KWARGS, Call, Item, Source
 from fastexec.recording.calls import facts_of
-from fastexec.recording.recorder import private_saved_tensors
+from fastexec.recording.fakes import private_saved_tensors
 from fastexec.state import Snapshot
 
 
@@ -51,7 +51,7 @@ def capture(
     log: list[Any] | None,
 ) -> tuple[list[records.Guard], Traced | Failed]:
     """The guards of a failed trace hold just for calls that would fail in the same way."""
-    if not tracing.CAN_TRACE:
+    if not TRACING.met:
         return [], Failed(Untraceable("this torch lacks what tracing needs", "use a supported torch"), None, False)
     tracer, before = Tracer(varies, default_device, language), Snapshot()
     state = records.StateIs(records.STATE, records.GlobalState.current())

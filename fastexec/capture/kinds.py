@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fastexec.compat import torch_tracing as tracing
+from fastexec.compat import torch_ops, torch_tensors
 from fastexec.compat.thunder_core import Symbol
 
 _ATOMS = (
@@ -34,7 +34,7 @@ def is_atom(value: Any) -> bool:
         owner = type(value.__self__)  # of a pybind11 function, it is a record of pybind11's
         is_pybind = owner.__name__.startswith(("pybind", "PyCapsule"))
         return is_pybind or issubclass(owner, (type, types.ModuleType, type(None)))
-    return issubclass(kind, _ATOMS) or kind.__name__ == "ufunc" or tracing.is_op_object(value)
+    return issubclass(kind, _ATOMS) or kind.__name__ == "ufunc" or torch_ops.is_op_object(value)
 
 
 def is_value(value: Any) -> bool:
@@ -67,4 +67,4 @@ def built_in_base(cls: type) -> type:
 def can_change(cls: type) -> bool:
     """Whether someone might assign to the class. torch's tensor classes are taken to stay as they are."""
     fixed = cls.__flags__ & _IMMUTABLE_TYPE or not cls.__flags__ & _HEAP_TYPE
-    return not fixed and cls not in (torch.Tensor, torch.nn.Parameter, tracing.TensorBase)
+    return not fixed and cls not in (torch.Tensor, torch.nn.Parameter, torch_tensors.TensorBase)

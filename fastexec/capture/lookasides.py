@@ -8,8 +8,7 @@ import torch
 
 from fastexec.capture import attributes, kinds, operators
 from fastexec.capture.reads import MISSING
-from fastexec.compat import interpreter
-from fastexec.compat import torch_tracing as tracing
+from fastexec.compat import dynamo, interpreter, state_functions, torch_modules, torch_ops, torch_state, torch_tensors
 from fastexec.errors import Untraceable
 from fastexec.guards import records
 from fastexec.guards.sources import Call, Fixed, Item
@@ -25,9 +24,9 @@ def _call_module(tracer: "Tracer", module: torch.nn.Module, /, *args: Any, **kwa
     """Without hooks a call is just `forward`, which takes far fewer guards to show than interpreting it would."""
     reads, own = tracer.reads, attributes.instance_dict(tracer, module)
     source = reads.source_of(own)
-    hooks = [(own[name], source and Item(source, name)) for name in tracing.MODULE_HOOKS]
-    hooks += [(table, Fixed(table, name)) for name, table in tracing.global_module_hooks()]
-    if any(table for table, _ in hooks) or reads.read_key(own, tracing.MODULE_COMPILED_CALL) not in (None, MISSING):
+    hooks = [(own[name], source and Item(source, name)) for name in torch_modules.HOOKS]
+    hooks += [(table, Fixed(table, name)) for name, table in torch_modules.GLOBAL_HOOKS.items()]
+    if any(table for table, _ in hooks) or reads.read_key(own, torch_modules.COMPILED_CALL) not in (None, MISSING):
         return tracer.run_function(_MODULE_CALL, (module, *args), kwargs)
     for _, table in hooks:
         if table is not None:
@@ -37,7 +36,7 @@ def _call_module(tracer: "Tracer", module: torch.nn.Module, /, *args: Any, **kwa
 
 def _module_member(tracer: "Tracer", module: torch.nn.Module, name: str) -> Any:
     own = attributes.instance_dict(tracer, module)
-    for table in tracing.MODULE_MEMBERS:
+    for table in torch_modules.MEMBERS:
         members = tracer.reads.read_key(own, table)
         if members is not MISSING and (found := tracer.reads.read_key(members, name)) is not MISSING:
             return found
@@ -56,7 +55,7 @@ def query(function: Callable[..., Any]) -> Callable[..., Any]:
             raise Untraceable(f"{function.__name__}() is given a value that the function computed")
         asked = functools.partial(function, **kwargs) if kwargs else function
         try:
-            with tracing.DisableTorchFunction():
+            with torch_tensors.DisableTorchFunction():
                 answer = asked(*args)
         except Exception as error:
             tracer.give_up(Untraceable(f"{function.__name__}() raised {error!r}"), may_be_users_error=True)
@@ -70,7 +69,7 @@ def for_real(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def run(tracer: "Tracer", *args: Any, **kwargs: Any) -> Any:
         tracer.reads.pin(args)
-        with tracing.DisableTorchFunction():
+        with torch_tensors.DisableTorchFunction():
             return function(*map(concrete, args), **kwargs)
 
     return run
@@ -79,7 +78,7 @@ def for_real(function: Callable[..., Any]) -> Callable[..., Any]:
 def _enter_inference_mode(tracer: "Tracer", block: Any) -> None:
     tracer.reads.pin(block)
     block.__enter__()
-    tracer.writes.on_exit(lambda: tracing.close_inference_mode(block))
+    tracer.writes.on_exit(lambda: torch_state.close_inference_mode(block))
 
 
 def _enter_device(tracer: "Tracer", device: torch.device) -> torch.device:
@@ -96,7 +95,7 @@ def _is_all_true(tracer: "Tracer", valid: torch.Tensor) -> Any:
     """A distribution that validates its arguments raises or goes on, so the trace checks and goes on."""
     frame = interpreter.frames()[-1]
     if not frame.globals["__name__"].startswith("torch.distributions."):
-        return operators.record(tracer, tracing.is_all_true, (valid,), {})
+        return operators.record(tracer, torch_ops.is_all_true, (valid,), {})
     tracer.note_exception_handlers()
     tracer.recorder.number(validate, (valid,), bool)
     return True
@@ -132,17 +131,17 @@ LOOKASIDES: dict[Any, Callable[..., Any]] = {
     torch.nn.Module.__getattr__: _module_member,
     # Tensor subclasses and modes never get this far, so torch's Python wrappers can be traced through.
     **{getattr(torch.overrides, name): _answer(False) for name in _HAS_TORCH_FUNCTION},
-    **{each: query(each) for each in (torch.cuda.is_available, *tracing.c_functions(tracing.STATE_QUERIES))},
-    **{each: for_real(each) for each in (*_AUTOCAST, *tracing.c_functions(tracing.MODE_SETTERS))},
+    **{each: query(each) for each in (torch.cuda.is_available, *state_functions.STATE_QUERIES)},
+    **{each: for_real(each) for each in (*_AUTOCAST, *state_functions.MODE_SETTERS)},
     # Without a GPU it raises, which transformers expects and catches.
     torch.cuda.is_current_stream_capturing: _is_capturing,
     torch.device.__enter__: _enter_device,
     torch.device.__exit__: _exit_device,
-    tracing.is_all_true: _is_all_true,
+    torch_ops.is_all_true: _is_all_true,
     torch.inference_mode.__enter__: _enter_inference_mode,
-    torch.inference_mode.__exit__: lambda tracer, block, *error: tracing.close_inference_mode(block),
+    torch.inference_mode.__exit__: lambda tracer, block, *error: torch_state.close_inference_mode(block),
     torch.clear_autocast_cache: _answer(None),
-    getattr(tracing.DYNAMO_TAG, "__func__", None): _answer(None),
+    getattr(dynamo.tag_module, "__func__", None): _answer(None),
     torch.get_default_device: lambda tracer: tracer.recorder.default_device or torch.device("cpu"),
     torch.Tensor.__hash__: lambda tracer, tensor: tracer.call(id, tensor),
     torch.Tensor.__repr__: _refuse("it turns a tensor into text"),

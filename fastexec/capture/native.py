@@ -15,7 +15,7 @@ import torch
 
 from fastexec.capture import kinds
 from fastexec.capture.reads import MISSING
-from fastexec.compat import torch_tracing as tracing
+from fastexec.compat import state_functions, torch_tensors
 from fastexec.compat.interpreter import INTERNAL_GLOBALS
 from fastexec.errors import Untraceable
 from fastexec.recording.scalars import Scalar, concrete, is_number
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _PURE_MODULES = ("math", "cmath", "_operator", "itertools", "_functools", "_bisect", "_abc", "_typing", "_string")
 _PURE_BUILTINS = "abs all any ascii bin callable chr divmod hex issubclass max min oct ord pow round sorted sum"
 _PURE_FUNCTIONS = {getattr(builtins, name) for name in _PURE_BUILTINS.split()}
-_PURE_FUNCTIONS |= {hash, id, next, iter, repr, format, sys.intern, *tracing.c_functions(tracing.SETTLED_QUERIES)}
+_PURE_FUNCTIONS |= {hash, id, next, iter, repr, format, sys.intern, *state_functions.SETTLED_QUERIES}
 _PURE_TYPES = (
     *(int, float, complex, str, bytes, range, slice, zip, map, filter, enumerate, reversed, object, type),
     *kinds.CONTAINERS,
@@ -89,7 +89,7 @@ def call_native(tracer: "Tracer", function: Any, args: tuple[Any, ...], kwargs: 
         return scalar.compute_any(function, *args)
     args, kwargs = tuple(map(concrete, args)), {key: concrete(value) for key, value in kwargs.items()}
     if all(map(kinds.is_constant, (*args, *kwargs.values()))):
-        with tracing.DisableTorchFunction():
+        with torch_tensors.DisableTorchFunction():
             return function(*args, **kwargs)
     if function in (str.format, str.format_map) and re.search(r"\{[^}:!]*\.", args[0]):
         raise Untraceable("a format string reads attributes", "use an f-string")

@@ -9,12 +9,13 @@ import torch
 from fastexec import ops
 from fastexec.capture import kinds
 from fastexec.capture.reads import VaryingNumber
-from fastexec.compat import torch_tracing as tracing
+from fastexec.compat import torch_autograd, torch_ops, torch_tensors
 from fastexec.errors import NeedsThunder, Untraceable
 from fastexec.guards import records
 from fastexec.guards.sources import Attribute, Call, Fixed, Source
 from fastexec.recording.calls import leaves, map_leaves, name_of
-from fastexec.recording.recorder import NonLeaf, Recorder, is_array
+from fastexec.recording.fakes import NonLeaf
+from fastexec.recording.recorder import Recorder, is_array
 from fastexec.recording.scalars import Scalar, concrete
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 # A fake tensor has no answer to these, so for a tensor from outside they are asked again on each call.
 _ASKED_EACH_CALL = ("grad", "is_leaf", "storage_offset", "is_pinned", "is_shared")
-_UNKNOWN_INSIDE = (*_ASKED_EACH_CALL, "_base", "_version", "grad_fn", "_backward_hooks", "backward", "register_hook")
+_UNKNOWN_INSIDE = (*_ASKED_EACH_CALL, *torch_tensors.HISTORY, "grad_fn", "backward", "register_hook")
 
 
 class GuardingRecorder(Recorder):
@@ -43,7 +44,7 @@ class GuardingRecorder(Recorder):
                 reads.track(getattr(value, name), Attribute(source, name))
             reads.track(value.dtype.str, Attribute(Attribute(source, "dtype"), "str"))
         elif kinds.is_tensor(value):
-            with tracing.DisableTorchFunction():
+            with torch_tensors.DisableTorchFunction():
                 reads.add(records.TensorIs(source, records.TensorFacts.of(value)))
         self.add_input(value, source.label)
         self.sources.append(source)
@@ -84,7 +85,7 @@ def record(
             if reads.source_of(leaf) is None or not (run or isinstance(leaf, torch.Generator)):
                 raise Untraceable(f"{name}() is given a {type(leaf).__name__}")
             reads.pin(leaf)
-    if tracing.is_operator(function) and tracing.is_op_object(function):
+    if torch_ops.is_operator(function) and torch_ops.is_op_object(function):
         function = _resolve_op(tracer, function)
     tracer.note_exception_handlers()
     try:
@@ -93,7 +94,7 @@ def record(
         raise
     except Exception as error:
         # The traced code must not catch it: real tensors might not have raised it.
-        limit = tracing.limit_of_fakes(error, name_of(function))
+        limit = torch_tensors.limit_of_fakes(error, name_of(function))
         summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}"
         tracer.give_up(
             limit or Untraceable(f"{name}() fails on fake tensors ({summary})"), may_be_users_error=not limit
@@ -102,7 +103,7 @@ def record(
 
 def _resolve_op(tracer: "Tracer", op: Any) -> Any:
     """An op can be defined again, with another schema or fake kernel; its old handles then dangle."""
-    path = tracing.path_of(op)
+    path = torch_ops.path_of(op)
     if path[0] == "aten":
         return op
     source: Source = Fixed(torch.ops, "torch.ops")
@@ -110,7 +111,7 @@ def _resolve_op(tracer: "Tracer", op: Any) -> Any:
     for name in path:
         source, current = Attribute(source, name), getattr(current, name)
     tracer.reads.add(records.Is(source, current))
-    if isinstance(current, tracing.OpOverload) and ops.definition_of(current) is not None:
+    if isinstance(current, torch_ops.OpOverload) and ops.definition_of(current) is not None:
         definition = Call(ops.definition_of, source, label=f"the definition of {source.label}")
         tracer.reads.add(records.Is(definition, ops.definition_of(current)))
     return current
@@ -118,7 +119,7 @@ def _resolve_op(tracer: "Tracer", op: Any) -> Any:
 
 def _ask_outside(tracer: "Tracer", function: Any, name: str, tensor: torch.Tensor) -> Any:
     source = tracer.reads.source_of(tensor)
-    with tracing.DisableTorchFunction():
+    with torch_tensors.DisableTorchFunction():
         if source is None and name == "is_leaf":
             return tensor.is_leaf
         if source is None or name not in _ASKED_EACH_CALL:
@@ -139,7 +140,7 @@ def apply_function(tracer: "Tracer", cls: Any, *args: Any, **kwargs: Any) -> Any
         forward, effects = tracer.call(getattr, cls, "forward"), len(tracer.writes.effects)
         reads_of_writes, given = tracer.reads.reads_of_writes, map_leaves(id, (fakes, keywords))
         with recorder.scratch(), torch.no_grad():
-            if tracing.has_separate_context_setup(cls):
+            if torch_autograd.has_separate_context_setup(cls):
                 outputs = tracer.call(forward, *fakes, **keywords)
                 tracer.call(tracer.call(getattr, cls, "setup_context"), ctx, fakes, outputs)
             else:
@@ -150,7 +151,7 @@ def apply_function(tracer: "Tracer", cls: Any, *args: Any, **kwargs: Any) -> Any
         if tracer.reads.reads_of_writes > reads_of_writes:  # a call replays its writes after the operations
             raise Untraceable(f"{cls.__name__}.forward reads Python state that the function changed before")
         unchanged = {
-            id(recorder.stand_in(each) if recorder.knows(each) else each) for each in tracing.marked_outputs(ctx)
+            id(recorder.stand_in(each) if recorder.knows(each) else each) for each in torch_autograd.marked_outputs(ctx)
         }
 
         def output(each: Any) -> Any:

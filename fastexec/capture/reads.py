@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from fastexec.capture import kinds
+from fastexec.compat import torch_modules
 from fastexec.compat.thunder_core import is_jitted_object
-from fastexec.compat.torch_tracing import MODULE_HOOKS, MODULE_MEMBERS
 from fastexec.errors import Untraceable
 from fastexec.guards import records
 from fastexec.guards.records import Guard, keys_of
@@ -346,5 +346,5 @@ def contents_of(container: Any) -> list[Any]:
 
 def _is_part_of_owner(source: Source) -> bool:
     return source.label.endswith("__dict__") or (
-        isinstance(source, Item) and source.key in MODULE_MEMBERS + MODULE_HOOKS
+        isinstance(source, Item) and source.key in torch_modules.MEMBERS + torch_modules.HOOKS
     )

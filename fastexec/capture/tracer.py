@@ -15,9 +15,8 @@ from fastexec.capture import attributes, containers, kinds, lookasides, native, 
 from fastexec.capture.opcodes import HANDLERS
 from fastexec.capture.reads import MISSING, Reads
 from fastexec.capture.writes import Writes
-from fastexec.compat import interpreter
+from fastexec.compat import dynamo, interpreter, torch_ops, torch_tensors
 from fastexec.compat import thunder_core as core
-from fastexec.compat import torch_tracing as tracing
 from fastexec.errors import NeedsThunder, Untraceable
 from fastexec.guards import records
 from fastexec.guards.sources import Attribute, Source
@@ -109,7 +108,7 @@ class Tracer:
             self.give_up(failure)
 
     def type_of(self, value: Any) -> type:
-        return torch.Tensor if type(value) is tracing.FakeTensor else type(example_of(value))
+        return torch.Tensor if type(value) is torch_tensors.FakeTensor else type(example_of(value))
 
     def class_attribute(self, cls: type, name: str) -> Any:
         return attributes.class_attribute(self, cls, name)
@@ -166,7 +165,7 @@ class Tracer:
             if replacement := _REPLACEMENTS.get(function):
                 self.reads.pin(function)
                 return replacement(self, *args, **kwargs)
-            if tracing.is_operator(function) or self._language.keeps_whole(function):
+            if torch_ops.is_operator(function) or self._language.keeps_whole(function):
                 self.reads.pin(function)
                 return operators.record(self, function, args, kwargs)
         if kind is types.FunctionType:
@@ -235,7 +234,7 @@ class Tracer:
             if function.__code__ in standard_library.QUERY_CLOSURES:
                 self.reads.pin(function)
                 return lookasides.query(function)(self, *args, **kwargs)
-            if (inner := tracing.wrapped_by_dynamo(function)) is not None:
+            if (inner := dynamo.wrapped_by_dynamo(function)) is not None:
                 self.reads.pin(function)
                 self.reads.adopt(inner, source.label)
                 return self._call(inner, args, kwargs)

@@ -10,58 +10,45 @@ from typing import Any
 
 import torch
 
-from fastexec.compat.probe import probe
+from fastexec.compat.probe import Needs
 
-#: The names below that this torch lacks. With any of them missing, ops stay as torch made them.
-MISSING: list[str] = []
-_WITHOUT = "every call of a custom op goes through the dispatcher"
+#: With any of these missing, ops stay as torch made them.
+DIRECT_CALLS = Needs("every call of a custom op goes through the dispatcher")
 
 #: Devices whose dense tensors need nothing from the dispatcher but the choice of a kernel.
 _BACKENDS = {"cpu": "CPU", "cuda": "CUDA", "xpu": "XPU", "mps": "MPS"}
 
-
-def _need(path: str) -> Any:
-    found = probe(path, without=_WITHOUT)
-    if found is None:
-        MISSING.append(path)
-    return found
-
-
-dispatch_mode_count = _need("torch._C:_len_torch_dispatch_stack")
-functorch_is_active = _need("torch._C:_are_functorch_transforms_active")
-increment_versions = _need("torch._C:_increment_version")
-outputs_alias = _need("torch._C:_any_output_is_alias_to_input_or_output")
-profiler_is_on = _need("torch._C:_autograd._profiler_enabled")
-storage_address = _need("torch._C:_storage_address")
-storage_users = _need("torch._C:_storage_Use_Count")
+dispatch_mode_count = DIRECT_CALLS("torch._C:_len_torch_dispatch_stack")
+functorch_is_active = DIRECT_CALLS("torch._C:_are_functorch_transforms_active")
+increment_versions = DIRECT_CALLS("torch._C:_increment_version")
+outputs_alias = DIRECT_CALLS("torch._C:_any_output_is_alias_to_input_or_output")
+profiler_is_on = DIRECT_CALLS("torch._C:_autograd._profiler_enabled")
+storage_address = DIRECT_CALLS("torch._C:_storage_address")
+storage_users = DIRECT_CALLS("torch._C:_storage_Use_Count")
 #: "namespace/name/key" of every kernel that is registered from Python. torch updates this set in place.
-python_kernels = _need("torch.library:_impls")
+python_kernels = DIRECT_CALLS("torch.library:_impls")
 
-_Exclusion = _need("torch._C:_ExcludeDispatchKeyGuard")
-_FrameAction = _need("torch._C:_dynamo.eval_frame._FrameAction")
-_FrameStrategy = _need("torch._C:_dynamo.eval_frame._FrameExecStrategy")
-_Key = _need("torch._C:DispatchKey")
-_KeySet = _need("torch._C:DispatchKeySet")
-_TensorGuards = _need("torch._C:_dynamo.guards.TensorGuards")
-_after_version_counting = _need("torch._C:_after_ADInplaceOrView_keyset")
-_below_version_counting = _need("torch._C:_AutoDispatchBelowADInplaceOrView")
-_excluded_keys = _need("torch._C:_dispatch_tls_local_exclude_set")
-_has_kernel = _need("torch._C:_dispatch_has_kernel_for_dispatch_key")
-_included_keys = _need("torch._C:_dispatch_tls_local_include_set")
-_keys_of = _need("torch._C:_dispatch_keys")
-_parse_schema = _need("torch._C:parse_schema")
-_set_frame_strategy = _need("torch._C:_dynamo.eval_frame.set_code_exec_strategy")
+_Exclusion = DIRECT_CALLS("torch._C:_ExcludeDispatchKeyGuard")
+_FrameAction = DIRECT_CALLS("torch._C:_dynamo.eval_frame._FrameAction")
+_FrameStrategy = DIRECT_CALLS("torch._C:_dynamo.eval_frame._FrameExecStrategy")
+_Key = DIRECT_CALLS("torch._C:DispatchKey")
+_KeySet = DIRECT_CALLS("torch._C:DispatchKeySet")
+_TensorGuards = DIRECT_CALLS("torch._C:_dynamo.guards.TensorGuards")
+_after_version_counting = DIRECT_CALLS("torch._C:_after_ADInplaceOrView_keyset")
+_below_version_counting = DIRECT_CALLS("torch._C:_AutoDispatchBelowADInplaceOrView")
+_excluded_keys = DIRECT_CALLS("torch._C:_dispatch_tls_local_exclude_set")
+_has_kernel = DIRECT_CALLS("torch._C:_dispatch_has_kernel_for_dispatch_key")
+_included_keys = DIRECT_CALLS("torch._C:_dispatch_tls_local_include_set")
+_keys_of = DIRECT_CALLS("torch._C:_dispatch_keys")
+_parse_schema = DIRECT_CALLS("torch._C:parse_schema")
+_set_frame_strategy = DIRECT_CALLS("torch._C:_dynamo.eval_frame.set_code_exec_strategy")
+DIRECT_CALLS("torch._ops:OpOverload._schema", instance=torch.ops.aten.relu.default)
 
 
 def never_compile_alone(function: Callable[..., Any]) -> None:
     """Keep Dynamo from starting a graph at `function` or at anything it calls. Dynamo can still inline it."""
-    if not MISSING:
+    if DIRECT_CALLS.met:
         _set_frame_strategy(function.__code__, _FrameStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
-
-
-def schema_of(overload: Any) -> Any:
-    """Return the FunctionSchema of an OpOverload, or None."""
-    return getattr(overload, "_schema", None)
 
 
 def library_of(op: Any) -> Any:
@@ -69,8 +56,8 @@ def library_of(op: Any) -> Any:
 
     Its attribute `m` turns None when the op is defined again.
     """
-    library = getattr(op, "_lib", None)
-    return library if hasattr(library, "m") else None
+    library = DIRECT_CALLS("torch._library.custom_ops:CustomOpDef._lib", instance=op)
+    return library if library and DIRECT_CALLS("torch.library:Library.m", instance=library) else None
 
 
 def dtype_from_code(code: int) -> torch.dtype | None:

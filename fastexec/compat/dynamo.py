@@ -1,4 +1,4 @@
-"""Dynamo's registry of backends, and what it knows of why it recompiled."""
+"""Dynamo's registry of backends, its wrappers, and what it knows of why it recompiled."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -7,19 +7,26 @@ from typing import Any
 
 import torch
 
-from fastexec.compat.probe import probe
+from fastexec.compat.probe import Needs, probe
 
-_known_backends = probe("torch._dynamo.backends.registry:_BACKENDS", without="backends are found by entry point only")
+_REGISTRY = Needs("backends are found by entry point only")
+_known_backends = _REGISTRY("torch._dynamo.backends.registry:_BACKENDS")
+_register_backend = _REGISTRY("torch._dynamo:register_backend")
 _LESS = "fastexec.explain tells less about a backend"
 _translator = probe("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx", without=_LESS)
 _guard_failures = probe("torch._dynamo.utils:guard_failures", without=_LESS)
 _WRAPPED = ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable", "compiler_fn", "_inner_convert")
 
+#: Once it has run, Dynamo has every new module call this. It matters to Dynamo alone.
+tag_module = probe("torch._dynamo.mutation_guard:GenerationTracker.tag", without="making a module falls back")
+#: Dynamo traces the function in this attribute instead of the one that has it.
+INLINE_AS = "_torchdynamo_inline"
+
 
 def register_backend(name: str, backend: Callable[..., Any]) -> None:
     """A name that Dynamo knows has come from our entry point, which it will register itself."""
-    if _known_backends is not None and name not in _known_backends:
-        torch._dynamo.register_backend(backend, name=name)
+    if _REGISTRY.met and name not in _known_backends:
+        _register_backend(backend, name=name)
 
 
 def code_being_compiled() -> CodeType | None:
@@ -60,16 +67,12 @@ def recompile_reasons(code: CodeType | None) -> list[str]:
     return [str(getattr(failure, "reason", failure)) for failure in (_guard_failures or {}).get(code, ())]
 
 
-def varying_inputs(graph: torch.fx.GraphModule) -> list[int]:
-    """The positions of the inputs whose value or sizes Dynamo left symbolic."""
-
-    def is_symbolic(value: Any) -> bool:
-        if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested:
-            return any(type(number) is not int for number in (*value.shape, *value.stride()))
-        return isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool, type(None)))
-
-    placeholders = graph.graph.find_nodes(op="placeholder")
-    return [position for position, node in enumerate(placeholders) if is_symbolic(node.meta.get("example_value"))]
+def wrapped_by_dynamo(function: Any) -> Any:
+    """The function that torch.compile or torch.compiler.disable made `function` from, or None."""
+    is_dynamos = function.__code__.co_filename.endswith(("eval_frame.py", "_compile.py"))
+    return (
+        (vars(function).get("_torchdynamo_orig_callable") or vars(function).get("__wrapped__")) if is_dynamos else None
+    )
 
 
 def forward_of(graph: torch.fx.GraphModule) -> Callable[..., Any]:

@@ -14,60 +14,44 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch.fx import GraphModule, Node
 
-from fastexec.compat.probe import probe
+from fastexec.compat.probe import Needs, probe
 
 T = TypeVar("T")
 
-_PLAIN = "regions run through plain torch.compile"
-_aot_module = probe("torch._functorch.aot_autograd:aot_module_simplified", without=_PLAIN)
-_functorch_config = probe("torch._functorch.config", without=_PLAIN)
-_cpp_codegen = probe("torch._inductor.codegen.cpp", without=_PLAIN)
-_python_dispatcher = probe("torch._dispatch.python:enable_python_dispatcher", without=_PLAIN)
-_detect_fake_mode = probe("torch._guards:detect_fake_mode", without=_PLAIN)
-_disable_modes = probe("torch.utils._python_dispatch:_disable_current_modes", without=_PLAIN)
-_make_fx = probe("torch.fx.experimental.proxy_tensor:make_fx", without=_PLAIN)
-_config = probe("torch._inductor:config", without=_PLAIN)
-_virtualized = probe("torch._inductor.virtualized:V", without=_PLAIN)
-_debug_context = probe("torch._inductor.debug:DebugContext", without=_PLAIN)
-_decomposition_table = probe("torch._inductor.decomposition:select_decomp_table", without=_PLAIN)
-_ir = probe("torch._inductor.ir", without=_PLAIN)
-_graph_lowering = probe("torch._inductor.graph:GraphLowering", without=_PLAIN)
-_fallback_handler = probe("torch._inductor.lowering:fallback_handler", without=_PLAIN)
-_post_grad_passes = probe("torch._inductor.fx_passes.post_grad:post_grad_passes", without=_PLAIN)
-_remove_noop_ops = probe("torch._inductor.fx_passes.post_grad:remove_noop_ops", without=_PLAIN)
-_view_to_reshape = probe("torch._inductor.fx_passes.post_grad:view_to_reshape", without=_PLAIN)
-_compile_lock = probe("torch._dynamo.convert_frame:compile_lock", without=_PLAIN)
-_module_cache = probe("torch._inductor.codecache:PyCodeCache", without=_PLAIN)
+LOWERING = Needs("regions run through plain torch.compile")
+_aot_module = LOWERING("torch._functorch.aot_autograd:aot_module_simplified")
+_functorch_config = LOWERING("torch._functorch.config")
+_cpp_codegen = LOWERING("torch._inductor.codegen.cpp")
+_python_dispatcher = LOWERING("torch._dispatch.python:enable_python_dispatcher")
+_detect_fake_mode = LOWERING("torch._guards:detect_fake_mode")
+_disable_modes = LOWERING("torch.utils._python_dispatch:_disable_current_modes")
+_make_fx = LOWERING("torch.fx.experimental.proxy_tensor:make_fx")
+_config = LOWERING("torch._inductor:config")
+_virtualized = LOWERING("torch._inductor.virtualized:V")
+_debug_context = LOWERING("torch._inductor.debug:DebugContext")
+_decomposition_table = LOWERING("torch._inductor.decomposition:select_decomp_table")
+_ir = LOWERING("torch._inductor.ir")
+_graph_lowering = LOWERING("torch._inductor.graph:GraphLowering")
+_fallback_handler = LOWERING("torch._inductor.lowering:fallback_handler")
+_post_grad_passes = LOWERING("torch._inductor.fx_passes.post_grad:post_grad_passes")
+_remove_noop_ops = LOWERING("torch._inductor.fx_passes.post_grad:remove_noop_ops")
+_view_to_reshape = LOWERING("torch._inductor.fx_passes.post_grad:view_to_reshape")
+_compile_lock = LOWERING("torch._dynamo.convert_frame:compile_lock")
+_module_cache = LOWERING("torch._inductor.codecache:PyCodeCache")
+LOWERING("torch._inductor.graph:GraphLowering._update_scheduler")
+
+check_linalg_errors = LOWERING("torch:ops.aten._linalg_check_errors.default")
+to_copy = LOWERING("torch:ops.aten._to_copy.default")
+unsafe_view = LOWERING("torch:ops.aten._unsafe_view.default")
 
 _LINGERS = "Dynamo keeps some data for each region"
 _reset_code = probe("torch._dynamo.eval_frame:reset_code", without=_LINGERS)
 _cached_backends = probe("torch._dynamo.eval_frame:cached_backends", without=_LINGERS)
 
+probe("torch.distributions:Distribution._validate_args", without="compiling turns on the checks of distributions")
+
 #: Dynamo starts again when a backend raises this, as AOTAutograd does for a 0-dim float64 input.
 RestartAnalysis = probe("torch._dynamo.exc:RestartAnalysis", without="regions with float64 scalars run lean") or ()
-
-#: Whether every name that lowering needs was found.
-CAN_LOWER = None not in (
-    _aot_module,
-    _functorch_config,
-    _cpp_codegen,
-    _python_dispatcher,
-    _detect_fake_mode,
-    _disable_modes,
-    _make_fx,
-    _config,
-    _virtualized,
-    _debug_context,
-    _decomposition_table,
-    _ir,
-    _graph_lowering,
-    _fallback_handler,
-    _post_grad_passes,
-    _remove_noop_ops,
-    _view_to_reshape,
-    _compile_lock,
-    _module_cache,
-)
 
 #: The key in a node's `meta` that makes it a call of torch's own kernel.
 KEEP_LIBRARY = "fastexec_keep_library"

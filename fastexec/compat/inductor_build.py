@@ -9,17 +9,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from fastexec.compat.probe import probe
+from fastexec.compat.probe import Needs
 
-_UNLINKED = "regions run through Inductor's Python wrapper"
-_config = probe("torch._inductor:config", without=_UNLINKED)
-_code_cache = probe("torch._inductor.codecache:CppCodeCache", without=_UNLINKED)
-_precompile_header = probe("torch._inductor.codecache:_precompile_header", without=_UNLINKED)
-_cpp_compiler = probe("torch._inductor.cpp_builder:get_cpp_compiler", without=_UNLINKED)
-_pick_vec_isa = probe("torch._inductor.cpu_vec_isa:pick_vec_isa", without=_UNLINKED)
-
-#: Whether every name that building needs was found.
-CAN_BUILD = None not in (_config, _code_cache, _precompile_header, _cpp_compiler, _pick_vec_isa)
+BUILDING = Needs("regions run through Inductor's Python wrapper")
+_config = BUILDING("torch._inductor:config")
+_code_cache = BUILDING("torch._inductor.codecache:CppCodeCache")
+_precompile_header = BUILDING("torch._inductor.codecache:_precompile_header")
+_cpp_compiler = BUILDING("torch._inductor.cpp_builder:get_cpp_compiler")
+_pick_vec_isa = BUILDING("torch._inductor.cpu_vec_isa:pick_vec_isa")
+BUILDING("torch._inductor.codecache:CppCodeCache._load_library")
+BUILDING("torch._inductor.codecache:CppCodeCache._get_uncompiled_header")
 
 PREFIX_HEADER = "torch/csrc/inductor/cpp_prefix.h"
 

@@ -8,18 +8,20 @@ from typing import Any
 
 import torch
 
-from fastexec.compat.probe import probe
+from fastexec.compat.probe import Needs
 
-_UNLINKED = "regions run through Inductor's Python wrapper"
-_UNCACHED = "compiled regions are not cached"
+_LINKING = Needs("regions run through Inductor's Python wrapper")
+CONFIG = Needs("compiled regions are not cached")
 
-_reinterpret_tensor = probe("torch._C:_dynamo.guards._reinterpret_tensor", without=_UNLINKED)
-_empty_strided_cpu = probe("torch._C:_dynamo.guards._empty_strided_cpu", without=_UNLINKED)
-_assert_size_stride = probe("torch._C:_dynamo.guards.assert_size_stride", without=_UNLINKED)
-_impl_address = probe("torch._C:TensorBase._cdata", without=_UNLINKED)
-artifact_directory = probe("torch._inductor.runtime.cache_dir_utils:cache_dir", without=_UNLINKED)
-_config_entries = probe("torch._inductor.config:_config", without=_UNCACHED)
-_UNSET = probe("torch.utils._config_module:_UNSET_SENTINEL", without=_UNCACHED)
+_reinterpret_tensor = _LINKING("torch._C:_dynamo.guards._reinterpret_tensor")
+_empty_strided_cpu = _LINKING("torch._C:_dynamo.guards._empty_strided_cpu")
+_assert_size_stride = _LINKING("torch._C:_dynamo.guards.assert_size_stride")
+_impl_address = _LINKING("torch._C:TensorBase._cdata")
+artifact_directory = _LINKING("torch._inductor.runtime.cache_dir_utils:cache_dir")
+_config_entries = CONFIG("torch._inductor.config:_config")
+_UNSET = CONFIG("torch.utils._config_module:_UNSET_SENTINEL")
+for _name in ("default", "env_value_default", "env_value_force", "user_override") if CONFIG.met else ():
+    CONFIG(f"torch.utils._config_module:_ConfigEntry.{_name}", instance=next(iter(_config_entries.values())))
 
 #: What Inductor's wrappers call these helpers.
 WRAPPER_HELPERS = {
@@ -28,12 +30,10 @@ WRAPPER_HELPERS = {
     "reinterpret_tensor": _reinterpret_tensor,
 }
 
-CAN_READ_CONFIG = _config_entries is not None and _UNSET is not None
-
 
 def can_link() -> bool:
     """Whether every name that linked regions need was found."""
-    return None not in (*WRAPPER_HELPERS.values(), artifact_directory, impl_offset())
+    return _LINKING.met and impl_offset() is not None
 
 
 @functools.cache

@@ -7,23 +7,24 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad, profiler
 
-from fastexec.compat.probe import probe
+from fastexec.compat.probe import TRACING, Needs, probe
 
-_ORIGINAL = "every call runs the original function"
+_MODES = Needs(TRACING.without)
 _TESTS = {
-    "a TorchFunctionMode": probe("torch._C:_is_torch_function_mode_enabled", without=_ORIGINAL),
-    "a TorchDispatchMode": probe("torch._C:_len_torch_dispatch_stack", without=_ORIGINAL),
-    "a torch.func transform": probe("torch._C:_are_functorch_transforms_active", without=_ORIGINAL),
-    "torch.jit.trace": probe("torch._C:_is_tracing", without=_ORIGINAL),
+    "a TorchFunctionMode": _MODES("torch._C:_is_torch_function_mode_enabled"),
+    "a TorchDispatchMode": _MODES("torch._C:_len_torch_dispatch_stack"),
+    "a torch.func transform": _MODES("torch._C:_are_functorch_transforms_active"),
+    "torch.jit.trace": _MODES("torch._C:_is_tracing"),
 }
-_dual_level = probe("torch.autograd.forward_ad:_current_level", without=_ORIGINAL)
+_MODES("torch.autograd.forward_ad:_current_level")
 _profiler_flag = probe("torch.autograd.profiler:_is_profiler_enabled", without="profiles do not name regions")
-_function_modes = probe("torch.overrides:_get_current_function_mode_stack", without=_ORIGINAL)
+_function_modes = _MODES("torch.overrides:_get_current_function_mode_stack")
 _DeviceContext = probe("torch.utils._device:DeviceContext", without="a default device means a fallback")
 _TensorGuards = probe("torch._C._dynamo.guards:TensorGuards", without="tensors are checked in Python")
 _GlobalStateGuard = probe("torch._C._dynamo.guards:GlobalStateGuard", without="global state is checked in Python")
-_BelowAutograd = probe("torch._C:_AutoDispatchBelowADInplaceOrView", without="backward passes track their views")
-_CAN_TELL = None not in (*_TESTS.values(), _dual_level, _function_modes)
+set_grad_enabled = TRACING("torch._C:_set_grad_enabled") or torch.set_grad_enabled
+with (_block := torch.inference_mode(False)):
+    TRACING("torch:inference_mode._inference_mode_context", instance=_block)
 
 #: The source of a test for "someone is watching or transforming this call", and the names that it uses.
 UNUSUAL_TEST = " or ".join(
@@ -32,7 +33,7 @@ UNUSUAL_TEST = " or ".join(
         "forward_ad._current_level >= 0",
         "function_mode() or dispatch_modes() or functorch() or jit_tracing()",
     ]
-    if _CAN_TELL
+    if _MODES.met
     else ["True"]
 )
 UNUSUAL_TEST_NAMES = {
@@ -44,7 +45,7 @@ UNUSUAL_TEST_NAMES = {
 
 def usual_flags() -> tuple[Any, ...] | None:
     """The Python flags of `UNUSUAL_TEST`: for each, its dict, its key and its value in a usual call."""
-    if not _CAN_TELL or _profiler_flag is None:
+    if not _MODES.met or _profiler_flag is None:
         return None
     return vars(profiler), "_is_profiler_enabled", False, vars(forward_ad), "_current_level", -1
 
@@ -55,7 +56,7 @@ def is_profiling() -> bool:
 
 def interceptor() -> str | None:
     """Name what expects to see this thread's operations one by one. A default device does not count."""
-    if not _CAN_TELL:
+    if not _MODES.met:
         return "a torch whose modes fastexec cannot read"
     if forward_ad._current_level >= 0:
         return "forward-mode AD"
@@ -67,7 +68,7 @@ def interceptor() -> str | None:
 
 
 def default_device() -> torch.device | None:
-    modes = _function_modes() if _CAN_TELL else ()
+    modes = _function_modes() if _MODES.met else ()
     return next((mode.device for mode in reversed(modes) if type(mode) is _DeviceContext), None)
 
 
@@ -91,7 +92,7 @@ def tensor_check(examples: Sequence[torch.Tensor]) -> Callable[..., bool] | None
 @contextlib.contextmanager
 def without_function_modes() -> Iterator[None]:
     """Set a default device aside, so that it does not reach the tensors that compiling makes."""
-    modes = list(_function_modes()) if _CAN_TELL else []
+    modes = list(_function_modes()) if _MODES.met else []
     for mode in reversed(modes):
         torch.overrides.TorchFunctionMode.__exit__(mode, None, None, None)
     try:
@@ -101,13 +102,8 @@ def without_function_modes() -> Iterator[None]:
             torch.overrides.TorchFunctionMode.__enter__(mode)
 
 
-def below_autograd(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Skip autograd's layers of each operation, for a function that changes no tensor of the user's."""
-    if _BelowAutograd is None:
-        return function
-
-    def call(argument: Any) -> Any:
-        with _BelowAutograd():
-            return function(argument)
-
-    return call
+def close_inference_mode(value: Any) -> None:
+    """Leave the block that `value` stands for, if it is an inference mode that is still open."""
+    if isinstance(value, torch.inference_mode) and hasattr(value, "_inference_mode_context"):
+        value.__exit__(None, None, None)
+        del value._inference_mode_context

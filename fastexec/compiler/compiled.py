@@ -68,7 +68,7 @@ def compile_region(
     if loaded is None:
         if key:
             log_miss(key, (cached for cached, _ in _memory.values()))
-        from fastexec.compiler.pipeline import compile_afresh
+        from fastexec.compiler.afresh import compile_afresh
 
         seconds["import"] = time.perf_counter() - started - sum(seconds.values())
         (loaded, stored), origin = compile_afresh(region, inputs, native, threads, seconds), "compiled"

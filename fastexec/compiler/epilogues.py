@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
+from fastexec.compat import inductor
 from fastexec.compiler import kernels
-from fastexec.compiler.layout import Operand
+from fastexec.compiler.kernels.operand import Operand
 from fastexec.compiler.region import Spec
 
 aten = torch.ops.aten
@@ -27,7 +28,7 @@ _ACTIVATE["gelu_tanh"] = functools.partial(F.gelu, approximate="tanh")
 
 # These keep every element once, so an activation can move in front of them.
 _RESHAPES = (
-    aten._unsafe_view.default,
+    inductor.unsafe_view,
     aten.permute.default,
     aten.squeeze.dim,
     aten.squeeze.dims,

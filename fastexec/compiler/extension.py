@@ -7,8 +7,8 @@ import threading
 from types import ModuleType
 
 from fastexec.compat import inductor_runtime
-from fastexec.compiler.build import EXTENSION_FLAGS, build_library, text_of
 from fastexec.compiler.region import CompileError, summarize
+from fastexec.compiler.toolchain import EXTENSION_FLAGS, build_library, text_of
 
 _loaded: dict[tuple[str, str], ModuleType] = {}
 _loading = threading.Lock()

@@ -42,7 +42,7 @@ class _Opaque(Exception):
 
 def key_of(region: Region, inputs: Sequence[Spec], native: bool, threads: int) -> Key | None:
     """Return the key of a region under the present settings, or None if it cannot be cached."""
-    if not inductor_runtime.CAN_READ_CONFIG:
+    if not inductor_runtime.CONFIG.met:
         return None
     try:
         config = changed_config()

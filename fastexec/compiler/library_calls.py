@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fastexec.compiler import kernels
-from fastexec.compiler.layout import Operand
+from fastexec.compiler.kernels.operand import Operand
 from fastexec.compiler.steps import NativeStep, View
 
 _CPP_TYPES = {torch.float32: "float", torch.float64: "double", torch.bfloat16: "at::BFloat16", torch.half: "at::Half"}

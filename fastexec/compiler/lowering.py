@@ -8,11 +8,11 @@ from torch.fx import GraphModule
 
 from fastexec.compat import inductor
 from fastexec.compiler import epilogues, rewrites
-from fastexec.compiler.capture import output_specs
 from fastexec.compiler.loops import harden_wrapper
 from fastexec.compiler.recomputation import Recomputation, share_repeated_values
 from fastexec.compiler.region import CompileError, Spec
 from fastexec.compiler.settings import PINNED
+from fastexec.compiler.torch_compile import output_specs
 
 aten = torch.ops.aten
 
@@ -47,7 +47,7 @@ def lower(
         seconds["aot_autograd"] = traced - started
         if len(graph.graph.output_node().args[0]) != len(outputs):  # type: ignore[arg-type]
             raise CompileError("the region changes the shape or the storage of an input")
-        if checks_errors and "_linalg_check_errors" not in str(graph.graph):
+        if checks_errors and inductor.check_linalg_errors.name().removeprefix("aten::") not in str(graph.graph):
             raise CompileError("this version of torch compiles linalg without its checks for singular matrices")
         written = {node.args[0] for node in graph.graph.find_nodes(op="call_function", target=aten.copy_.default)}
         placeholders = graph.graph.find_nodes(op="placeholder")
@@ -72,7 +72,7 @@ def lower(
         table = inductor.decompositions()
         postponed = table.keys() & {*rewrites.STRICT_INDEX, *epilogues.ACTIVATION_OPS}
         at_once = {op: decomposition for op, decomposition in table.items() if op not in postponed}
-        at_once[aten._linalg_check_errors.default] = note_error_check
+        at_once[inductor.check_linalg_errors] = note_error_check
         return inductor.with_aten_graph(module, examples, at_once, generate)
 
 

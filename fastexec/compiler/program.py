@@ -12,7 +12,7 @@ from typing import Any, NotRequired, TypedDict
 import torch
 
 from fastexec.compat import inductor_runtime
-from fastexec.compiler import build, extension, kernels
+from fastexec.compiler import extension, kernels, toolchain
 from fastexec.compiler.checked import Body, bind_in_python, with_fresh_outputs
 from fastexec.compiler.region import CompileError, Spec, summarize
 from fastexec.compiler.settings import PINNED
@@ -140,9 +140,9 @@ def _load_runs(linked: Linked, constants: Mapping[str, torch.Tensor]) -> dict[st
         return {}
     prelude = kernels.prelude() if "fastexec::" in linked["cpp"] else ""
     source = "\n".join(
-        ("#include <torch/csrc/inductor/cpp_prefix.h>", build.text_of("region.h"), prelude, linked["cpp"])
+        ("#include <torch/csrc/inductor/cpp_prefix.h>", toolchain.text_of("region.h"), prelude, linked["cpp"])
     )
-    library = _Library(build.build_library(source, build.REGION_FLAGS, precompiled=True))
+    library = _Library(toolchain.build_library(source, toolchain.REGION_FLAGS, precompiled=True))
     return {
         run["symbol"]: extension.runtime().make_run(
             library,
@@ -182,13 +182,13 @@ def _load_unlinked(unlinked: Unlinked, constants: Mapping[str, torch.Tensor]) ->
     from fastexec.compat import inductor
     from fastexec.compiler import epilogues  # noqa: F401  (it registers ops that the wrapper may call)
 
-    if not inductor.CAN_LOWER:
+    if not inductor.LOWERING.met:
         raise CompileError("this version of torch cannot load Inductor's wrappers in a way that fastexec knows")
     if "cpp_pybinding" in unlinked["source"]:
-        build.require_compiler()
-        build.vector_bits()
+        toolchain.require_compiler()
+        toolchain.vector_bits()
     try:
-        with inductor.configured(PINNED), build.intact_artifacts(unlinked["source"]) as artifacts:
+        with inductor.configured(PINNED), toolchain.intact_artifacts(unlinked["source"]) as artifacts:
             call, files = inductor.load_wrapper(unlinked["source"], constants)
             artifacts += files
     except Exception as error:

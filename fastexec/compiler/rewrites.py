@@ -30,7 +30,7 @@ STRICT_INDEX = {
     },
 }
 
-CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+CASTS = (inductor.to_copy, torch.ops.prims.convert_element_type.default)
 _HALF_TYPES = (torch.bfloat16, torch.float16)
 _DIVISIONS = (
     aten.div,

@@ -1,16 +1,17 @@
 """The cache of one jitted function, and all that is off its hot path: misses, fallbacks and unusual calls."""
 
+import contextlib
 import dataclasses
 import functools
 import linecache
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from fastexec.capture.call import Failed, capture
+from fastexec.capture.call import Failed, Traced, capture
 from fastexec.compat import thunder_core as core
 from fastexec.compat import thunder_jit, torch_state
 from fastexec.compat import thunder_passes as passes
@@ -21,6 +22,7 @@ from fastexec.entry.pipeline import Pipeline
 from fastexec.entry.stats import Stats
 from fastexec.errors import FallbackError, FallbackWarning, NeedsThunder, Untraceable
 from fastexec.guards import records
+from fastexec.guards.emit import GuardWriter
 from fastexec.guards.sources import Call, Fixed, Source
 from fastexec.progress import collecting_once, compiling
 from fastexec.recording.scalars import NUMBER_TYPES
@@ -113,23 +115,12 @@ class Jitted:
     def _compile(
         self, table: Table, device: torch.device | None, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[list[records.Guard], Entry | Failed]:
-        pipeline, writer = self.pipeline, new_writer()
-        data, settings = pipeline.data, pipeline.settings
+        data, writer, reason = self.pipeline.data, new_writer(), self._why_missed(table, args, kwargs)
         log: list[Any] | None = [] if data.debug_options.record_interpreter_history else None
-        reason = self._why_missed(table, args, kwargs)
-        plain_data = thunder_jit.with_constant_values(data)
-        plain_data.is_grad_enabled = torch.is_grad_enabled()
-
-        def fetch(source: Source) -> Any:
-            return source.fetch(args, kwargs)
-
-        with (
-            collecting_once(),
-            torch_state.without_function_modes(),
-            core.compile_data_and_stats(plain_data, self.stats),
-        ):
-            with settings.stage("tracing"):
-                function = _without_grad(self.original) if data.disable_torch_autograd_support else self.original
+        function = _without_grad(self.original) if data.disable_torch_autograd_support else self.original
+        language = self.pipeline.language
+        with self._as_thunder_compiles():
+            with self.pipeline.settings.stage("tracing"):
                 guards, outcome = capture(
                     function,
                     args,
@@ -137,7 +128,7 @@ class Jitted:
                     writer,
                     varies=self._varies,
                     default_device=device,
-                    language=pipeline.language,
+                    language=language,
                     log=log,
                 )
             if not (isinstance(outcome, Failed) and isinstance(outcome.error, NeedsThunder)):
@@ -145,21 +136,40 @@ class Jitted:
                 self.stats.miss_reasons.append(reason)
             if isinstance(outcome, Failed):
                 return guards, outcome
-            with settings.stage("building callables"):
-                any_size = outcome.fits_any_size and pipeline.can_serve_any_size(outcome.trace)
-                report, returns_result = pipeline.run(outcome.trace, [fetch(each) for each in outcome.inputs], any_size)
-            if returns_result:
-                outcome = dataclasses.replace(outcome, outputs=["result"], finish=["return result"])
-            report.interpreter_log = log
-            with settings.stage("writing guards"):
-                guards = self._completed(list(map(_any_size, guards)) if any_size else guards)
-                entry = traced_entry(
-                    guards, writer, fetch, outcome, report, self.stats.counters, self._slow_path, self._is_native
-                )
-                self._add(table, entry)
-                if self._is_native and (front := self.front and self.front()) is not None:
-                    front.__call__, self.front = native_door(front.__call__, self.table, MISS), None
-            return guards, entry
+            return self._add_traced(table, guards, outcome, writer, lambda source: source.fetch(args, kwargs), log)
+
+    @contextlib.contextmanager
+    def _as_thunder_compiles(self) -> Iterator[None]:
+        """Transforms and other executors ask Thunder for the options of the function that is being compiled."""
+        data = thunder_jit.with_constant_values(self.pipeline.data)
+        data.is_grad_enabled = torch.is_grad_enabled()
+        with collecting_once(), torch_state.without_function_modes(), core.compile_data_and_stats(data, self.stats):
+            yield
+
+    def _add_traced(
+        self,
+        table: Table,
+        guards: list[records.Guard],
+        traced: Traced,
+        writer: GuardWriter,
+        fetch: Callable[[Source], Any],
+        log: list[Any] | None,
+    ) -> tuple[list[records.Guard], Entry]:
+        pipeline = self.pipeline
+        with pipeline.settings.stage("building callables"):
+            any_size = traced.fits_any_size and pipeline.can_serve_any_size(traced.trace)
+            report, returns_result = pipeline.run(traced.trace, [fetch(each) for each in traced.inputs], any_size)
+        if returns_result:
+            traced = dataclasses.replace(traced, outputs=["result"], finish=["return result"])
+        report.interpreter_log = log
+        with pipeline.settings.stage("writing guards"):
+            guards = self._completed(list(map(records.for_any_size, guards)) if any_size else guards)
+            counters, is_native = self.stats.counters, self._is_native
+            entry = traced_entry(guards, writer, fetch, traced, report, counters, self._slow_path, is_native)
+            self._add(table, entry)
+            if is_native and (front := self.front and self.front()) is not None:
+                front.__call__, self.front = native_door(front.__call__, self.table, MISS), None
+        return guards, entry
 
     def _completed(self, guards: list[records.Guard]) -> list[records.Guard]:
         pipeline = self.pipeline
@@ -204,9 +214,8 @@ class Jitted:
     ) -> Any:
         if not failed.may_be_users_error:
             # It would fail again for other sizes and weights, and running the original is right in any case.
-            guards = [
-                _any_size(each) for each in guards if each.source.from_arguments or type(each) is not records.TensorIs
-            ]
+            kept = (each for each in guards if each.source.from_arguments or type(each) is not records.TensorIs)
+            guards = list(map(records.for_any_size, kept))
         is_thunders = isinstance(failed.error, NeedsThunder)
         slow_path, counters = (self._thunders_entry, None) if is_thunders else (self._slow_path, self.stats.counters)
         with compiling(self.name), torch_state.without_function_modes():
@@ -238,14 +247,6 @@ class Jitted:
         self.stats.fallback_reasons.append(reason)
         runs = "on Thunder's own tracer" if self.pipeline.changes_meaning else "as the original function"
         warnings.warn_explicit(f"{message} Until then such calls run {runs}.", FallbackWarning, filename, line)
-
-
-def _any_size(guard: records.Guard) -> records.Guard:
-    if type(guard) is not records.TensorIs:
-        return guard
-    return records.TensorIs(
-        guard.source, guard.expected._replace(shape=(-1,) * len(guard.expected.shape), strides=()), True
-    )
 
 
 def _definition_of(function: Any) -> tuple[str, int]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fastexec.compat import thunder_jit
+from fastexec.compat import thunder_jit, torch_modules
 from fastexec.compat.thunder_core import ThunderModule
 
 
@@ -110,18 +110,22 @@ class JittedModule(ThunderModule):
         with self.all_members_listed():
             super().load_original_state_dict(state_dict)
 
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "JittedModule":
-        model, parameters, buffers = thunder_jit.module_parts(self)
-        model._apply(fn, recurse)
-        with torch.no_grad():
-            for parameter in parameters.values():
-                parameter.data = fn(parameter)
-            buffers.update({name: fn(buffer) for name, buffer in buffers.items()})
-        return self
-
     train = _on_model("train")
     state_dict = _on_model("state_dict")
     load_state_dict = _on_model("load_state_dict")
     named_parameters = _on_model("named_parameters")
     named_buffers = _on_model("named_buffers")
-    _load_from_state_dict = _on_model("_load_from_state_dict")
+
+
+def _convert(self: JittedModule, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> JittedModule:
+    model, parameters, buffers = thunder_jit.module_parts(self)
+    getattr(model, torch_modules.CONVERT)(fn, recurse)
+    with torch.no_grad():
+        for parameter in parameters.values():
+            parameter.data = fn(parameter)
+        buffers.update({name: fn(buffer) for name, buffer in buffers.items()})
+    return self
+
+
+setattr(JittedModule, torch_modules.CONVERT, _convert)
+setattr(JittedModule, torch_modules.LOAD_AS_CHILD, _on_model(torch_modules.LOAD_AS_CHILD))

@@ -14,7 +14,7 @@ from fastexec.entry.stats import Report
 from fastexec.execution import guests
 from fastexec.execution.build import Built, build
 from fastexec.execution.executors import SETTINGS, FastExecutor
-from fastexec.execution.regions import Settings
+from fastexec.execution.settings import Settings
 from fastexec.execution.shapes import ShapeCache
 from fastexec.options import parse_options
 from fastexec.recording.calls import TorchCall, facts_of, layout_of, set_layout

@@ -11,17 +11,18 @@ from typing import Any
 import torch
 
 from fastexec.compat import thunder_core as core
-from fastexec.compat import torch_tracing as tracing
+from fastexec.compat import torch_autograd, torch_tensors
 from fastexec.errors import Untraceable
 from fastexec.execution.lean import write_function
 from fastexec.recording.calls import Layout, facts_of, layout_of, leaves, make_call, name_of
-from fastexec.recording.recorder import Recorder, private_saved_tensors
+from fastexec.recording.fakes import private_saved_tensors
+from fastexec.recording.recorder import Recorder
 from fastexec.state import Modes, no_autocast
 
 aten = torch.ops.aten
 
 
-class _RecordEachOp(tracing.TorchDispatchMode):
+class _RecordEachOp(torch_tensors.TorchDispatchMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
@@ -122,7 +123,7 @@ def _share_history(outputs: Sequence[torch.Tensor]) -> bool:
                 seen.add(node)
                 pending += [parent for parent, _ in node.next_functions]
         histories.append(seen)
-    return any(map(tracing.saves_tensors, set.intersection(*histories))) or len(outputs) == 1
+    return any(map(torch_autograd.saves_tensors, set.intersection(*histories))) or len(outputs) == 1
 
 
 def _below_modes(bsym: core.BoundSymbol) -> core.BoundSymbol:

@@ -13,8 +13,9 @@ from fastexec.execution.aten import lower, require_lowerable
 from fastexec.execution.lean import write_function
 from fastexec.execution.link import Link
 from fastexec.execution.partition import inputs_of, names_in, outputs_of, split_off_views, without_dead_code
-from fastexec.execution.regions import Region, Settings, callable_of, fuse, sole_region
+from fastexec.execution.regions import Region, callable_of, fuse, sole_region
 from fastexec.execution.rewrite import numbers_as_tensors
+from fastexec.execution.settings import Settings
 from fastexec.recording.calls import UNKNOWN, facts_of, leaves, make_call
 from fastexec.state import Modes, no_autocast
 
@@ -98,32 +99,45 @@ def _through_dispatcher(trace: core.TraceCtx, skipped: int, ambient: Modes, sett
         require_lowerable(inner, ambient)
         needed |= names_in(inner.args)
         parts.insert(0, (inner, tail))
-    built, operations = Built(print, []), core.body_of(trace)[:skipped]
+    operations, passes = core.body_of(trace)[:skipped], _Passes(ambient, settings)
+    facts = dataclasses.replace(UNKNOWN, modes=ambient if trains else ambient._replace(grad=False))
     for inner, tail in parts:
         if core.body_of(inner):
-            function = _linked(inner, ambient, settings, built) if trains else _lowered(inner, ambient, settings, built)
-            facts = dataclasses.replace(UNKNOWN, modes=ambient if trains else ambient._replace(grad=False))
+            function = passes.linked(inner) if trains else passes.lowered(inner)
             operations.append(make_call("forward_pass", function, facts, inner.args, {}, inner.output))
         operations += tail
-    if not built.traces:
+    if not passes.traces:
         raise Untraceable("it only makes views")
     outer = core.with_body(trace, operations, "fastexec")
-    built.function = write_function(outer, ambient)
-    built.make_profiled = lambda: callable_of(fuse(outer, ambient, settings), ambient, name_regions=True)
-    return built
+    return Built(
+        write_function(outer, ambient),
+        passes.traces,
+        passes.backward_traces,
+        lambda: callable_of(fuse(outer, ambient, settings), ambient, name_regions=True),
+        inner_functions=passes.functions,
+    )
 
 
-def _linked(trace: core.TraceCtx, ambient: Modes, settings: Settings, into: Built) -> Callable[..., Any]:
-    link = Link(trace, ambient, settings, into.inner_functions.append)
-    into.traces += link.forward_traces
-    into.backward_traces += link.backward_traces
-    return link.function
+@dataclass
+class _Passes:
+    """Builds the callable of each stage, and collects what they are made of."""
 
+    ambient: Modes
+    settings: Settings
+    traces: list[core.TraceCtx] = field(default_factory=list)
+    backward_traces: list[core.TraceCtx] = field(default_factory=list)
+    functions: list[Callable[..., Any]] = field(default_factory=list)
 
-def _lowered(trace: core.TraceCtx, ambient: Modes, settings: Settings, into: Built) -> Callable[..., Any]:
-    below = ambient._replace(grad=False, autocast=())
-    lowered = lower(trace, ambient).forward
-    fused = fuse(lowered, below, settings)
-    into.traces += [lowered, fused, *settings.post_optimise(fused)]
-    into.inner_functions.append(callable_of(into.traces[-1], below))
-    return no_autocast(into.inner_functions[-1])
+    def linked(self, trace: core.TraceCtx) -> Callable[..., Any]:
+        link = Link(trace, self.ambient, self.settings, self.functions.append)
+        self.traces += link.forward_traces
+        self.backward_traces += link.backward_traces
+        return link.function
+
+    def lowered(self, trace: core.TraceCtx) -> Callable[..., Any]:
+        below = self.ambient._replace(grad=False, autocast=())
+        lowered = lower(trace, self.ambient).forward
+        fused = fuse(lowered, below, self.settings)
+        self.traces += [lowered, fused, *self.settings.post_optimise(fused)]
+        self.functions.append(callable_of(self.traces[-1], below))
+        return no_autocast(self.functions[-1])

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fastexec.compat import thunder_core as core
-from fastexec.compat.torch_tracing import OpOverload, is_op_object, is_operator, python_binding
+from fastexec.compat.torch_ops import OpOverload, is_op_object, is_operator, python_binding
 from fastexec.ops import direct_call
 from fastexec.recording.calls import TorchCall, layout_of, name_of
 

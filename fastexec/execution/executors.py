@@ -10,7 +10,8 @@ from fastexec.compat import thunder_core as core
 from fastexec.compat import thunder_passes as passes
 from fastexec.execution.lean import write_function
 from fastexec.execution.partition import inputs_of, names_in, outputs_of
-from fastexec.execution.regions import Settings, bind_region
+from fastexec.execution.regions import bind_region
+from fastexec.execution.settings import Settings
 from fastexec.execution.shapes import ShapeCache
 from fastexec.options import Options
 

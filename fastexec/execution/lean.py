@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from fastexec.compat import thunder_core as core
-from fastexec.compat.torch_tracing import OpOverload, TensorBase, known_to_dynamo
+from fastexec.compat.torch_ops import OpOverload, known_to_dynamo
+from fastexec.compat.torch_tensors import TensorBase
 from fastexec.recording.calls import TorchCall, facts_of, name_of
 from fastexec.source import Namespace, define, is_plain_name, tuple_of
 from fastexec.state import Modes, Step, switch

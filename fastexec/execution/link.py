@@ -7,14 +7,15 @@ from typing import Any
 import torch
 
 from fastexec.compat import thunder_core as core
-from fastexec.compat import torch_tracing as tracing
-from fastexec.compat.torch_state import below_autograd, without_function_modes
+from fastexec.compat import torch_autograd, torch_tensors
+from fastexec.compat.torch_state import without_function_modes
 from fastexec.errors import Untraceable
 from fastexec.execution.aten import Lowered, lower
 from fastexec.execution.lean import write_function
 from fastexec.execution.partition import inputs_of, names_in, without_dead_code
-from fastexec.execution.regions import Settings, callable_of, fuse
+from fastexec.execution.regions import callable_of, fuse
 from fastexec.execution.rewrite import without_round_trips
+from fastexec.execution.settings import Settings
 from fastexec.recording.calls import facts_of, layout_of, leaves
 from fastexec.state import Modes, entered, no_autocast
 
@@ -85,11 +86,11 @@ class Link:
                 with entered(self._ambient):
                     traces = self._backward_traces(lower(self._trace, self._ambient, given))
             self._on_pass(backward_pass := callable_of(traces[-1], BELOW, consumes_list=True))
-            self._backwards[given] = no_autocast(below_autograd(backward_pass))
+            self._backwards[given] = no_autocast(torch_autograd.below_autograd(backward_pass))
             return self._backwards[given]
 
     def _overlaps(self, inputs: Sequence[torch.Tensor]) -> bool:
-        storages = [tracing.storage_id(each) for each in inputs]
+        storages = [torch_tensors.storage_id(each) for each in inputs]
         return any(storages.count(storages[position]) > 1 for position in self._written)
 
     def _differentiate_again(self, ctx: Any, grads: Sequence[torch.Tensor | None]) -> tuple[Any, ...]:
@@ -99,7 +100,7 @@ class Link:
         for place in self._input_places:
             reference, version = next(unsaved) if place is None else (None, 0)
             value = saved[place] if reference is None else reference()
-            stale = value is None or (reference is not None and tracing.version_of(value) != version)
+            stale = value is None or (reference is not None and torch_tensors.version_of(value) != version)
             if stale or self._is_random or self._written:
                 raise RuntimeError(
                     "fastexec cannot differentiate this backward pass: create_graph=True runs the forward pass again, "
@@ -122,7 +123,7 @@ class Link:
         unsaved = [position for position, place in enumerate(self._input_places) if place is None]
         run_forward = no_autocast(forward_pass) if self._ambient.autocast else forward_pass
         no_grads = (None,) * len(self._input_places)
-        link, reference, version_of = self, weakref.ref, tracing.version_of
+        link, reference, version_of = self, weakref.ref, torch_tensors.version_of
 
         class Fastexec(torch.autograd.Function):
             @staticmethod
@@ -146,10 +147,10 @@ class Link:
                 if torch.is_grad_enabled():
                     return link._differentiate_again(ctx, grads)
                 inputs = [*ctx.saved_tensors, *[grad.contiguous() for grad in grads if grad is not None]]
-                tracing.release_saved_tensors(ctx)
+                torch_autograd.release_saved_tensors(ctx)
                 return (backwards.get(given) or link._build_backward(given))(inputs)
 
-        apply = tracing.fast_apply(Fastexec)
+        apply = torch_autograd.fast_apply(Fastexec)
         if not self._written:
             return apply
         return lambda *inputs: link._unlinked(*inputs) if link._overlaps(inputs) else apply(*inputs)

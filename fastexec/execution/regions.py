@@ -1,11 +1,9 @@
 """Regions: the fusions of our executors, each with the callable that runs it."""
 
-import contextlib
-import time
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,37 +13,13 @@ from fastexec.compat import thunder_core as core
 from fastexec.execution.cheapen import cheapen
 from fastexec.execution.lean import TraceWriter, write_function
 from fastexec.execution.partition import inputs_of, names_in, outputs_of, partition
-from fastexec.options import Options
+from fastexec.execution.settings import Settings
 from fastexec.progress import compiling
 from fastexec.recording.calls import TorchCall, facts_of, layout_of, leaves
 from fastexec.source import source_of
 from fastexec.state import Modes, no_autocast
 
 _reported_causes: set[str] = set()
-
-
-@dataclass
-class Settings:
-    """How to build the callables of one jitted function, and where to note what that cost."""
-
-    executor: Any
-    options: Options
-    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
-    post_optimise: Callable[[core.TraceCtx], list[core.TraceCtx]] = lambda trace: []
-
-    @contextlib.contextmanager
-    def timed(self, name: str) -> Iterator[None]:
-        """Time a stage of compiling, apart from the stages inside it."""
-        started, inner = time.perf_counter(), sum(self.seconds.values())
-        try:
-            yield
-        finally:
-            self.seconds[name] += time.perf_counter() - started - (sum(self.seconds.values()) - inner)
-
-    @contextlib.contextmanager
-    def stage(self, name: str) -> Iterator[None]:
-        with compiling(name), self.timed(name):
-            yield
 
 
 class Region:

@@ -12,7 +12,7 @@ from fastexec.compat.torch_state import interceptor, is_profiling, without_funct
 from fastexec.execution.build import Built, build
 from fastexec.execution.cheapen import cheapen
 from fastexec.execution.lean import write_function
-from fastexec.execution.regions import Settings
+from fastexec.execution.settings import Settings
 from fastexec.progress import collecting_once
 from fastexec.recording.generic import specialise
 from fastexec.state import Modes

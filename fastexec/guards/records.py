@@ -186,7 +186,16 @@ class TensorIs(Guard):
 
     def observe(self, value: Any) -> Any:
         facts = TensorFacts.of(value)
-        return facts._replace(shape=(-1,) * len(facts.shape), strides=()) if self.any_size else facts
+        return _sizeless(facts) if self.any_size else facts
+
+
+def _sizeless(facts: TensorFacts) -> TensorFacts:
+    return facts._replace(shape=(-1,) * len(facts.shape), strides=())
+
+
+def for_any_size(guard: Guard) -> Guard:
+    """The same guard, except that a tensor may have any sizes and strides."""
+    return TensorIs(guard.source, _sizeless(guard.expected), any_size=True) if type(guard) is TensorIs else guard
 
 
 class StateIs(Guard):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from types import MappingProxyType
 from typing import Any
 
-from fastexec.compat.torch_tracing import MODULE_MEMBERS
+from fastexec.compat import torch_modules
 
 #: What a path that no longer exists, or a number that can no longer be computed, raises.
 BROKEN_PATH = (LookupError, AttributeError, TypeError, ValueError, ArithmeticError)
@@ -100,7 +100,7 @@ class Call(Source):
 
 def _item_label(container: str, key: Hashable) -> str:
     owner, _, attribute = container.rpartition(".")
-    if attribute in ("__dict__", *MODULE_MEMBERS):
+    if attribute in ("__dict__", *torch_modules.MEMBERS):
         return f"{owner}.{key}"
     return str(key) if container == "globals" else f"{container}[{key!r}]"
 

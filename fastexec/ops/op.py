@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 import torch
 
-from fastexec.compat import dispatcher
+from fastexec.compat import dispatcher, torch_ops
 from fastexec.ops.emit import generate_call
 from fastexec.ops.routes import Routes
 from fastexec.ops.schema import Signature, mutated_tensors, read_signature, returns_aliases
@@ -238,9 +238,9 @@ def _current(overload: Any) -> CustomOp | None:
 
 def _schema_of(op: Any, qualname: str) -> Any:
     """Return the op's FunctionSchema, or None if torch lacks something that we need to improve on the op."""
-    if dispatcher.MISSING or dispatcher.library_of(op) is None:
+    if dispatcher.library_of(op) is None or not dispatcher.DIRECT_CALLS.met:
         return None
-    return dispatcher.schema_of(_look_up(qualname))
+    return torch_ops.schema_of(_look_up(qualname))
 
 
 def _look_up(qualname: str) -> Any:

@@ -15,7 +15,8 @@ from fastexec.compat.thunder_core import (
     callable_hook,
     describe_proxy,
 )
-from fastexec.compat.torch_tracing import OpOverload, storage_id
+from fastexec.compat.torch_ops import OpOverload
+from fastexec.compat.torch_tensors import storage_id
 from fastexec.state import Modes
 
 
@@ -69,10 +70,10 @@ class Facts:
 UNKNOWN = Facts(opaque=True, irregular=True)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class TorchCall(Symbol):
-    function: Callable[..., Any] = print
-    facts: Facts = UNKNOWN
+    function: Callable[..., Any]
+    facts: Facts
 
 
 def name_of(function: Any) -> str:

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
+from fastexec.compat import fx_nodes, torch_ops, torch_state, torch_tensors
 from fastexec.compat import thunder_core as core
-from fastexec.compat import torch_tracing as tracing
 from fastexec.compat.torch_state import default_device, without_function_modes
 from fastexec.errors import Untraceable
 from fastexec.recording.calls import UNKNOWN, TorchCall, leaves, make_call, map_leaves, name_of
-from fastexec.recording.recorder import Recorder, private_saved_tensors
+from fastexec.recording.fakes import private_saved_tensors
+from fastexec.recording.recorder import Recorder
 from fastexec.recording.scalars import Scalar
 from fastexec.source import Namespace
 from fastexec.state import Modes, Snapshot
@@ -26,7 +27,7 @@ def from_fx(module: torch.fx.GraphModule) -> core.TraceCtx:
     values: dict[torch.fx.Node, Any] = {}
     inputs, body, output = [], [], ()
     # A tensor subclass may override methods, and only an input can bring one in.
-    kinds = set(map(tracing.placeholder_type, module.graph.find_nodes(op="placeholder")))
+    kinds = set(map(fx_nodes.placeholder_type, module.graph.find_nodes(op="placeholder")))
     plain_tensors = kinds <= {None, torch.Tensor, torch.nn.Parameter}
     for node in module.graph.nodes:
         args, kwargs = map_leaves(
@@ -55,7 +56,7 @@ def _callee(
         return module.get_submodule(target), args
     if node.op == "call_method":
         receiver = node.args[0].meta.get("example_value") if isinstance(node.args[0], torch.fx.Node) else None
-        if isinstance(receiver, tracing.FakeTensor) and plain_tensors:
+        if isinstance(receiver, torch_tensors.FakeTensor) and plain_tensors:
             return getattr(torch.Tensor, target), args
         return call_method, (args[0], target, *args[1:])
     return target, args
@@ -88,7 +89,7 @@ def specialise(generic: core.TraceCtx, inputs: Sequence[Any]) -> tuple[core.Trac
             return recorder.finish(map_leaves(read, generic.output), "fastexec, for one set of shapes"), positions
     finally:
         for value in reversed(values.values()):
-            tracing.close_inference_mode(value)
+            torch_state.close_inference_mode(value)
         before.restore()
 
 
@@ -108,11 +109,11 @@ def _evaluate(recorder: Recorder, function: Any, args: tuple[Any, ...], kwargs: 
     if function is call_method and isinstance(args[0], torch.Tensor):
         return recorder.call(getattr(torch.Tensor, args[1]), (args[0], *args[2:]), kwargs)
     is_python = module in ("_operator", math.__name__, "builtins") or function in _SYMBOLIC_ARITHMETIC
-    if (is_python and not has_tensor) or isinstance(function, operator.attrgetter) or tracing.switches_mode(function):
+    if (is_python and not has_tensor) or isinstance(function, operator.attrgetter) or fx_nodes.switches_mode(function):
         return function(*args, **kwargs)
-    if function is call_method or tracing.changes_dispatch(function):
+    if function is call_method or fx_nodes.changes_dispatch(function):
         raise Untraceable(f"{name_of(function)}() cannot be recorded")
-    if tracing.is_assertion(function) and not any(isinstance(each, (torch.Tensor, Scalar)) for each in leaves(args)):
+    if fx_nodes.is_assertion(function) and not any(isinstance(each, (torch.Tensor, Scalar)) for each in leaves(args)):
         return function(*args, **kwargs)
-    is_opaque = isinstance(function, (tracing.HigherOrderOperator, torch.nn.Module))
+    is_opaque = isinstance(function, (torch_ops.HigherOrderOperator, torch.nn.Module))
     return recorder.call(function, args, kwargs, run=function if is_opaque else None)

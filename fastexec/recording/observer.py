@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from fastexec.compat.torch_tracing import OpOverload, TorchDispatchMode, schema_of, written_arguments
+from fastexec.compat.torch_ops import OpOverload, schema_of, written_arguments
+from fastexec.compat.torch_tensors import TorchDispatchMode
 from fastexec.recording.calls import leaves, name_of
 
 _INDEXED = ("index", "gather", "scatter", "embedding", "take", "put", "nll_loss", "max_unpool", "multi")

@@ -12,9 +12,11 @@ from typing import Any
 import torch
 
 from fastexec.compat import thunder_core as core
-from fastexec.compat import torch_tracing as tracing
+from fastexec.compat import torch_ops, torch_tensors
 from fastexec.errors import DATA_DEPENDENT_REMEDY, Untraceable
 from fastexec.recording.calls import Facts, Layout, layout_of, leaves, make_call, map_leaves, name_of, set_layout
+from fastexec.recording.facts import describe
+from fastexec.recording.fakes import NonLeaf, fake_like, is_static, obstacle
 from fastexec.recording.observer import Observer
 from fastexec.recording.scalars import Scalar, concrete, example_of, fix_shaping_scalars
 from fastexec.source import Namespace
@@ -32,7 +34,6 @@ _QUERIES = SIZE_QUERIES | {
 #: Calls that can be dropped when they hand back their argument.
 _CONVERSIONS = ("to", "type", "float", "double", "half", "bfloat16", "long", "int", "bool", "cpu", "cuda", "as_tensor")
 _FROM_NUMPY = (torch.from_numpy, torch.as_tensor, torch.tensor, torch.asarray)
-_LITERALS = (type(None), type(...), bool, int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
 class TracedNumber(Scalar):
@@ -50,22 +51,12 @@ class TracedNumber(Scalar):
         return self._recorder.number(function, operands, kind)
 
 
-class NonLeaf(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
-        return torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device=leaf.device)
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
-        return grad
-
-
 class Recorder:
     def __init__(self, default_device: torch.device | None = None) -> None:
         self.trace = core.TraceCtx()
         self.body: list[core.BoundSymbol] = []
         self.inputs: list[tuple[core.Proxy, Any]] = []
-        self.fake_mode = tracing.new_fake_mode()
+        self.fake_mode = torch_tensors.new_fake_mode()
         self.default_device = default_device
         self.failure: Untraceable | None = None
         self.read_sizes = False
@@ -82,7 +73,7 @@ class Recorder:
 
     def meet(self, value: Any) -> None:
         """Called with a tensor, array or Scalar from outside the trace. By default it is a constant."""
-        if not isinstance(value, torch.Tensor) or isinstance(value, tracing.FakeTensor) or value.requires_grad:
+        if not isinstance(value, torch.Tensor) or isinstance(value, torch_tensors.FakeTensor) or value.requires_grad:
             raise self.fail(Untraceable("a tensor came from code that cannot be followed"))
         fake = self._link(value, self._fake_like(value))
         self.append(lambda: value, Facts(), (), {}, self._new_proxy(fake), name="constant")
@@ -156,9 +147,9 @@ class Recorder:
 
         `run` makes the call opaque, and is what computes the fake result.
         """
-        with tracing.DisableTorchFunction():
+        with torch_tensors.DisableTorchFunction():
             name = name_of(function)
-            if self.default_device and kwargs.get("device") is None and tracing.takes_default_device(function):
+            if self.default_device and kwargs.get("device") is None and torch_ops.takes_default_device(function):
                 kwargs = kwargs | {"device": self.default_device}
             args, kwargs = map_leaves(self.stand_in, _fix_scalars(name, args, kwargs))
             if name == "item":
@@ -167,7 +158,7 @@ class Recorder:
             if any(map(is_array, leaves((args, kwargs)))):
                 return self._from_numpy(function, args, kwargs)
             operands = [each for each in leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
-            versions = [tracing.version_of(each) for each in operands]
+            versions = [torch_tensors.version_of(each) for each in operands]
             with self.fake_mode, Observer() as seen:
                 result = (run or applier(function))(*fake_args, **fake_kwargs)
             tensors = [each for each in leaves(result) if isinstance(each, torch.Tensor)]
@@ -181,7 +172,7 @@ class Recorder:
             self.read_sizes |= "squeeze" in name or name == "contiguous" or "memory_format" in kwargs
             returns_operand = any(result is each for each in operands) and not seen.ops
             if not (returns_operand and run is None and self._is_no_op(name, result)):
-                facts = _describe(function, (args, kwargs), operands, versions, tensors, seen, run is not None)
+                facts = describe(function, (args, kwargs), operands, versions, tensors, seen, run is not None)
                 self._record(function, facts, args, kwargs, result, renames=returns_operand and name == "contiguous")
             return _map_result(self.original, result)
 
@@ -206,7 +197,7 @@ class Recorder:
             self.alias(fake, proxy)
             return fake
 
-        with tracing.DisableTorchFunction():
+        with torch_tensors.DisableTorchFunction():
             return map_leaves(fake_of, result)
 
     def _is_no_op(self, name: str, operand: torch.Tensor) -> bool:
@@ -245,50 +236,24 @@ class Recorder:
         return fake
 
     def _fake_like(self, real: torch.Tensor) -> torch.Tensor:
-        with tracing.DisableTorchFunction():
-            if type(real) not in (torch.Tensor, torch.nn.Parameter):
-                raise self.fail(Untraceable(f"{type(real).__name__} is a tensor subclass", "pass a plain tensor"))
-            if (
-                real.layout is not torch.strided
-                or real.is_nested
-                or real.is_quantized
-                or real.is_conj()
-                or real.is_neg()
-            ):
-                raise self.fail(Untraceable("a tensor is sparse, nested, quantized or lazy", "pass a dense tensor"))
-            device = core.traced_device(real)
-            with torch.inference_mode(real.is_inference()), torch.enable_grad(), self.fake_mode:
-                fake = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=device)
-                fake.requires_grad_(real.requires_grad)
-                return fake if real.is_leaf else NonLeaf.apply(fake)
+        with torch_tensors.DisableTorchFunction():
+            if cause := obstacle(real):
+                raise self.fail(cause)
+            return fake_like(real, self.fake_mode)
 
     def _link(self, real: torch.Tensor, fake: torch.Tensor) -> torch.Tensor:
         self._fakes[id(real)], self._originals[id(fake)] = fake, real
         return fake
 
     def _new_proxy(self, fake: torch.Tensor, name: str | None = None) -> core.Proxy:
-        with tracing.DisableTorchFunction():
+        with torch_tensors.DisableTorchFunction():
             if fake.layout is not torch.strided:
                 raise self.fail(Untraceable("a sparse tensor is made"))
             proxy = core.tensor_proxy(self.trace, fake, name)
-            if _is_static(fake):
+            if is_static(fake):
                 set_layout(proxy, Layout.of(fake))
         self.alias(fake, proxy)
         return proxy
-
-
-@contextlib.contextmanager
-def private_saved_tensors() -> Iterator[None]:
-    """Keep fakes from the user's saved-tensor hooks, such as those of activation checkpointing."""
-
-    def unpack(saved: tuple[torch.Tensor, int]) -> torch.Tensor:
-        # Hooks switch autograd's own test off.
-        if tracing.version_of(saved[0]) != saved[1]:
-            raise Untraceable("a tensor that backward needs is modified in place")
-        return saved[0]
-
-    with torch.autograd.graph.saved_tensors_hooks(lambda each: (each, tracing.version_of(each)), unpack):
-        yield
 
 
 def applier(function: Any) -> Callable[..., Any]:
@@ -306,10 +271,6 @@ def _is_some(value: Any) -> bool:
     return value is not None
 
 
-def _is_static(fake: torch.Tensor) -> bool:
-    return all(type(number) is int for number in (*fake.shape, *fake.stride(), fake.storage_offset()))
-
-
 def _map_result(function: Callable[[Any], Any], result: Any) -> Any:
     if type(result) in (tuple, list) or hasattr(type(result), "n_fields"):
         return type(result)([_map_result(function, each) for each in result])
@@ -319,64 +280,3 @@ def _map_result(function: Callable[[Any], Any], result: Any) -> Any:
 def _fix_scalars(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
     kept = fix_shaping_scalars(name, args, lambda value: map_leaves(concrete, value))
     return map_leaves(concrete, (args, kwargs)) if kept is None else (kept, kwargs)
-
-
-def _describe(
-    function: Any,
-    arguments: tuple[Any, Any],
-    operands: list[torch.Tensor],
-    versions: list[int],
-    results: list[torch.Tensor],
-    seen: Observer,
-    opaque: bool,
-) -> Facts:
-    name, modes = name_of(function), Modes.current()
-    storages = [tracing.storage_id(each) for each in operands]
-    written = {tracing.storage_id(each) for each in seen.written}
-    bumps = {
-        storage: tracing.version_of(each) - version
-        for each, storage, version in zip(operands, storages, versions, strict=True)
-        if storage in written
-    }
-    is_view = not bumps and any(tracing.storage_id(each) in storages for each in results)
-    opaque |= seen.opaque or not _is_library_code(function)
-    # Eager reads a 0-dim index and returns a view, where a fake tensor is copied.
-    selects = name.strip("_") == "getitem" and any(not each.dim() for each in operands[1:])
-    resizes = "out" in arguments[1]
-    unexplained = not seen.ops or name == "data"
-    static = all(map(_is_static, operands + results))
-    # On fake tensors one_hot skips its range check.
-    irregular = name == "one_hot" or seen.irregular or selects or resizes or unexplained or not static
-    touched = results + [each for each, storage in zip(operands, storages, strict=True) if storage in written]
-    uses_grad = any(each.requires_grad for each in touched) and (modes.grad or not (is_view or bumps))
-    compilable = (
-        not (opaque or irregular or seen.random or seen.eager_only)
-        and all(isinstance(each, (torch.Tensor, *_LITERALS)) for each in leaves(arguments))
-        and all(each.device.type != "meta" and not each.is_complex() for each in operands + results)
-        and not (name in ("tensor", "as_tensor") and operands)
-    )
-    schemas = tuple(dict.fromkeys(str(tracing.schema_of(op)) for op in seen.ops))
-    return Facts(
-        modes,
-        tuple(bumps.items()),
-        is_view,
-        seen.random,
-        opaque,
-        irregular,
-        seen.may_fail,
-        uses_grad,
-        compilable,
-        schemas,
-    )
-
-
-def _is_library_code(function: Any) -> bool:
-    """Whether the function's name alone says what it computes."""
-    if isinstance(function, (tracing.OpOverload, tracing.OpOverloadPacket)):
-        return str(function).startswith("aten.")
-    if isinstance(function, types.FunctionType):
-        package = function.__module__.partition(".")[0]
-        named = "<" not in function.__qualname__ or function.__module__ == "torch.nn.functional"
-        return package in ("torch", "thunder") and named
-    descriptors = (types.GetSetDescriptorType, types.MethodDescriptorType, types.WrapperDescriptorType)
-    return isinstance(function, (types.BuiltinFunctionType, *descriptors))

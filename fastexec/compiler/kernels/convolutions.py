@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fastexec.compiler.kernels import rule, statements, views
-from fastexec.compiler.layout import Operand
+from fastexec.compiler.kernels.operand import Operand
 
 # Floats of patches that leave room in L1 for the weights.
 _PATCHES_IN_L1 = 6144

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from fastexec.compiler.kernels import rule, views
-from fastexec.compiler.layout import Operand
+from fastexec.compiler.kernels.operand import Operand
 
 _QUERY_BLOCK = 32
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from fastexec.compiler.layout import Operand
+from fastexec.compiler.kernels.operand import Operand
 
 ABSENT = "fastexec::Absent{}"
 NOTHING_TO_DO = ";"

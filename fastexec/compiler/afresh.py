@@ -7,7 +7,6 @@ import contextlib
 import contextvars
 import logging
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,15 +14,16 @@ import torch
 from torch.fx import GraphModule
 
 from fastexec.compat import inductor, inductor_build, inductor_runtime
-from fastexec.compiler import build, extension, program
-from fastexec.compiler.capture import Capture, capture, compile_plainly
+from fastexec.compiler import extension, program, toolchain
 from fastexec.compiler.linker import link
 from fastexec.compiler.lowering import Lowered, lower
 from fastexec.compiler.program import Linked, Loaded, Program, Unlinked
 from fastexec.compiler.region import CompileError, Region, Spec
 from fastexec.compiler.settings import FAITHFUL
 from fastexec.compiler.steps import Buffer, Unlinkable, View
+from fastexec.compiler.torch_compile import Capture, capture, compile_plainly
 from fastexec.compiler.wrapper import read_wrapper
+from fastexec.progress import timed
 
 logger = logging.getLogger("fastexec")
 
@@ -37,20 +37,20 @@ def compile_afresh(
     specs = [Spec.of(tensor) for tensor in inputs]
     on_cpu = all(spec.device.type == "cpu" for spec in specs)
     if on_cpu:
-        build.require_compiler()
-    if not inductor.CAN_LOWER:
-        with _stage(seconds, "torch_compile"):
+        toolchain.require_compiler()
+    if not inductor.LOWERING.met:
+        with timed(seconds, "torch_compile"):
             return _compile_by_public_means(region, inputs, threads), None
-    native = native and on_cpu and inductor_build.CAN_BUILD and inductor_runtime.can_link()
+    native = native and on_cpu and inductor_build.BUILDING.met and inductor_runtime.can_link()
 
     def backend(module: GraphModule, examples: list[torch.Tensor]) -> Lowered:
         if on_cpu:
-            with _stage(seconds, "toolchain"):
-                build.vector_bits()
+            with timed(seconds, "toolchain"):
+                toolchain.vector_bits()
         return lower(module, examples, threads, native, seconds)
 
     with _toolchain_in_background() if native else contextlib.nullcontext():
-        with _stage(seconds, "dynamo"):
+        with timed(seconds, "dynamo"):
             captured = capture(region, inputs, backend)
         if captured is None:
             return program.check_in_python("", lambda *tensors: (), specs, [], {}, {}, threads), None
@@ -58,16 +58,15 @@ def compile_afresh(
         lasting = True
         if native:
             try:
-                with _stage(seconds, "link"):
+                with timed(seconds, "link"):
                     linked: Program = {**common, "linked": _link(captured.result, common, unlinked, specs, threads)}
-                with _stage(seconds, "build"):
+                with timed(seconds, "build"):
                     return program.load(linked, specs, threads), linked
             except (Unlinkable, CompileError) as cause:
                 logger.info("a region runs through Inductor's Python wrapper: %s", cause)
-                lasting = isinstance(
-                    cause, Unlinkable
-                )  # a failed build may be down to a full disk or a killed compiler
-        with _stage(seconds, "build"):
+                # A failed build may be down to a full disk or a killed compiler.
+                lasting = isinstance(cause, Unlinkable)
+        with timed(seconds, "build"):
             wrapped: Program = {**common, "unlinked": unlinked}
             return program.load(wrapped, specs, threads), wrapped if lasting else None
 
@@ -111,7 +110,7 @@ def _link(lowered: Lowered, common: Program, unlinked: Unlinked, specs: Sequence
     )
     results = [results[position] for position in unlinked["order"]]
     outputs = [Spec.from_data(data) for data in common["outputs"]]
-    return link(steps, inputs, list(constants.values()), results, outputs, build.vector_bits())
+    return link(steps, inputs, list(constants.values()), results, outputs, toolchain.vector_bits())
 
 
 def _compile_by_public_means(region: Region, inputs: Sequence[torch.Tensor], threads: int) -> Loaded:
@@ -131,7 +130,7 @@ def _compile_by_public_means(region: Region, inputs: Sequence[torch.Tensor], thr
 def _toolchain_in_background() -> Iterator[None]:
     """While the first region is traced, probe the compiler and build what every region needs."""
     global _toolchain_started
-    tasks = () if _toolchain_started else (build.precompile_header, extension.runtime)
+    tasks = () if _toolchain_started else (toolchain.precompile_header, extension.runtime)
     _toolchain_started = True
     # Inductor's config lives in context variables.
     workers = [threading.Thread(target=contextvars.copy_context().run, args=(_attempt, task)) for task in tasks]
@@ -148,14 +147,3 @@ def _attempt(task: Callable[[], Any]) -> None:
     # The region's own thread repeats a task that failed, and reports the cause.
     with contextlib.suppress(Exception):
         task()
-
-
-@contextlib.contextmanager
-def _stage(seconds: dict[str, float], name: str) -> Iterator[None]:
-    """Add the time of the block to a stage, less that of the stages within it."""
-    started, recorded = time.perf_counter(), sum(seconds.values())
-    seconds.setdefault(name, 0.0)
-    try:
-        yield
-    finally:
-        seconds[name] += time.perf_counter() - started - (sum(seconds.values()) - recorded)

@@ -78,7 +78,7 @@ def vector_bits() -> int:
     from fastexec.compat import inductor_build
 
     with _choosing_vectors:
-        return inductor_build.vector_bits() if inductor_build.CAN_BUILD else 0
+        return inductor_build.vector_bits() if inductor_build.BUILDING.met else 0
 
 
 def precompile_header() -> None:
@@ -90,7 +90,7 @@ def precompile_header() -> None:
 
 
 def _toolchain() -> list[object]:
-    if not inductor_runtime.CAN_READ_CONFIG:
+    if not inductor_runtime.CONFIG.met:
         return []
     settings = inductor_runtime.config_defaults() | dict(inductor_runtime.config_overrides())
     return [settings.get(name) for name in _TOOLCHAIN_SETTINGS]
@@ -128,7 +128,7 @@ def _vouched_for(receipt: Path) -> str | None:
 def _build(source: str, flags: Sequence[str], precompiled: bool) -> str:
     from fastexec.compat import inductor_build
 
-    if not inductor_build.CAN_BUILD:
+    if not inductor_build.BUILDING.met:
         raise CompileError("this version of torch has no C++ code cache that fastexec knows")
     require_compiler()
     vector_bits()

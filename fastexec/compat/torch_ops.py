@@ -1,0 +1,109 @@
+"""torch's operators: which callables are one, their schemas, and the cheapest way to call them."""
+
+from collections.abc import Callable
+from types import BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType
+from typing import Any
+
+import torch
+
+from fastexec.compat.probe import TRACING, Needs, probe
+from fastexec.compat.torch_tensors import TensorBase
+
+OpOverload = TRACING.class_at("torch._ops:OpOverload")
+OpOverloadPacket = TRACING.class_at("torch._ops:OpOverloadPacket")
+HigherOrderOperator = TRACING.class_at("torch._ops:HigherOrderOperator")
+_OpNamespace = TRACING.class_at("torch._ops:_OpNamespace")
+_CustomOpDef = TRACING.class_at("torch._library.custom_ops:CustomOpDef")
+_variable_functions = TRACING("torch._C:_VariableFunctions")
+_device_constructors = TRACING("torch.utils._device:_device_constructors")
+TRACING("torch._library.custom_ops:CustomOpDef._qualname")
+TRACING("torch._ops:OpOverload._schema", instance=torch.ops.aten.relu.default)
+TRACING("torch._ops:OpOverloadPacket._qualified_op_name", instance=torch.ops.aten.relu)
+
+_BINDINGS = Needs("backward passes call their operators at a higher cost")
+_nn_functions = _BINDINGS("torch._C:_nn")
+_BINDINGS("torch._ops:OpOverload._op", instance=torch.ops.aten.relu.default)
+
+#: torch.distributions raises ValueError unless this is true of the results of its checks.
+is_all_true = probe("torch:_is_all_true", without="distributions that check their arguments fall back")
+OPERATOR_MODULES = ("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special")
+
+# The Python bindings of these take an overload's arguments in the same order, at half the cost of the overload.
+_AS_METHODS = (
+    *("t", "view", "transpose", "permute", "expand", "squeeze", "unsqueeze", "select", "detach", "clone", "copy_"),
+    *("mm", "bmm", "addmm", "baddbmm", "sum", "mean", "add", "sub", "mul", "div", "add_", "mul_", "div_", "neg"),
+    *("pow", "relu", "tanh", "sigmoid", "sin", "cos", "exp", "log", "sqrt", "rsqrt", "unbind"),
+)
+_AS_FUNCTIONS = ("cat", "stack", "native_layer_norm", "_softmax", "_scaled_dot_product_flash_attention_for_cpu")
+
+
+def is_operator(function: Any) -> bool:
+    """Whether `function` computes on tensors without running Python code that a trace must look into."""
+    if isinstance(function, (MethodDescriptorType, WrapperDescriptorType)):
+        return function.__objclass__ is TensorBase
+    if isinstance(function, BuiltinFunctionType):
+        name = function.__name__
+        is_global = name != "__new__" and getattr(_variable_functions, name, None) is function
+        return is_global or function.__module__ in OPERATOR_MODULES
+    return isinstance(function, (OpOverload, OpOverloadPacket, _CustomOpDef))
+
+
+def is_op_object(value: Any) -> bool:
+    return issubclass(type(value), (OpOverload, OpOverloadPacket, _CustomOpDef, HigherOrderOperator))
+
+
+def is_op_registry(value: Any) -> bool:
+    """Whether the attributes of `value` are operators that the dispatcher looks up on first use."""
+    return value is torch.ops or type(value) is _OpNamespace or issubclass(type(value), (OpOverload, OpOverloadPacket))
+
+
+def takes_default_device(function: Any) -> bool:
+    return function in _device_constructors()
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The values that a call of the overload `op` writes to."""
+    names = [argument.name for argument in op._schema.arguments]
+    given = dict(zip(names, args, strict=False)) | kwargs
+    written = [each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
+    if "batch_norm" in op.name() and "backward" not in op.name() and given.get("training"):
+        written += ["running_mean", "running_var"]  # their schemas do not say so
+    return [given[name] for name in written if given.get(name) is not None]
+
+
+def path_of(op: Any) -> list[str]:
+    """The attributes that lead from `torch.ops` to `op`, or to its only overload."""
+    if isinstance(op, OpOverloadPacket):
+        namespace, name = op._qualified_op_name.split("::")
+        overloads = getattr(getattr(torch.ops, namespace), name).overloads()
+        return [namespace, name, *overloads] if len(overloads) == 1 else [namespace, name]
+    namespace, name = (op._qualname if isinstance(op, _CustomOpDef) else op.name()).split("::")
+    return [namespace, *name.split("."), "default"][:3]
+
+
+def python_binding(op: Any) -> Callable[..., Any]:
+    """The cheapest callable that takes the arguments of the overload `op`, as the dispatcher passes them."""
+    namespace, _, name = op.name().partition("::")
+    name, _, overload = name.partition(".")
+    if namespace != "aten" or not _BINDINGS.met:
+        return op
+    if overload in ("", "Tensor", "Scalar", "int", "dim", "dim_IntList", "Tensor_Scalar"):
+        if name in _AS_METHODS:
+            return getattr(TensorBase, name)
+        if name in _AS_FUNCTIONS:
+            return getattr(_variable_functions, name)
+        if name in ("gelu", "silu"):
+            return getattr(_nn_functions, name)
+    return op._op
+
+
+def known_to_dynamo(function: Any) -> Any:
+    """Dynamo knows `torch.split`, and the op behind it, but not the binding that the one calls to reach the other."""
+    if not is_operator(function) or is_op_object(function) or getattr(function, "__module__", "") in OPERATOR_MODULES:
+        return function
+    name = function.__name__
+    return function if getattr(torch, name, None) is function else getattr(torch.ops.aten, name, function)
