@@ -30,7 +30,7 @@ def convolution(channels, *image):
 @pytest.fixture(autouse=True)
 def ordinary_x86(monkeypatch):
     monkeypatch.setattr(rule, "_has_x86_vectors", lambda: True)
-    monkeypatch.setattr(rule, "_blas_runs_at_half_speed", lambda: False)
+    monkeypatch.setattr(rule, "_zen_under_mkl", lambda: None)
 
 
 def test_few_rows_and_small_work_get_kernels():
@@ -42,8 +42,10 @@ def test_large_work_keeps_the_library():
     assert not any([matmul(4096, 1536, 384), attention(128, 128), attention(32, 8192), convolution(64, 56, 56)])
 
 
-def test_a_slow_blas_widens_the_rule_as_far_as_it_was_measured(monkeypatch):
-    monkeypatch.setattr(rule, "_blas_runs_at_half_speed", lambda: True)
+@pytest.mark.parametrize("zen", [4, 5])
+def test_a_slow_blas_widens_the_rule_as_far_as_it_was_measured(monkeypatch, zen):
+    monkeypatch.setattr(rule, "_zen_under_mkl", lambda: zen)
+    assert bool(matmul(256, 2048, 2048)) == (zen == 5)
     assert all([matmul(4096, 1536, 384), attention(128, 128)])
     assert not any([matmul(4096, 4096, 4096), attention(1024, 1024), convolution(64, 56, 56)])
 

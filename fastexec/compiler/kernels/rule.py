@@ -16,8 +16,9 @@ SMALL_CONVOLUTION = 6_000_000
 PORTABLE_WORK = 2**14
 # With more keys, the scores of too few queries fit on the stack, and the keys are read too often.
 MOST_KEYS = 2048
-# How far the kernels were measured against a library that runs at half speed.
-LARGEST_WEIGHT = 2**22
+# How far the kernels stay ahead of MKL on AMD's Zen.
+LARGEST_WEIGHT_ON_ZEN_4 = 2**20
+LARGEST_WEIGHT_ON_ZEN_5 = 2**22
 LONGEST_SEQUENCE = 512
 # About 3 µs of arithmetic: a few times what it costs to start and join a thread.
 WORK_PER_THREAD = 400_000
@@ -38,7 +39,9 @@ def matmul_wins(m: int, n: int, k: int) -> bool:
         return m * n * k <= PORTABLE_WORK
     if min(m, n, k) <= FEW_ROWS or m * n * k <= SMALL_MATMUL:
         return True
-    return _blas_runs_at_half_speed() and min(m, n) * k <= LARGEST_WEIGHT
+    if _zen_under_mkl() == 4:
+        return n * k <= LARGEST_WEIGHT_ON_ZEN_4
+    return _zen_under_mkl() == 5 and min(m, n) * k <= LARGEST_WEIGHT_ON_ZEN_5
 
 
 def attention_wins(heads: int, queries: int, keys: int, width: int) -> bool:
@@ -46,7 +49,7 @@ def attention_wins(heads: int, queries: int, keys: int, width: int) -> bool:
         return heads * queries * keys * width <= PORTABLE_WORK
     if queries <= FEW_ROWS and min(queries, 8) * keys <= 8 * MOST_KEYS:
         return True
-    return _blas_runs_at_half_speed() and max(queries, keys) <= LONGEST_SEQUENCE
+    return _zen_under_mkl() is not None and max(queries, keys) <= LONGEST_SEQUENCE
 
 
 def convolution_wins(batch: int, groups: int, filters: int, positions: int, depth: int) -> bool:
@@ -63,12 +66,14 @@ def _has_x86_vectors() -> bool:
 
 
 @functools.cache
-def _blas_runs_at_half_speed() -> bool:
-    """Whether this is MKL on AMD's Zen 5, where it reaches less than half of the FMA rate at any size."""
+def _zen_under_mkl() -> int | None:
+    """Return 4 or 5 on those generations of AMD's Zen, where MKL stays well below the FMA rate at any size."""
     if not torch.backends.mkl.is_available() or torch.backends.cpu.get_cpu_capability() != "AVX512":
-        return False
+        return None
     try:
         description = Path("/proc/cpuinfo").read_text()
     except OSError:
-        return False
-    return re.search(r"AuthenticAMD\ncpu family\s*: 26\n", description) is not None
+        return None
+    family = re.search(r"AuthenticAMD\ncpu family\s*: (\d+)\n", description)
+    # Zen 3 is of family 25 too, but has no AVX-512.
+    return {"25": 4, "26": 5}.get(family[1]) if family else None
