@@ -55,10 +55,7 @@ def _times(seconds: Mapping[str, float]) -> list[str]:
 def _explain_built(built: Built) -> list[str]:
     regions = regions_in([*built.traces, *built.backward_traces])
     lines = [f"note: {built.note}"] * bool(built.note)
-    lines += [
-        f"region {each.name}: {len(each.trace.bound_symbols) - len(each.trace.args) - 1} operations, {each.status}"
-        for each in regions
-    ]
+    lines += [each.describe() for each in regions]
     functions = [built.function, *built.inner_functions]
     lines += [source_of(each) for each in functions if isinstance(each, types.FunctionType)]
     return lines + [f"{each.name} compiles to:\n{each.compiled_source}" for each in regions if each.compiled_source]

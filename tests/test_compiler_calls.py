@@ -2,6 +2,7 @@
 
 import gc
 import os
+import platform
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -64,7 +65,6 @@ MISMATCHES = {
     "functional": lambda: torch._to_functional_tensor(torch.ones(2, 1, 3)),
     "freed storage": lambda: shrunk(0),
     "short storage": lambda: shrunk(20),
-    "misaligned": lambda: torch.frombuffer(bytearray(32), dtype=torch.float32, count=6, offset=1).view(2, 1, 3),
 }
 
 
@@ -73,6 +73,34 @@ def test_other_inputs_go_to_otherwise(product):
     assert [name for name, make in MISMATCHES.items() if run(make(), w) is not DECLINED] == []
     assert run(w) is DECLINED
     assert product[1].bind(lambda *inputs: inputs)(1, w, 3) == (1, w, 3)
+
+
+def misaligned(tensor, offset=1):
+    memory = torch.frombuffer(bytearray(tensor.nbytes + offset), dtype=tensor.dtype, offset=offset)
+    memory.view(torch.uint8).copy_(tensor.flatten().view(torch.uint8))
+    return memory.view(tensor.shape)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="other CPUs may need aligned elements")
+def test_native_code_reads_weights_at_any_address():
+    """As they are when transformers maps a checkpoint whose header has an odd length."""
+    lines = [
+        "h = F.layer_norm(F.embedding(i, table), (67,), b, b)",
+        "q = F.gelu(F.linear(h, w, b)) @ w",
+        "a = F.scaled_dot_product_attention(q[None, None], table[None, None], table[None, None])",
+        "return (a, F.conv1d(table[None], filters), long.sum(), long * 3, double.cumsum(0), double + 1, w.t() * w)",
+    ]
+    region = region_of("i, table, w, b, filters, long, double", *lines)
+    floats = (torch.randn(shape) / 4 for shape in ((20, 67), (67, 67), (67,), (4, 20, 3)))
+    inputs = [torch.randint(20, (5,)), *floats, torch.arange(1001), torch.randn(1001, dtype=torch.float64)]
+    run = compile_region(region, inputs, disk_cache=False).bind(decline)
+    for offset in (1, 2, 3):
+        results = run(*(misaligned(each, offset) for each in inputs))
+        torch.testing.assert_close(results, region.function(*inputs), rtol=1e-4, atol=1e-4)
+
+
+def test_a_misaligned_input_is_not_written_to(update):
+    assert update(misaligned(torch.ones(4)), torch.ones(4)) is DECLINED
 
 
 def test_batched_tensors_go_to_otherwise(product):

@@ -88,3 +88,11 @@ def test_a_slow_compile_says_what_it_is_doing_on_a_terminal(monkeypatch, is_term
         with progress.compiling("tracing"):
             pass
     assert stream.getvalue() == ("fastexec: policy ...\nfastexec: policy: tracing ...\n" if is_terminal else "")
+
+
+def test_calls_that_a_compiled_region_declined():
+    jitted, memory = fastexec.jit(lambda x, y: x.add_(y * 2), compile=True), torch.ones(4)
+    jitted(torch.ones(3), torch.ones(3))
+    assert "ran lean" not in fastexec.explain(jitted)
+    assert jitted(memory[:3], memory[1:]).tolist() == [3, 3, 3]
+    assert "calls that ran lean: 1 (" in fastexec.explain(jitted)

@@ -27,6 +27,13 @@ constexpr c10::DispatchKeySet kCpu(c10::DispatchKey::CPU);
 constexpr c10::DispatchKeySet kModes =
     c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
 constexpr const char* kRunCapsule = "fastexec.Run";
+// Weights that are mapped from a checkpoint often lie at odd addresses. x86-64 loads from any, and REGION_FLAGS keep
+// the compiler from choosing the instructions that do not.
+#ifdef __x86_64__
+constexpr bool kReadsAnyAddress = true;
+#else
+constexpr bool kReadsAnyAddress = false;
+#endif
 
 // The metadata of a tensor, read from a prototype on the meta device.
 struct Layout {
@@ -243,8 +250,8 @@ struct Checks {
     auto* base = static_cast<char*>(mutated ? storage.mutable_data() : const_cast<void*>(storage.data()));
     const size_t itemsize = layout.dtype.itemsize(), start = tensor->storage_offset() * itemsize;
     address = base + start;
-    const bool aligned = (reinterpret_cast<uintptr_t>(base) & (itemsize - 1)) == 0;
-    return layout.bytes == 0 || (base && aligned && start + layout.bytes <= storage.nbytes());
+    const bool reachable = (kReadsAnyAddress && !mutated) || (reinterpret_cast<uintptr_t>(base) & (itemsize - 1)) == 0;
+    return layout.bytes == 0 || (base && reachable && start + layout.bytes <= storage.nbytes());
   }
 
   // Whether a mutated input shares bytes with another. An optimizer has hundreds of them, hence the sort.

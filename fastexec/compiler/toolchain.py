@@ -15,8 +15,13 @@ from fastexec.compiler import machine
 from fastexec.compiler.region import CompileError, summarize
 
 # These follow Inductor's own flags, which give up signed zeros and may be configured to give up more.
-# Without errno, GCC rewrites pairs such as sin(atan(x)) and loses NaNs.
-REGION_FLAGS = ("-fno-unsafe-math-optimizations", "-fsigned-zeros", "-ffp-contract=off", "-fmath-errno")
+REGION_FLAGS = (
+    "-fno-unsafe-math-optimizations",
+    "-fsigned-zeros",
+    "-ffp-contract=off",
+    "-fmath-errno",  # without it, GCC rewrites pairs such as sin(atan(x)) and loses NaNs
+    "--param=vect-max-peeling-for-alignment=0",  # skipping a few elements never aligns an input at an odd address
+)
 EXTENSION_FLAGS = ("-O2", "-lc10", *(["-Wl,--no-as-needed"] if sys.platform == "linux" else []))
 
 _TOOLCHAIN_SETTINGS = ("cpp.cxx", "cpp.march", "cpp.simdlen", "cpp.vec_isa_ok")

@@ -22,12 +22,24 @@ from fastexec.state import Modes, no_autocast
 _reported_causes: set[str] = set()
 
 
+class _Tally:
+    calls = 0
+
+    def counting(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def counted(*inputs: Any) -> Any:
+            self.calls += 1
+            return function(*inputs)
+
+        return counted
+
+
 class Region:
     def __init__(self, trace: core.TraceCtx, compiled: bool, ambient: Modes | None, settings: Settings) -> None:
         self.trace, self.is_compiled = trace, compiled
         self.name: str = trace.siginfo().name
         self.status = "not built yet" if compiled else "lean"
         self.compiled_source = ""
+        self._declined = _Tally()
         self._ambient, self._settings = ambient, settings
         self._function: Callable[..., Any] | None = None
 
@@ -60,7 +72,14 @@ class Region:
         self.compiled_source = compiled.source
         for stage, seconds in compiled.seconds.items():
             self._settings.seconds[f"regions: {stage}"] += seconds
-        return compiled.bind(self._lean(), single=isinstance(self.trace.output, core.Proxy))
+        return compiled.bind(self._declined.counting(self._lean()), single=isinstance(self.trace.output, core.Proxy))
+
+    def describe(self) -> str:
+        text = f"region {self.name}: {len(core.body_of(self.trace))} operations, {self.status}"
+        if not self._declined.calls:
+            return text
+        causes = "an error, the thread count, or inputs that overlap or have another layout or alignment"
+        return f"{text}; calls that ran lean: {self._declined.calls} (for {causes})"
 
     @no_autocast
     def _compile(self) -> compiler.Compiled:
