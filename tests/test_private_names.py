@@ -13,7 +13,8 @@ PACKAGE = Path(fastexec.__file__).parent
 
 @pytest.fixture(scope="module")
 def outcomes():
-    return json.loads(run("-m", "tests.missing_names").stdout.splitlines()[-1])
+    # CUDA cannot be used after a fork.
+    return json.loads(run("-m", "tests.missing_names", CUDA_VISIBLE_DEVICES="").stdout.splitlines()[-1])
 
 
 def test_this_torch_has_every_private_name(outcomes):
