@@ -65,6 +65,7 @@ def make_jitted(fn: Any, /, **options: Any) -> Any:
         jitted.front = weakref.ref(function)
         thunder_jit.mark(function, data, stats)
         return function
+    dynamo.pass_for_method(entry)
     module = JittedModule(fn, entry, rebuild)
     thunder_jit.mark(module, data, stats)
     jitted.front = weakref.ref(module)

@@ -64,6 +64,7 @@ def attempt(missing, uses, outcomes):
             raise AttributeError(path)
         return real_look_up(path, instance)
 
+    torch.set_num_threads(1)  # remakes a pool that the fork lost, before autograd's threads can race to do so
     probe = load_alone("probe")
     real_look_up, probe.look_up, error = probe.look_up, look_up, None
     with warnings.catch_warnings(record=True, action="always") as caught:
@@ -90,8 +91,9 @@ def in_a_fork(missing, *uses):
 def main():
     torch.set_num_threads(1)
     load_alone("thunder_import").import_thunder()
-    importlib.import_module("torch._inductor.compile_fx")
-    torch.compile(torch.nn.Linear(1, 1), backend="aot_eager")(torch.ones(1)).backward()
+    # Or each fork would repeat Inductor's imports and its test builds, and lack its pool of threads.
+    importlib.import_module("torch._inductor.config").compile_threads = 1
+    torch.compile(lambda x: x.cos() + 1, options={"fx_graph_cache": False})(torch.ones(4))
     gc.freeze()  # or each fork's first collection copies the whole heap
     from_disk, afresh = (lambda: use_compiler(True)), (lambda: use_compiler(False))
     whole = in_a_fork(None, use_without_compiler, from_disk, afresh)

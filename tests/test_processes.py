@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import fastexec
 from tests import ranks
-from tests.processes import run
+from tests.processes import run, run_code
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
 
@@ -60,3 +60,21 @@ def test_workers_call_known_and_new_shapes(method):
         rtol=1e-5,
         atol=1e-6,
     )
+
+
+def test_a_forked_worker_can_train_after_its_parent():
+    """With a GPU, eager cannot either."""
+    code = """
+        import multiprocessing, torch, fastexec
+        torch.set_num_threads(1)
+        model = torch.nn.Linear(2, 1)
+        jitted = fastexec.jit(model, strict=True)
+        def step():
+            jitted(torch.ones(2)).sum().backward()
+            print(model.weight.grad.tolist(), flush=True)
+        step()
+        worker = multiprocessing.get_context("fork").Process(target=step)
+        worker.start()
+        worker.join()
+    """
+    assert run_code(code, CUDA_VISIBLE_DEVICES="").stdout.splitlines() == ["[[1.0, 1.0]]", "[[2.0, 2.0]]"]

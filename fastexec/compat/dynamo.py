@@ -75,6 +75,11 @@ def wrapped_by_dynamo(function: Any) -> Any:
     )
 
 
+def pass_for_method(call: Callable[..., Any]) -> None:
+    """Dynamo in torch 2.9 fails on a module whose `__call__` has no `__func__`, which it compares with Module's."""
+    vars(call)["__func__"] = None
+
+
 def forward_of(graph: torch.fx.GraphModule) -> Callable[..., Any]:
     """Dynamo's graph modules generate their code on the first call, which a trace must not have to follow."""
     getattr(graph, "real_recompile", graph.recompile)()

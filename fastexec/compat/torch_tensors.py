@@ -1,5 +1,7 @@
 """Fake tensors, and what a trace must know of any tensor: its storage and its version."""
 
+import functools
+import threading
 from typing import Any
 
 import torch
@@ -20,8 +22,28 @@ TRACING("torch:UntypedStorage._cdata")
 HISTORY = ("_base", "_version", "_backward_hooks")
 
 
+@functools.cache
+def _start_autograd_without_gpus() -> None:
+    """In a CUDA build that has no GPU, a fake mode makes up eight, for good (torch 2.13 and 2.16).
+
+    Autograd would start a thread for each, and then refuse to run in forked workers. It counts devices only once.
+    """
+    if not torch.backends.cuda.is_built() or torch.cuda.is_available():
+        return
+    try:
+        torch.Stream(device="cuda")
+    except torch.AcceleratorError:  # the real driver still answers
+        # A new thread has none of the caller's modes.
+        thread = threading.Thread(target=lambda: torch.zeros((), device="cpu", requires_grad=True).backward())
+        thread.start()
+        thread.join()
+    except RuntimeError:
+        pass  # someone else's fake mode came first
+
+
 def new_fake_mode() -> Any:
     """A mode in which a size that depends on data becomes a SymInt instead of an error."""
+    _start_autograd_without_gpus()
     return _FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_fallback_kernels=False)
 
 

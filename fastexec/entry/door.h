@@ -61,7 +61,15 @@ void free_door(PyObject* self) {
   Py_DECREF(type);
 }
 
+PyObject* python_function(PyObject* self, void*) {
+  return Py_NewRef(PyTuple_GET_ITEM(reinterpret_cast<Door*>(self)->parts, 0));
+}
+
+// For the same reason as in `pass_for_method`, in compat/dynamo.py.
+PyGetSetDef door_attributes[] = {{"__func__", python_function}, {}};
+
 PyType_Slot door_slots[] = {
+    {Py_tp_getset, door_attributes},
     {Py_tp_new, reinterpret_cast<void*>(new_door)},
     {Py_tp_call, reinterpret_cast<void*>(enter)},
     {Py_tp_traverse, reinterpret_cast<void*>(visit_door)},
