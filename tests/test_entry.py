@@ -285,3 +285,14 @@ def test_a_jit_bound_before_the_import_gets_regions(executor):
     assert sum("Import fastexec first" in str(each.message) for each in caught) == 1
     for traces in (thunder.last_traces(jitted), thunder.last_backward_traces(jitted)):
         assert any(bsym.sym.executor is executor for bsym in traces[-1].bound_symbols)
+
+
+def test_entries_that_differ_in_one_shape_serve_only_their_own_calls(jit):
+    def function(first, second=2.0):
+        return first + second
+
+    jitted, one = jit(function, strict=True), torch.ones(1)
+    shaped = [(one, torch.ones(size)) for size in (2, 3)]
+    for args in (*shaped, *shaped, (one,), (one, 3.0), (one, torch.ones(2).long())):
+        assert_close(jitted(*args), function(*args))
+    assert (thunder.cache_hits(jitted), thunder.cache_misses(jitted)) == (2, 5)

@@ -216,7 +216,26 @@ PyObject* shape_key(PyObject*, PyObject* tensor) {
   return PyLong_FromLong(key >> 34);
 }
 
-PyMethodDef methods[] = {{"make", make, METH_VARARGS, nullptr}, {"shape_key", shape_key, METH_O, nullptr}, {}};
+// by_shape(entries, position, MISS, args, kwargs): the look-up of entries that differ in one argument's shape.
+PyObject* by_shape(PyObject*, PyObject* const* given, Py_ssize_t count) {
+  if (count != 5 || !PyDict_Check(given[0]) || !PyTuple_Check(given[3])) {
+    return PyErr_Format(PyExc_TypeError, "expected entries, position, MISS, args and kwargs");
+  }
+  const size_t position = PyLong_AsSize_t(given[1]);
+  if (position >= static_cast<size_t>(PyTuple_GET_SIZE(given[3]))) return Py_NewRef(given[2]);
+  PyObject* key = shape_key(nullptr, PyTuple_GET_ITEM(given[3], position));
+  if (!key) return nullptr;
+  PyObject* entry = PyDict_GetItem(given[0], key);  // the caller keeps `entries`, which never changes
+  Py_DECREF(key);
+  return entry ? PyObject_Vectorcall(entry, given + 3, 2, nullptr) : Py_NewRef(given[2]);
+}
+
+PyMethodDef methods[] = {
+    {"make", make, METH_VARARGS, nullptr},
+    {"shape_key", shape_key, METH_O, nullptr},
+    {"by_shape", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(by_shape)), METH_FASTCALL, nullptr},
+    {},
+};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "fastexec_guards", nullptr, -1, methods};
 
 }  // namespace

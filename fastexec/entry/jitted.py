@@ -16,8 +16,8 @@ from fastexec.compat import thunder_core as core
 from fastexec.compat import thunder_jit, torch_state
 from fastexec.compat import thunder_passes as passes
 from fastexec.entry.entries import MISS, Entry, fallback_entry, new_writer, traced_entry
-from fastexec.entry.lookup import LookUp, ShapeKey, in_turn, make_look_up
-from fastexec.entry.native_guards import native_door, native_shape_key
+from fastexec.entry.lookup import LookUp, Native, in_turn, make_look_up
+from fastexec.entry.native_guards import native_door, native_look_ups
 from fastexec.entry.pipeline import Pipeline
 from fastexec.entry.stats import Stats
 from fastexec.errors import FallbackError, FallbackWarning, NeedsThunder, Untraceable
@@ -50,9 +50,9 @@ class Table:
         self.fallbacks: list[Entry] = []
         self.look_up: LookUp = in_turn([])
 
-    def add(self, entry: Entry, shape_key: ShapeKey = None) -> None:
+    def add(self, entry: Entry, native: Native = None) -> None:
         (self.entries if entry.report else self.fallbacks).append(entry)
-        self.look_up = in_turn([make_look_up(each, shape_key) for each in (self.entries, self.fallbacks) if each])
+        self.look_up = in_turn([make_look_up(each, native) for each in (self.entries, self.fallbacks) if each])
 
     def look_up_profiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return in_turn([entry.profiled for entry in (*self.entries, *self.fallbacks)])(args, kwargs)
@@ -184,7 +184,7 @@ class Jitted:
             for guard in entry.guards:
                 if type(guard) is records.Equals and type(guard.expected) in NUMBER_TYPES:
                     self._numbers_seen[guard.source].add(records.exactly(guard.expected))
-            table.add(entry, native_shape_key() if self._is_native else None)
+            table.add(entry, native_look_ups() if self._is_native else None)
             self._size += 1
 
     def _varies(self, source: Source) -> bool:

@@ -1,7 +1,9 @@
 """Finds the entry for a call by a key made of just the values in which the entries differ."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -10,10 +12,10 @@ from fastexec.entry.entries import MISS, Entry, new_writer
 from fastexec.execution.lean import indent
 from fastexec.guards import records
 from fastexec.guards.emit import GuardWriter
-from fastexec.guards.sources import BROKEN_PATH, PLAIN_CONTAINERS, Item, Source
+from fastexec.guards.sources import ARGS, BROKEN_PATH, PLAIN_CONTAINERS, Item, Source
 from fastexec.source import define, tuple_of
 
-ShapeKey = Callable[[Any], int] | None
+Native = ModuleType | None  # from `native_look_ups`
 LookUp = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
@@ -24,6 +26,7 @@ class Question(NamedTuple):
     template: str
 
 
+_SHAPE_KEY = "shape_key({})"
 _TENSOR_TEMPLATES = {
     "shape": "{}.shape",
     "strides": "{}.stride()",
@@ -32,7 +35,7 @@ _TENSOR_TEMPLATES = {
 }
 
 
-def _answers(entry: Entry, shape_key: ShapeKey) -> dict[Question, Hashable]:
+def _answers(entry: Entry, native: Native) -> dict[Question, Hashable]:
     answers: dict[Question, Any] = {}
     for guard in entry.guards:
         kind, source, expected = type(guard), guard.source, guard.expected
@@ -48,8 +51,8 @@ def _answers(entry: Entry, shape_key: ShapeKey) -> dict[Question, Hashable]:
             if type(expected) in (int, float, str, tuple, torch.Size) and expected == expected:
                 answers[Question(source, "{}")] = expected
         elif isinstance(guard, records.TensorIs) and not guard.any_size:
-            if shape_key is not None:  # it comes first, so it is the one that is chosen
-                answers[Question(source, "shape_key({})")] = shape_key(torch.empty(expected.shape, device="meta"))
+            if native is not None:  # it comes first, so it is the one that is chosen
+                answers[Question(source, _SHAPE_KEY)] = native.shape_key(torch.empty(expected.shape, device="meta"))
             answers |= {Question(source, text): getattr(expected, name) for name, text in _TENSOR_TEMPLATES.items()}
     return answers
 
@@ -72,11 +75,11 @@ def in_turn(functions: Sequence[LookUp]) -> LookUp:
     return try_each
 
 
-def make_look_up(entries: Sequence[Entry], shape_key: ShapeKey) -> LookUp:
-    return _look_up([(entry, _answers(entry, shape_key)) for entry in reversed(entries)], shape_key)
+def make_look_up(entries: Sequence[Entry], native: Native) -> LookUp:
+    return _look_up([(entry, _answers(entry, native)) for entry in reversed(entries)], native)
 
 
-def _look_up(answered: list[tuple[Entry, dict[Question, Hashable]]], shape_key: ShapeKey) -> LookUp:
+def _look_up(answered: list[tuple[Entry, dict[Question, Hashable]]], native: Native) -> LookUp:
     questions = _telling_questions([answers for _, answers in answered])
     if not questions:
         return in_turn([entry.function for entry, _ in answered])
@@ -84,7 +87,10 @@ def _look_up(answered: list[tuple[Entry, dict[Question, Hashable]]], shape_key: 
     for entry, answers in answered:
         key = tuple(answers[question] for question in questions)
         groups[key[0] if len(key) == 1 else key].append((entry, answers))
-    table = {key: _look_up(group, shape_key) for key, group in groups.items()}
+    table = {key: _look_up(group, native) for key, group in groups.items()}
+    source, template = questions[0]
+    if native and len(questions) == 1 and template == _SHAPE_KEY and type(source) is Item and source.parents == (ARGS,):
+        return functools.partial(native.by_shape, table, source.key, MISS)
     writer = new_writer()
     for question in questions:
         _protect(writer, question.source)
@@ -100,7 +106,7 @@ def _look_up(answered: list[tuple[Entry, dict[Question, Hashable]]], shape_key: 
     # A nested tensor has no shape to give.
     bindings = writer.names.bindings | {
         "MISS": MISS,
-        "shape_key": shape_key,
+        "shape_key": native and native.shape_key,
         "BROKEN_PATH": (*BROKEN_PATH, RuntimeError),
     }
     return define("look_up", "\n".join(["def look_up(args, kwargs):", *indent(lines), ""]), bindings)

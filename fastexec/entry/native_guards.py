@@ -6,6 +6,7 @@ import gc
 import types
 from collections.abc import Callable, Sequence
 from importlib import resources
+from types import ModuleType
 from typing import Any
 
 from fastexec.compat.torch_state import global_state_check, usual_flags
@@ -109,8 +110,9 @@ def write_native(
     return True
 
 
-def native_shape_key() -> Callable[[Any], int] | None:
-    return getattr(_extension(), "shape_key", None)
+def native_look_ups() -> ModuleType | None:
+    """The module that has `shape_key` and `by_shape`, if there is a compiler."""
+    return _extension()
 
 
 def native_door(hot_function: Callable[..., Any], table: Any, miss: object) -> Callable[..., Any]:

@@ -9,6 +9,9 @@ constexpr Index kResidentSize = 6144;
 // Floats that a method may keep on the stack, or count on L1 to hold.
 constexpr Index kScratchSize = 8192;
 
+// Into L2 only: L1 can wait for few lines at a time, and the loads of a need those slots.
+FASTEXEC_INLINE void prefetch(const float* address) { __builtin_prefetch(address, 0, 2); }
+
 // The part of `out` that a Share covers.
 struct Block {
   Range rows, columns;
@@ -64,7 +67,7 @@ struct ByDots {
           const auto look_ahead = [&](Index k) FASTEXEC_INLINED {
             if constexpr (N * K >= kStreamedSize) {
               FASTEXEC_UNROLL for (Index j = 0; j < turn; ++j) {
-                __builtin_prefetch(has_gaps ? later.at(k, j) : later.data + k * turn + j * kLanes);
+                prefetch(has_gaps ? later.at(k, j) : later.data + k * turn + j * kLanes);
               }
             }
           };
@@ -93,7 +96,7 @@ struct ByQuads {
         const auto look_ahead = [&](Index k) FASTEXEC_INLINED {
           if constexpr (N * K >= kStreamedSize && B::column_stride == K) {
             FASTEXEC_UNROLL for (Index line = 0; line < tile_columns * 4; line += kCacheLine) {
-              __builtin_prefetch(b.at(0, column + lead) + k * tile_columns + line);
+              prefetch(b.at(0, column + lead) + k * tile_columns + line);
             }
           }
         };
@@ -174,7 +177,7 @@ struct ByOuterProducts {
         const B later{b.at(0, column) + ahead + least(row / tile_rows * turn, lines - turn) * kCacheLine};
         const auto look_ahead = [&](Index k) FASTEXEC_INLINED {
           if constexpr (Lead > 0) {
-            FASTEXEC_UNROLL for (Index i = 0; i < turn; ++i) __builtin_prefetch(later.at(k, i * kCacheLine));
+            FASTEXEC_UNROLL for (Index i = 0; i < turn; ++i) prefetch(later.at(k, i * kCacheLine));
           }
         };
         outer_tile<Depth, (Depth < K)>(rows, columns, out.from(row, column - block.columns.begin), a.from(row, 0),
