@@ -42,9 +42,9 @@ class Needs:
         return self(path) or type("Missing", (), {})
 
 
-def probe(path: str, *, without: str, instance: Any = None) -> Any:
+def probe(path: str, *, without: str) -> Any:
     """Return a private name that stands alone, or None."""
-    return Needs(without)(path, instance=instance)
+    return Needs(without)(path)
 
 
 #: What no trace can do without.
