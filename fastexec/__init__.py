@@ -7,14 +7,15 @@ from fastexec.compat import versions
 
 versions.require_supported(versions.installed_versions())
 
-from fastexec import backend, recipe  # noqa: E402
+from fastexec import jitting  # noqa: E402, F401
+from fastexec.api import backend, recipe  # noqa: E402
+from fastexec.api.explanation import explain  # noqa: E402
+from fastexec.api.jitting import jit, make_jitted  # noqa: E402
 from fastexec.compat import dynamo, thunder_jit  # noqa: E402
 from fastexec.errors import FallbackError, FallbackWarning  # noqa: E402
-from fastexec.execution.executors import compile_executor, executor, ours_among  # noqa: E402
-from fastexec.explanation import explain  # noqa: E402
-from fastexec.jitting import jit, make_jitted  # noqa: E402
 from fastexec.ops import custom_op  # noqa: E402
 from fastexec.state import no_autocast  # noqa: E402
+from fastexec.thunder.executors import compile_executor, executor, ours_among  # noqa: E402
 
 __all__ = [
     "FallbackError",

@@ -21,3 +21,11 @@ class Untraceable(Exception):
 
 class NeedsThunder(Untraceable):
     """The function is written with Thunder's own symbols, so only Thunder's tracer can run it."""
+
+
+class CompileError(Exception):
+    """A region cannot run natively or through torch.compile. The message says why, and what to try."""
+
+
+class Mismatch(Exception):
+    """A check on data has failed, and all that came before it is undone. Its arguments: the label, the value seen."""

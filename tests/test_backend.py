@@ -7,9 +7,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import fastexec
-from fastexec import backend as backends
+from fastexec.api import backend as backends
 from fastexec.compat import interpreter
-from fastexec.execution import shapes
+from fastexec.thunder import shapes
 
 import thunder
 from thunder.dynamo import thunderfx

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 import fastexec
 from benchmarks.workloads import OTHERS, SUITE
-from fastexec.execution.regions import regions_in
 from fastexec.source import source_of
+from fastexec.thunder.regions import regions_in
 from tests.processes import run_code
 
 import thunder

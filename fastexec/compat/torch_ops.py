@@ -107,3 +107,13 @@ def known_to_dynamo(function: Any) -> Any:
         return function
     name = function.__name__
     return function if getattr(torch, name, None) is function else getattr(torch.ops.aten, name, function)
+
+
+def overload_name(op: Any) -> str:
+    """As in "add.Tensor" or "relu"."""
+    return op.name().removeprefix("aten::")
+
+
+def all_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """The arguments of a call of the overload `op`, in its schema's order, with defaults filled in."""
+    return (*args, *(kwargs.get(each.name, each.default_value) for each in op._schema.arguments[len(args) :]))

@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
-from fastexec.capture.call import Traced
+from fastexec.codegen.lean import indent
 from fastexec.entry.native_guards import write_native
 from fastexec.entry.stats import Counters, Report
-from fastexec.execution.lean import indent
+from fastexec.frontend.python.call import Traced
+from fastexec.graph.calls import leaves, map_leaves
 from fastexec.guards.emit import GuardWriter
 from fastexec.guards.records import Guard
 from fastexec.guards.sources import BROKEN_PATH, Source
-from fastexec.recording.calls import leaves, map_leaves
 from fastexec.source import Namespace, define, tuple_of
 
 #: What an entry returns, having changed nothing, when a guard fails.

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from fastexec.capture.call import Failed, Traced, capture
 from fastexec.compat import thunder_core as core
 from fastexec.compat import thunder_jit, torch_state
 from fastexec.compat import thunder_passes as passes
@@ -21,11 +20,12 @@ from fastexec.entry.native_guards import native_door, native_look_ups
 from fastexec.entry.pipeline import Pipeline
 from fastexec.entry.stats import Stats
 from fastexec.errors import FallbackError, FallbackWarning, NeedsThunder, Untraceable
+from fastexec.frontend.python.call import Failed, Traced, capture
+from fastexec.graph.scalars import NUMBER_TYPES
 from fastexec.guards import records
 from fastexec.guards.emit import GuardWriter
 from fastexec.guards.sources import Call, Fixed, Source
 from fastexec.progress import collecting_once, compiling
-from fastexec.recording.scalars import NUMBER_TYPES
 from fastexec.source import define
 
 #: A number from outside becomes an input of the trace once this many entries hold different values for it.

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fastexec.codegen.lean import indent
 from fastexec.entry.entries import MISS, Entry, new_writer
-from fastexec.execution.lean import indent
 from fastexec.guards import records
 from fastexec.guards.emit import GuardWriter
 from fastexec.guards.sources import ARGS, BROKEN_PATH, PLAIN_CONTAINERS, Item, Source

@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 
-from fastexec.capture.tracer import Language
 from fastexec.compat import thunder_core as core
 from fastexec.compat import thunder_jit
 from fastexec.compat import thunder_passes as passes
 from fastexec.entry.stats import Report
-from fastexec.execution import guests
-from fastexec.execution.build import Built, build
-from fastexec.execution.executors import SETTINGS, FastExecutor
-from fastexec.execution.settings import Settings
-from fastexec.execution.shapes import ShapeCache
+from fastexec.frontend.python.tracer import Language
+from fastexec.graph.calls import TorchCall, facts_of, layout_of, set_layout
 from fastexec.options import parse_options
-from fastexec.recording.calls import TorchCall, facts_of, layout_of, set_layout
 from fastexec.state import Modes
+from fastexec.thunder import guests
+from fastexec.thunder.build import Built, build
+from fastexec.thunder.executors import SETTINGS, FastExecutor
+from fastexec.thunder.settings import Settings
+from fastexec.thunder.shapes import ShapeCache
 
 
 class Pipeline:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fastexec.compat.thunder_core import CompileStats, TraceCtx
-from fastexec.execution.build import Built
+from fastexec.thunder.build import Built
 
 
 @dataclass

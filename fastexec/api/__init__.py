@@ -1,0 +1,1 @@
+"""The ways in: jit, the backends, the recipe and explain."""

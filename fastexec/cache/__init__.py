@@ -1,0 +1,1 @@
+"""Keeps programs in memory and on disk."""

@@ -1,0 +1,29 @@
+"""What C++ needs in order to build against this torch."""
+
+import ctypes
+import sysconfig
+from pathlib import Path
+
+import torch
+
+from fastexec.compat.probe import probe
+from fastexec.errors import CompileError
+
+_impl_address = probe("torch._C:TensorBase._cdata", without="the native library cannot be built")
+
+
+def _impl_offset() -> int:
+    """Where a Tensor object holds the address of its TensorImpl. That moved when cdata lost its MaybeOwned."""
+    tensor, word = torch.empty(0, device="cpu"), ctypes.sizeof(ctypes.c_void_p)
+    for offset in (object.__basicsize__, object.__basicsize__ + word) if _impl_address else ():
+        if ctypes.c_void_p.from_address(id(tensor) + offset).value == _impl_address.__get__(tensor):
+            return offset
+    raise CompileError("this torch lays out its Tensor objects in an unknown way")
+
+
+def build_flags() -> tuple[list[str], list[str]]:
+    """The flags for compiling and for linking. torch has loaded its libraries by then, so no path is stored."""
+    root = Path(torch.__file__).parent
+    headers = (root / "include", root / "include/torch/csrc/api/include", sysconfig.get_path("include"))
+    flags = [f"-DFASTEXEC_IMPL_OFFSET={_impl_offset()}", *(f"-isystem{each}" for each in headers)]
+    return flags, [f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]

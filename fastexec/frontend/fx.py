@@ -1,0 +1,119 @@
+"""Traces that are valid for any shape, and their specialisation to the shapes of one call."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fastexec.compat import fx_nodes, torch_ops, torch_state, torch_tensors
+from fastexec.compat import thunder_core as core
+from fastexec.compat.torch_state import default_device, without_function_modes
+from fastexec.errors import Untraceable
+from fastexec.graph.calls import UNKNOWN, TorchCall, leaves, make_call, map_leaves, name_of
+from fastexec.graph.fakes import private_saved_tensors
+from fastexec.graph.recorder import Recorder
+from fastexec.graph.scalars import Scalar
+from fastexec.source import Namespace
+from fastexec.state import Modes, Snapshot
+
+_SYMBOLIC_ARITHMETIC = (torch.sym_float, torch.sym_int, torch.sym_max, torch.sym_min, torch.sym_not, torch.sym_sum)
+
+
+def from_fx(module: torch.fx.GraphModule) -> core.TraceCtx:
+    """One call for each node of the graph, in order. Sizes are ordinary values in it."""
+    trace, names = core.TraceCtx(), Namespace(reserved=("torch", "thunder", "prims"))
+    values: dict[torch.fx.Node, Any] = {}
+    inputs, body, output = [], [], ()
+    # A tensor subclass may override methods, and only an input can bring one in.
+    kinds = set(map(fx_nodes.placeholder_type, module.graph.find_nodes(op="placeholder")))
+    plain_tensors = kinds <= {None, torch.Tensor, torch.nn.Parameter}
+    for node in module.graph.nodes:
+        args, kwargs = map_leaves(
+            lambda each: values[each] if isinstance(each, torch.fx.Node) else each, (node.args, node.kwargs)
+        )
+        if node.op == "output":
+            output = args[0]
+            continue
+        values[node] = core.value_proxy(trace, names.fresh(node.name))
+        if node.op == "placeholder":
+            inputs.append(values[node])
+            continue
+        function, args = _callee(module, node, args, plain_tensors)
+        name = names.bind(function, f"torch_{name_of(function)}")
+        body.append(make_call(name, function, UNKNOWN, args, kwargs, values[node]))
+    return core.assemble(trace, "computation", inputs, body, output, "fastexec, from an FX graph")
+
+
+def _callee(
+    module: torch.fx.GraphModule, node: torch.fx.Node, args: Any, plain_tensors: bool
+) -> tuple[Any, tuple[Any, ...]]:
+    target: Any = node.target
+    if node.op == "get_attr":
+        return operator.attrgetter(target), (module,)
+    if node.op == "call_module":
+        return module.get_submodule(target), args
+    if node.op == "call_method":
+        receiver = node.args[0].meta.get("example_value") if isinstance(node.args[0], torch.fx.Node) else None
+        if isinstance(receiver, torch_tensors.FakeTensor) and plain_tensors:
+            return getattr(torch.Tensor, target), args
+        return call_method, (args[0], target, *args[1:])
+    return target, args
+
+
+def call_method(receiver: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(receiver, name)(*args, **kwargs)
+
+
+def specialise(generic: core.TraceCtx, inputs: Sequence[Any]) -> tuple[core.TraceCtx, list[int]]:
+    """Record `generic` for these inputs. Returns the trace and the positions of the inputs that it takes."""
+    recorder, before = Recorder(default_device()), Snapshot()
+    values: dict[str, Any] = {}
+
+    def read(each: Any) -> Any:
+        return values[each.name] if isinstance(each, core.Proxy) else core.to_torch_value(each)
+
+    try:
+        with without_function_modes(), private_saved_tensors():
+            positions = [position for position, value in enumerate(inputs) if isinstance(value, torch.Tensor)]
+            if len({id(inputs[position]) for position in positions}) != len(positions):
+                raise Untraceable("one tensor is passed twice")
+            for proxy, value in zip(generic.args, inputs, strict=True):
+                values[proxy.name] = recorder.add_input(value, proxy.name) if isinstance(value, torch.Tensor) else value
+            for bsym in core.body_of(generic):
+                function = bsym.sym.function if isinstance(bsym.sym, TorchCall) else core.implementation_of(bsym)
+                _assign(values, bsym.output, _evaluate(recorder, function, *map_leaves(read, (bsym.args, bsym.kwargs))))
+            if recorder.failure or before.modes != Modes.current():
+                raise recorder.failure or Untraceable("it leaves a mode switched")
+            return recorder.finish(map_leaves(read, generic.output), "fastexec, for one set of shapes"), positions
+    finally:
+        for value in reversed(values.values()):
+            torch_state.close_inference_mode(value)
+        before.restore()
+
+
+def _assign(values: dict[str, Any], output: Any, result: Any) -> None:
+    if isinstance(output, core.Proxy):
+        values[output.name] = result
+    elif isinstance(output, (tuple, list)):
+        for each, item in zip(output, result, strict=True):
+            _assign(values, each, item)
+
+
+def _evaluate(recorder: Recorder, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    module = getattr(function, "__module__", None)
+    has_tensor = any(isinstance(each, torch.Tensor) for each in (*args, *kwargs.values()))
+    if function is getattr and has_tensor:
+        return recorder.call(getattr(torch.Tensor, args[1]), args[:1], {})
+    if function is call_method and isinstance(args[0], torch.Tensor):
+        return recorder.call(getattr(torch.Tensor, args[1]), (args[0], *args[2:]), kwargs)
+    is_python = module in ("_operator", math.__name__, "builtins") or function in _SYMBOLIC_ARITHMETIC
+    if (is_python and not has_tensor) or isinstance(function, operator.attrgetter) or fx_nodes.switches_mode(function):
+        return function(*args, **kwargs)
+    if function is call_method or fx_nodes.changes_dispatch(function):
+        raise Untraceable(f"{name_of(function)}() cannot be recorded")
+    if fx_nodes.is_assertion(function) and not any(isinstance(each, (torch.Tensor, Scalar)) for each in leaves(args)):
+        return function(*args, **kwargs)
+    is_opaque = isinstance(function, (torch_ops.HigherOrderOperator, torch.nn.Module))
+    return recorder.call(function, args, kwargs, run=function if is_opaque else None)

@@ -1,0 +1,144 @@
+"""Traces one call. Whether or not that works, the user's objects and torch's state end as they began."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fastexec.compat import interpreter
+from fastexec.compat import thunder_core as core
+from fastexec.compat.probe import TRACING
+from fastexec.errors import Untraceable
+from fastexec.frontend.python.results import ResultWriter
+from fastexec.frontend.python.tracer import Language, Tracer
+from fastexec.graph.calls import facts_of
+from fastexec.graph.fakes import private_saved_tensors
+from fastexec.guards import records
+from fastexec.guards.emit import GuardWriter
+from fastexec.guards.sources import ARGS, KWARGS, Call, Item, Source
+from fastexec.state import Snapshot
+
+
+@dataclass
+class Traced:
+    trace: core.TraceCtx
+    inputs: list[Source]  # of the trace
+    outputs: list[str]  # the names that `finish` expects the outputs of the trace under
+    finish: list[str]  # lines that replay the writes and return the result
+    needs: list[Source]  # what `finish` reads
+    reruns_on_error: bool  # if the trace raises, only the original function knows what happens next
+    fits_any_size: bool
+
+
+@dataclass
+class Failed:
+    error: Untraceable
+    location: tuple[str, int] | None
+    may_be_users_error: bool  # eager might raise too
+
+
+def capture(
+    function: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    writer: GuardWriter,
+    *,
+    varies: Callable[[Source], bool],
+    default_device: torch.device | None,
+    language: Language,
+    log: list[Any] | None,
+) -> tuple[list[records.Guard], Traced | Failed]:
+    """The guards of a failed trace hold just for calls that would fail in the same way."""
+    if not TRACING.met:
+        return [], Failed(Untraceable("this torch lacks what tracing needs", "use a supported torch"), None, False)
+    tracer, before = Tracer(varies, default_device, language), Snapshot()
+    state = records.StateIs(records.STATE, records.GlobalState.current())
+    outcome: Traced | Failed
+    try:
+        with private_saved_tensors():
+            result = tracer.run(function, *_read_arguments(tracer, function, args, kwargs), log)
+        outcome = _finish(tracer, result, writer, before)
+    except (interpreter.Abort, Untraceable) as error:
+        failure = tracer.recorder.failure or (error if isinstance(error, Untraceable) else Untraceable(str(error)))
+        outcome = Failed(_detached(failure), tracer.location, tracer.may_be_users_error)
+    except Exception as error:
+        failure = Untraceable(f"tracing it raised {type(error).__name__}: {error}")
+        outcome = Failed(_detached(tracer.recorder.failure or failure), tracer.location, True)
+    finally:
+        tracer.writes.roll_back()
+        before.restore()
+    return [*tracer.reads.guards.values(), *tracer.reads.distinctness(), state], outcome
+
+
+def _detached(failure: Untraceable) -> Untraceable:
+    """A copy without the traceback, whose frames hold the arguments."""
+    return type(failure)(failure.cause, failure.remedy)
+
+
+def _read_arguments(
+    tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    reads, is_module = tracer.reads, isinstance(function, torch.nn.Module)
+    reads.adopt(function, "self" if is_module else getattr(function, "__name__", "function"))
+    if inspect.ismethod(function):
+        reads.adopt(function.__self__, "self")
+        reads.adopt(function.__func__, function.__name__)
+    elif inspect.isbuiltin(function) and function.__self__ is not None:
+        reads.adopt(function.__self__, "self")
+    if not isinstance(function, type) and type(function).__flags__ & (1 << 9):
+        reads.add(records.TypeIs(reads.adopt(function, "self"), type(function)))
+    reads.add(records.Length(ARGS, len(args)))
+    keywords = Call(tuple, KWARGS, label="the keyword arguments")
+    reads.add(records.Equals(keywords, tuple(kwargs)) if kwargs else records.Length(KWARGS, 0))
+    labels = _positional_names(function.forward if is_module else function)
+    seen = tuple(reads.read(value, Item(ARGS, at, labels.get(at))) for at, value in enumerate(args))
+    return seen, {name: reads.read(value, Item(KWARGS, name, name)) for name, value in kwargs.items()}
+
+
+def _positional_names(function: Any) -> dict[int, str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return {}
+    return dict(enumerate(each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD))
+
+
+def _finish(tracer: Tracer, result: Any, writer: GuardWriter, before: Snapshot) -> Traced:
+    recorder, after = tracer.recorder, Snapshot()
+    if recorder.failure is not None:
+        raise recorder.failure
+    for frame in tracer.suspended.values():
+        if interpreter.cleans_up(frame.code):  # Thunder's interpreter does not close a generator
+            raise Untraceable(f"the generator {frame.code.co_qualname}() is left inside a try or with block")
+    if tracer.context_values or tracer.outer_devices:
+        raise Untraceable("it leaves a context variable or the default device set")
+    if after.modes.inference != before.modes.inference:
+        raise Untraceable("it leaves inference mode switched")
+    repeatable = not any(
+        facts.writes or facts.random or facts.opaque or facts.irregular for facts in map(facts_of, recorder.body)
+    )
+    if tracer.catches_errors and not repeatable:
+        raise Untraceable("it catches exceptions of torch calls, and also writes in place or draws random numbers")
+    results = ResultWriter(tracer, writer.names, writer.name_for)
+    steps = [*tracer.writes.effects, *before.steps_to(after)]
+    last_line = tracer.location
+    for at, step in enumerate(steps):
+        tracer.location = tracer.effect_locations[at] if at < len(tracer.effect_locations) else last_line
+        results.replay(step)
+    tracer.location = last_line
+    returned = results.expression(result)
+    # The arguments come first, as in Thunder's traces.
+    order = sorted(range(len(recorder.sources)), key=lambda at: not recorder.sources[at].from_arguments)
+    recorder.inputs = [recorder.inputs[at] for at in order]
+    trace = recorder.finish(list(results.outputs.values()), "fastexec, with Thunder's interpreter")
+    return Traced(
+        trace,
+        [recorder.sources[at] for at in order],
+        list(results.outputs),
+        [*results.lines, f"return {returned}"],
+        results.sources,
+        reruns_on_error=repeatable and (tracer.catches_errors or bool(steps)),
+        fits_any_size=not recorder.read_sizes,
+    )

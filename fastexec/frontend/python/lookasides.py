@@ -1,0 +1,153 @@
+"""What to run, in place of certain functions of torch, while tracing."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fastexec.compat import dynamo, interpreter, state_functions, torch_modules, torch_ops, torch_state, torch_tensors
+from fastexec.errors import Untraceable
+from fastexec.frontend.python import attributes, kinds, operators
+from fastexec.frontend.python.reads import MISSING
+from fastexec.graph.scalars import concrete
+from fastexec.guards import records
+from fastexec.guards.sources import Call, Fixed, Item
+
+if TYPE_CHECKING:
+    from fastexec.frontend.python.tracer import Tracer
+
+_MODULE_CALL = torch.nn.Module.__call__
+
+
+def _call_module(tracer: "Tracer", module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Without hooks a call is just `forward`, which takes far fewer guards to show than interpreting it would."""
+    reads, own = tracer.reads, attributes.instance_dict(tracer, module)
+    source = reads.source_of(own)
+    hooks = [(own[name], source and Item(source, name)) for name in torch_modules.HOOKS]
+    hooks += [(table, Fixed(table, name)) for name, table in torch_modules.GLOBAL_HOOKS.items()]
+    if any(table for table, _ in hooks) or reads.read_key(own, torch_modules.COMPILED_CALL) not in (None, MISSING):
+        return tracer.run_function(_MODULE_CALL, (module, *args), kwargs)
+    for _, table in hooks:
+        if table is not None:
+            reads.add(records.Length(table, 0))
+    return tracer.call(attributes.get_attribute(tracer, module, "forward"), *args, **kwargs)
+
+
+def _module_member(tracer: "Tracer", module: torch.nn.Module, name: str) -> Any:
+    own = attributes.instance_dict(tracer, module)
+    for table in torch_modules.MEMBERS:
+        members = tracer.reads.read_key(own, table)
+        if members is not MISSING and (found := tracer.reads.read_key(members, name)) is not MISSING:
+            return found
+    raise AttributeError(f"{type(module).__name__!r} object has no attribute {name!r}")
+
+
+def query(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function that reads state and changes none: each call of the trace asks it again."""
+
+    def ask(tracer: "Tracer", *args: Any, **kwargs: Any) -> Any:
+        args = tuple(map(concrete, args))
+        sources = [
+            Fixed(each, repr(each)) if kinds.is_constant(each) else tracer.reads.source_of(each) for each in args
+        ]
+        if None in sources or not all(map(kinds.is_constant, kwargs.values())) or any(map(kinds.is_tensor, args)):
+            raise Untraceable(f"{function.__name__}() is given a value that the function computed")
+        asked = functools.partial(function, **kwargs) if kwargs else function
+        try:
+            with torch_tensors.DisableTorchFunction():
+                answer = asked(*args)
+        except Exception as error:
+            tracer.give_up(Untraceable(f"{function.__name__}() raised {error!r}"), may_be_users_error=True)
+        return tracer.reads.read(answer, Call(asked, *filter(None, sources)))
+
+    return ask
+
+
+def for_real(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function that is pure, or that switches modes, which each recorded call notes."""
+
+    def run(tracer: "Tracer", *args: Any, **kwargs: Any) -> Any:
+        tracer.reads.pin(args)
+        with torch_tensors.DisableTorchFunction():
+            return function(*map(concrete, args), **kwargs)
+
+    return run
+
+
+def _enter_inference_mode(tracer: "Tracer", block: Any) -> None:
+    tracer.reads.pin(block)
+    block.__enter__()
+    tracer.writes.on_exit(lambda: torch_state.close_inference_mode(block))
+
+
+def _enter_device(tracer: "Tracer", device: torch.device) -> torch.device:
+    tracer.outer_devices.append(tracer.recorder.default_device)
+    tracer.recorder.default_device = device
+    return device
+
+
+def _exit_device(tracer: "Tracer", device: torch.device, *error: Any) -> None:
+    tracer.recorder.default_device = tracer.outer_devices.pop()
+
+
+def _is_all_true(tracer: "Tracer", valid: torch.Tensor) -> Any:
+    """A distribution that validates its arguments raises or goes on, so the trace checks and goes on."""
+    frame = interpreter.frames()[-1]
+    if not frame.globals["__name__"].startswith("torch.distributions."):
+        return operators.record(tracer, torch_ops.is_all_true, (valid,), {})
+    tracer.note_exception_handlers()
+    tracer.recorder.number(validate, (valid,), bool)
+    return True
+
+
+def validate(valid: torch.Tensor) -> bool:
+    if not valid.all():
+        raise ValueError("Expected the parameters and values of a distribution to satisfy its constraints")
+    return True
+
+
+def _is_capturing(tracer: "Tracer") -> Any:
+    ask = query if torch.cuda.is_available() else for_real
+    return ask(torch.cuda.is_current_stream_capturing)(tracer)
+
+
+def _refuse(cause: str) -> Callable[..., Any]:
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise Untraceable(cause)
+
+    return refuse
+
+
+def _answer(value: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: value
+
+
+_AUTOCAST: tuple[Any, ...] = (torch.autocast.__init__, torch.autocast.__enter__, torch.autocast.__exit__)
+_HAS_TORCH_FUNCTION = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+
+LOOKASIDES: dict[Any, Callable[..., Any]] = {
+    _MODULE_CALL: _call_module,
+    torch.nn.Module.__getattr__: _module_member,
+    # Tensor subclasses and modes never get this far, so torch's Python wrappers can be traced through.
+    **{getattr(torch.overrides, name): _answer(False) for name in _HAS_TORCH_FUNCTION},
+    **{each: query(each) for each in (torch.cuda.is_available, *state_functions.STATE_QUERIES)},
+    **{each: for_real(each) for each in (*_AUTOCAST, *state_functions.MODE_SETTERS)},
+    # Without a GPU it raises, which transformers expects and catches.
+    torch.cuda.is_current_stream_capturing: _is_capturing,
+    torch.device.__enter__: _enter_device,
+    torch.device.__exit__: _exit_device,
+    torch_ops.is_all_true: _is_all_true,
+    torch.inference_mode.__enter__: _enter_inference_mode,
+    torch.inference_mode.__exit__: lambda tracer, block, *error: torch_state.close_inference_mode(block),
+    torch.clear_autocast_cache: _answer(None),
+    getattr(dynamo.tag_module, "__func__", None): _answer(None),
+    torch.get_default_device: lambda tracer: tracer.recorder.default_device or torch.device("cpu"),
+    torch.Tensor.__hash__: lambda tracer, tensor: tracer.call(id, tensor),
+    torch.Tensor.__repr__: _refuse("it turns a tensor into text"),
+    torch.Tensor.backward: _refuse("it calls backward()"),
+    torch.autograd.grad: _refuse("it calls torch.autograd.grad()"),
+    torch.compile: _refuse("it calls torch.compile()"),
+}
+if hasattr(torch.autograd.Function.apply, "__func__"):
+    LOOKASIDES[torch.autograd.Function.apply.__func__] = operators.apply_function

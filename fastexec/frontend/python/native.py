@@ -1,0 +1,194 @@
+"""Runs functions written in C. Only those known to be pure may run, and what they can read is guarded first."""
+
+import builtins
+import collections
+import functools
+import itertools
+import math
+import re
+import sys
+import types
+from collections.abc import Callable, Container, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fastexec.compat import state_functions, torch_tensors
+from fastexec.compat.interpreter import INTERNAL_GLOBALS
+from fastexec.errors import Untraceable
+from fastexec.frontend.python import kinds
+from fastexec.frontend.python.reads import MISSING
+from fastexec.graph.scalars import Scalar, concrete, is_number
+
+if TYPE_CHECKING:
+    from fastexec.frontend.python.tracer import Tracer
+
+_PURE_MODULES = ("math", "cmath", "_operator", "itertools", "_functools", "_bisect", "_abc", "_typing", "_string")
+_PURE_BUILTINS = "abs all any ascii bin callable chr divmod hex issubclass max min oct ord pow round sorted sum"
+_PURE_FUNCTIONS = {getattr(builtins, name) for name in _PURE_BUILTINS.split()}
+_PURE_FUNCTIONS |= {hash, id, next, iter, repr, format, sys.intern, *state_functions.SETTLED_QUERIES}
+_PURE_TYPES = (
+    *(int, float, complex, str, bytes, range, slice, zip, map, filter, enumerate, reversed, object, type),
+    *kinds.CONTAINERS,
+    *(torch.Size, torch.device, torch.dtype, torch.finfo, torch.iinfo, re.Pattern, re.Match, BaseException),
+    *(types.SimpleNamespace, types.GeneratorType, types.MethodType, types.CellType, types.GenericAlias),
+    *(types.UnionType, type(None), property, staticmethod, classmethod, functools.partial),
+)
+#: Methods of those types that read or write the attributes of an object.
+_IMPURE_METHODS = ("__reduce__", "__reduce_ex__", "__getstate__", "__dir__", "__subclasses__", "__call__", "throw")
+#: They take iterables, and neither compare nor hash the items.
+_MOVERS = (list, tuple, zip, enumerate, map, iter, reversed, next, itertools.chain, itertools.islice, collections.deque)
+_MOVING_METHODS = (
+    *("__iter__", "__reversed__", "__next__", "keys", "values", "items", "copy", "__getitem__"),
+    *("__add__", "__mul__", "__rmul__", "send"),
+)
+_CONSUMERS = (*_MOVERS, set, frozenset, sorted, sum, min, max, any, all, dict.fromkeys, math.prod, math.fsum)
+#: The position of the argument that they call.
+_CALLBACKS: dict[Any, int] = {
+    **dict.fromkeys((map, filter, functools.reduce, itertools.starmap, itertools.filterfalse), 0),
+    **{itertools.takewhile: 0, itertools.dropwhile: 0, itertools.accumulate: 1, itertools.groupby: 1},
+}
+_STORES_ARGUMENTS = (functools.partial, types.SimpleNamespace, types.MethodType, types.CellType, slice)
+_TRUSTED_FILES = (INTERNAL_GLOBALS["__file__"], "/enum.py", "<frozen abc>", "/torch/_tensor.py", "/typing.py")
+_OURS = __name__.partition(".")[0] + "."
+
+
+def _owner_of(function: Any) -> Any:
+    if isinstance(function, type):
+        return function
+    bound_to = getattr(function, "__self__", None)
+    return getattr(function, "__objclass__", None) or (bound_to if isinstance(bound_to, type) else None)
+
+
+def _is_pure(function: Any) -> bool:
+    owner = _owner_of(function)
+    if owner is None:
+        changes_operand = function.__name__.startswith(("iconcat", "insort", "_abc_register"))
+        in_pure_module = getattr(function, "__module__", None) in _PURE_MODULES and not changes_operand
+        return function in _PURE_FUNCTIONS or in_pure_module or type(function).__name__ == "ufunc"
+    if function.__name__ in _IMPURE_METHODS:
+        return False
+    if owner in _PURE_TYPES or issubclass(owner, (BaseException, tuple)) or owner.__module__ == "itertools":
+        return True
+    is_view = owner.__module__ in ("builtins", "collections", "_collections") and re.search(
+        "iterator|_keys|_values|_items", owner.__name__
+    )
+    is_numpy = owner.__module__ == "numpy" and any(base.__name__ in ("generic", "dtype") for base in owner.__mro__)
+    return bool(is_view) or is_numpy
+
+
+def call_native(tracer: "Tracer", function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = getattr(function, "__qualname__", None) or getattr(function, "__name__", type(function).__name__)
+    if not _is_pure(function):
+        raise Untraceable(f"it calls {name}(), whose effects a trace cannot repeat")
+    if function in _STORES_ARGUMENTS or (_owner_of(function) in _STORES_ARGUMENTS and function.__name__ == "__new__"):
+        return function(*args, **kwargs)
+    scalar = next((each for each in args if isinstance(each, Scalar)), None)
+    is_arithmetic = function in (min, max, round, divmod) or getattr(function, "__module__", None) == "math"
+    if scalar is not None and is_arithmetic and not kwargs and all(map(is_number, args)):
+        return scalar.compute_any(function, *args)
+    args, kwargs = tuple(map(concrete, args)), {key: concrete(value) for key, value in kwargs.items()}
+    if all(map(kinds.is_constant, (*args, *kwargs.values()))):
+        with torch_tensors.DisableTorchFunction():
+            return function(*args, **kwargs)
+    if function in (str.format, str.format_map) and re.search(r"\{[^}:!]*\.", args[0]):
+        raise Untraceable("a format string reads attributes", "use an f-string")
+    moves = function in _MOVERS or function.__name__ in _MOVING_METHODS
+    iterated = _iterated_positions(function, len(args))
+    args = tuple(_as_plain_iterable(tracer, each) if at in iterated else each for at, each in enumerate(args))
+    for value in (*args, *kwargs.values()):
+        guard_argument(tracer, value, name, moves)
+        if function in (id, hash, repr, format, str) or _owner_of(function) is str:
+            tracer.reads.pin(value)
+
+    def prepared(value: Any, is_callback: bool) -> Any:
+        if is_callback and value is not None:
+            return _interpreted(tracer, value, name, moves)
+        is_consumed = not moves and function is not id and _owner_of(function) not in (object, type(value))
+        return _guarding(tracer, value, name) if is_consumed and _is_built_in_iterator(value) else value
+
+    args = tuple(prepared(each, at == _CALLBACKS.get(function)) for at, each in enumerate(args))
+    if _owner_of(function) not in (str, *kinds.MAPPINGS):  # whose keywords are data
+        kwargs = {key: prepared(each, key in ("key", "func")) for key, each in kwargs.items()}
+    return _without_unseen_python(tracer, function, args, kwargs)
+
+
+def guard_argument(tracer: "Tracer", value: Any, name: str, moves: bool = False) -> None:
+    if moves:
+        tracer.reads.read_whole(value)
+    for each in (value,) if moves else tracer.reads.read_deep(value, compare=True):
+        source = tracer.reads.source_of(each)
+        is_opaque = not (kinds.is_constant(each) or kinds.is_tensor(each) or kinds.container_base(each))
+        if kinds.built_in_base(type(each)) in (int, float, str):  # an instance of a subclass keeps its value
+            if source is not None:
+                tracer.reads.pin(each)
+        elif source is not None and is_opaque and _has_state_in_c(type(each)):
+            kind = type(each).__name__
+            raise Untraceable(f"{name}() reads {source.label}, a {kind}, whose state cannot be guarded")
+
+
+def _is_built_in_iterator(value: Any) -> bool:
+    return hasattr(type(value), "__next__") and not isinstance(type(value).__next__, types.FunctionType)
+
+
+def _guarding(tracer: "Tracer", iterator: Iterator[Any], name: str) -> Iterator[Any]:
+    """An iterator hides its items until they are drawn."""
+
+    def guarded(item: Any) -> Any:
+        guard_argument(tracer, item, name)
+        return item
+
+    return map(guarded, iterator)
+
+
+def _has_state_in_c(cls: type) -> bool:
+    plain = (object, slice, types.FunctionType, types.MethodType, types.BuiltinMethodType, functools.partial)
+    return any(not kinds.can_change(base) and base not in plain for base in cls.__mro__)
+
+
+def _iterated_positions(function: Any, count: int) -> Container[int]:
+    if function in (zip, itertools.chain, itertools.product, itertools.zip_longest, itertools.compress):
+        return range(count)
+    if function is map:
+        return range(1, count)
+    if function is str.join or _CALLBACKS.get(function) == 0:
+        return (1,)
+    if function in (next, itertools.repeat, itertools.count) or (function in (min, max) and count > 1):
+        return ()
+    return (0,) if function in _CONSUMERS or getattr(function, "__module__", None) == "itertools" else ()
+
+
+def _as_plain_iterable(tracer: "Tracer", value: Any) -> Any:
+    """Let the interpreter, and not C, run a `__iter__` that is written in Python."""
+    if kinds.is_value(value):
+        return value
+    method = tracer.class_attribute(tracer.type_of(value), "__iter__")
+    if method is MISSING:
+        method = tracer.class_attribute(tracer.type_of(value), "__getitem__")
+    return tracer.iterate(value) if isinstance(method, types.FunctionType) else value
+
+
+def _interpreted(tracer: "Tracer", callback: Any, name: str, moves: bool) -> Callable[..., Any]:
+    def call_back(*args: Any) -> Any:
+        result = tracer.call(callback, *args)
+        if not moves:
+            guard_argument(tracer, result, name)
+        return result
+
+    return call_back
+
+
+def _without_unseen_python(tracer: "Tracer", function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """C code may call a special method that is written in Python, whose reads would go unguarded."""
+    here, previous = sys._getframe(), sys.gettrace()
+
+    def watch(frame: types.FrameType, event: str, argument: Any) -> None:
+        is_known = frame.f_back is not here or frame.f_code.co_filename.endswith(_TRUSTED_FILES)
+        if not (is_known or frame.f_globals.get("__name__", "").startswith(_OURS)):
+            tracer.give_up(Untraceable(f"built-in code calls {frame.f_code.co_qualname}()"))
+
+    sys.settrace(watch)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        sys.settrace(previous)

@@ -1,0 +1,276 @@
+"""Python's built-in protocols, dispatched so that special methods written in Python are interpreted."""
+
+import operator
+import types
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fastexec.errors import Untraceable
+from fastexec.frontend.python import attributes, containers, kinds
+from fastexec.frontend.python.reads import MISSING
+from fastexec.graph.recorder import TracedNumber
+from fastexec.graph.scalars import Scalar, concrete, example_of, is_number
+from fastexec.guards.records import exactly
+
+if TYPE_CHECKING:
+    from fastexec.frontend.python.tracer import Tracer
+
+BINARY = {
+    **{"+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod", "@": "matmul", "**": "pow"},
+    **{"&": "and", "|": "or", "^": "xor", "<<": "lshift", ">>": "rshift"},
+}
+COMPARISONS = {"<": "lt", "<=": "le", "==": "eq", "!=": "ne", ">": "gt", ">=": "ge"}
+_MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
+
+
+def _try(tracer: "Tracer", receiver: Any, name: str, *args: Any) -> Any:
+    method = tracer.class_attribute(tracer.type_of(receiver), name)
+    return NotImplemented if method is MISSING or method is None else tracer.special(receiver, name, *args)
+
+
+def binary(tracer: "Tracer", name: str, left: Any, right: Any, in_place: bool = False) -> Any:
+    """`name` is that of an arithmetic or comparison method, without its underscores."""
+    if is_number(left) and is_number(right):
+        return getattr(operator, f"__{name}__")(left, right)
+    reflected = _MIRRORED.get(name, f"r{name}")
+    attempts = [(left, name, right), (right, reflected, left)]
+    left_type, right_type = tracer.type_of(left), tracer.type_of(right)
+    overrides = getattr(right_type, f"__{reflected}__", None) is not getattr(left_type, f"__{reflected}__", None)
+    if left_type is not right_type and issubclass(right_type, left_type) and overrides:
+        attempts.reverse()
+    elif kinds.is_tensor(right) and (is_number(left) or kinds.is_value(left)):
+        del attempts[0]
+    elif (kinds.is_tensor(left) or left_type in (list, tuple)) and _is_users_object(tracer, right):
+        del attempts[0]  # these leave an operand that they do not know to its own method
+    if in_place:
+        attempts.insert(0, (left, f"i{name}", right))
+    for receiver, method, other in attempts:
+        result = _try(tracer, concrete(receiver), f"__{method}__", other)
+        if result is not NotImplemented:
+            return result
+    if name in ("eq", "ne"):
+        return is_same(tracer, left, right) == (name == "eq")
+    raise TypeError(f"unsupported operand types for {name}: {left_type.__name__!r} and {right_type.__name__!r}")
+
+
+def _is_users_object(tracer: "Tracer", value: Any) -> bool:
+    cls = tracer.type_of(value)
+    has_meaning = any(hasattr(cls, name) for name in ("__torch_function__", "__index__", "__array__"))
+    return cls is not object and kinds.built_in_base(cls) is object and not has_meaning
+
+
+def is_same(tracer: "Tracer", left: Any, right: Any) -> bool:
+    if tracer.type_of(left) is not tracer.type_of(right):
+        return False
+    if left is not right or not isinstance(left, Scalar):
+        left, right = concrete(left), concrete(right)
+    if type(left) is tuple or (kinds.is_value(left) and exactly(left) == exactly(right)):
+        tracer.reads.pin_value(left)
+        tracer.reads.pin_value(right)
+    else:
+        tracer.reads.compared_by_identity(left)
+        tracer.reads.compared_by_identity(right)
+    return left is right
+
+
+def truth(tracer: "Tracer", value: Any = False) -> bool:
+    if value is None or is_number(value):
+        return bool(value)
+    if type(value) in kinds.CONTAINERS:
+        return tracer.reads.read_truth(value)
+    result = _try(tracer, value, "__bool__")
+    return bool(result if result is not NotImplemented else _try(tracer, value, "__len__") != 0)
+
+
+def iterate(tracer: "Tracer", value: Any) -> Iterator[Any]:
+    in_order = tracer.class_attribute(tracer.type_of(value), "__iter__") in (list.__iter__, tuple.__iter__)
+    if in_order and tracer.reads.source_of(value) is not None:
+        return _stored_items(tracer, value)
+    iterator = _try(tracer, value, "__iter__")
+    if iterator is NotImplemented:
+        if tracer.class_attribute(tracer.type_of(value), "__getitem__") is MISSING:
+            raise TypeError(f"{tracer.type_of(value).__name__!r} object is not iterable")
+        return _by_index(tracer, value)
+    if isinstance(tracer.class_attribute(type(iterator), "__next__"), types.FunctionType):
+        return _by_next(tracer, iterator)
+    if tracer.reads.source_of(iterator) is not None:
+        raise Untraceable("it advances an iterator that outlives the call")
+    return iterator
+
+
+def _stored_items(tracer: "Tracer", sequence: Any) -> Iterator[Any]:
+    """Read one at a time, numbers among the items can vary."""
+    tracer.reads.read_outline(sequence)
+    index = 0
+    while index < kinds.container_base(sequence).__len__(sequence):
+        yield tracer.reads.read_index(sequence, index)
+        index += 1
+
+
+def _by_index(tracer: "Tracer", sequence: Any, start: int = 0, step: int = 1) -> Iterator[Any]:
+    while start >= 0:
+        try:
+            item = tracer.special(sequence, "__getitem__", start)
+        except IndexError:
+            return
+        yield item
+        start += step
+
+
+def _by_next(tracer: "Tracer", iterator: Any) -> Iterator[Any]:
+    while (item := advance(tracer, iterator, MISSING)) is not MISSING:
+        yield item
+
+
+def advance(tracer: "Tracer", iterator: Any, *default: Any) -> Any:
+    try:
+        return tracer.special(iterator, "__next__")
+    except StopIteration:
+        if not default:
+            raise
+        return default[0]
+
+
+def backwards(tracer: "Tracer", sequence: Any) -> Any:
+    iterator = _try(tracer, sequence, "__reversed__")
+    if iterator is not NotImplemented:
+        return iterator
+    return _by_index(tracer, sequence, concrete(tracer.special(sequence, "__len__")) - 1, -1)
+
+
+def contains(tracer: "Tracer", container: Any, item: Any) -> bool:
+    is_nan = type(item) is float and item != item  # which is found only by identity
+    is_sequence = type(container) in (list, tuple) and (is_nan or not kinds.is_constant(item))
+    result = NotImplemented if is_sequence else _try(tracer, container, "__contains__", item)
+    if result is not NotImplemented:
+        return truth(tracer, result)
+    candidates = iterate(tracer, container)
+    return any(_matches(tracer, each, item) for each in candidates)
+
+
+def _matches(tracer: "Tracer", candidate: Any, item: Any) -> bool:
+    """Of values that equal themselves, identity tells nothing more than equality does."""
+    is_reflexive = type(item) is tuple or (is_number(item) and item == item)
+    if not is_reflexive and is_same(tracer, candidate, item):
+        return True
+    return truth(tracer, binary(tracer, "eq", candidate, item))
+
+
+def subscript(tracer: "Tracer", container: Any, key: Any) -> Any:
+    if isinstance(container, type) and tracer.class_attribute(type(container), "__getitem__") is MISSING:
+        return container[key]  # type: ignore[index]  # a generic alias
+    return tracer.special(container, "__getitem__", key)
+
+
+def _to_number(kind: type) -> Callable[..., Any]:
+    def convert(tracer: "Tracer", *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and kinds.is_tensor(args[0]):
+            tracer.note_exception_handlers()
+            return tracer.recorder.number(kind, args, kind)
+        if len(args) == 1 and isinstance(args[0], Scalar):
+            return args[0].compute(kind, args[0])
+        return tracer.native(kind, args, kwargs)
+
+    return convert
+
+
+def _to_text(function: Any, *methods: str) -> Callable[..., Any]:
+    def convert(tracer: "Tracer", *args: Any, **kwargs: Any) -> Any:
+        if args and (kinds.is_tensor(args[0]) or isinstance(args[0], TracedNumber)):
+            raise Untraceable("it turns a tensor into text")
+        for name in methods if args and not kinds.is_constant(args[0]) else ():
+            if isinstance(tracer.class_attribute(tracer.type_of(args[0]), name), types.FunctionType):
+                return tracer.special(args[0], name, *((*args[1:], "")[:1] if name == "__format__" else ()))
+        return tracer.native(function, args, kwargs)
+
+    return convert
+
+
+def _unary(name: str) -> Callable[..., Any]:
+    def apply(tracer: "Tracer", value: Any) -> Any:
+        if isinstance(value, Scalar) and hasattr(value, name):
+            return getattr(value, name)()
+        return tracer.special(concrete(value), name)
+
+    return apply
+
+
+def _isinstance(tracer: "Tracer", value: Any, classes: Any) -> bool:
+    if type(classes) is tuple:
+        return any(_isinstance(tracer, value, each) for each in classes)
+    check = getattr(type(classes), "__instancecheck__", None)
+    if isinstance(check, types.FunctionType) and check.__module__.partition(".")[0] not in ("abc", "typing", "torch"):
+        return tracer.type_of(value) is classes or truth(tracer, tracer.special(classes, "__instancecheck__", value))
+    if kinds.is_tensor(value) and tracer.type_of(value) is not type(value):
+        return issubclass(torch.Tensor, classes)
+    return isinstance(example_of(value), classes)
+
+
+def _type(tracer: "Tracer", value: Any, *rest: Any) -> type:
+    if rest:
+        raise Untraceable("it creates a class")
+    return tracer.type_of(value)
+
+
+def _make_dict(tracer: "Tracer", *args: Any, **kwargs: Any) -> dict[Any, Any]:
+    made: dict[Any, Any] = {}
+    containers.call_method(tracer, dict.update, made, args, kwargs)
+    return made
+
+
+def _binary_function(name: str, in_place: bool = False) -> Callable[..., Any]:
+    return lambda tracer, left, right: binary(tracer, name, left, right, in_place)
+
+
+def _has_attribute(tracer: "Tracer", owner: Any, name: str) -> bool:
+    return attributes.get_attribute(tracer, owner, name, MISSING) is not MISSING
+
+
+#: What to run, with the tracer as its first argument, in place of a built-in.
+BUILTINS: dict[Any, Callable[..., Any]] = {
+    getattr: attributes.get_attribute,
+    hasattr: _has_attribute,
+    setattr: attributes.set_attribute,
+    delattr: attributes.set_attribute,
+    vars: lambda tracer, owner: attributes.get_attribute(tracer, owner, "__dict__"),
+    **dict.fromkeys((object.__getattribute__, type.__getattribute__), attributes.default_get),
+    **dict.fromkeys(
+        (object.__setattr__, object.__delattr__, type.__setattr__, type.__delattr__), attributes.default_set
+    ),
+    object.__ne__: lambda tracer, left, right: _negated(tracer, _try(tracer, left, "__eq__", right)),
+    type.__instancecheck__: lambda tracer, cls, value: type.__subclasscheck__(cls, tracer.type_of(value)),
+    type: _type,
+    isinstance: _isinstance,
+    callable: lambda tracer, value: callable(value),
+    bool: truth,
+    len: lambda tracer, value: tracer.special(value, "__len__"),
+    iter: iterate,
+    next: advance,
+    reversed: backwards,
+    dict: _make_dict,
+    int: _to_number(int),
+    float: _to_number(float),
+    str: _to_text(str, "__str__", "__repr__"),
+    repr: _to_text(repr, "__repr__"),
+    format: _to_text(format, "__format__", "__str__", "__repr__"),
+    abs: _unary("__abs__"),
+    pow: lambda tracer, *args: binary(tracer, "pow", *args) if len(args) == 2 else tracer.native(pow, args, {}),
+    operator.getitem: subscript,
+    operator.setitem: lambda tracer, container, *args: tracer.special(container, "__setitem__", *args),
+    operator.delitem: lambda tracer, container, key: tracer.special(container, "__delitem__", key),
+    operator.contains: contains,
+    operator.is_: is_same,
+    operator.is_not: lambda tracer, left, right: not is_same(tracer, left, right),
+    operator.truth: truth,
+    operator.not_: lambda tracer, value: not truth(tracer, value),
+    operator.call: lambda tracer, *args, **kwargs: tracer.call(*args, **kwargs),
+    **{getattr(operator, name): _unary(name) for name in ("__neg__", "__pos__", "__invert__", "__abs__")},
+    **{getattr(operator, f"__{name}__"): _binary_function(name) for name in (*BINARY.values(), *_MIRRORED)},
+    **{getattr(operator, f"__i{name}__"): _binary_function(name, in_place=True) for name in BINARY.values()},
+}
+
+
+def _negated(tracer: "Tracer", result: Any) -> Any:
+    return result if result is NotImplemented else not truth(tracer, result)

@@ -1,0 +1,350 @@
+"""Turns what a trace reads from outside into guards.
+
+An object is from outside if it has a source. All others were made by the traced code, from guarded values.
+"""
+
+import operator
+import types
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+
+from fastexec.compat import torch_modules
+from fastexec.compat.thunder_core import is_jitted_object
+from fastexec.errors import Untraceable
+from fastexec.frontend.python import kinds
+from fastexec.graph.scalars import NUMBER_TYPES, Scalar, concrete, example_of, is_number
+from fastexec.guards import records
+from fastexec.guards.records import Guard, keys_of
+from fastexec.guards.sources import Attribute, Call, Fixed, Item, Source, item_source
+
+MISSING: Any = object()
+_LONGEST_DERIVATION = 200
+_MOST_ITEMS = 10_000
+
+
+class VaryingNumber(Scalar):
+    """A number from outside that has changed too often to compile for each value. The entry computes it."""
+
+    def __init__(self, reads: "Reads", source: Source, example: Any, steps: int = 0) -> None:
+        self._reads, self.source, self.example = reads, source, example
+        self.steps = steps  # that fetching it takes
+        reads.add(records.TypeIs(source, type(example)))
+
+    def concrete(self) -> Any:
+        self._reads.add(records.Equals(self.source, self.example))
+        return self.example
+
+    def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
+        other = next((each for each in operands if isinstance(each, Scalar) and type(each) is not VaryingNumber), None)
+        return self.compute_any(function, *operands) if other is None else other.compute(function, *operands)
+
+    def compute_any(self, function: Callable[..., Any], *operands: Any) -> Any:
+        scalars = [each for each in operands if isinstance(each, Scalar)]
+        steps = 1 + sum(each.steps if isinstance(each, VaryingNumber) else _LONGEST_DERIVATION for each in scalars)
+        try:
+            example = function(*map(example_of, operands)) if steps <= _LONGEST_DERIVATION else None
+        except (ArithmeticError, ValueError):
+            example = None
+        if not is_number(example):
+            return function(*map(concrete, operands))
+        sources = [each.source if isinstance(each, VaryingNumber) else Fixed(each, repr(each)) for each in operands]
+        return VaryingNumber(self._reads, Call(function, *sources), example, steps)
+
+    def compare(self, function: Callable[..., Any], *operands: Any) -> Any:
+        result = self.compute(function, *operands)
+        return result.concrete() if isinstance(result, VaryingNumber) else result
+
+
+class Reads:
+    def __init__(self, varies: Callable[[Source], bool]) -> None:
+        self.guards: dict[Hashable, Guard] = {}
+        self._varies = varies
+        self._known: dict[int, tuple[Any, Source]] = {}
+        self._class_dicts: dict[type, Any] = {}
+        self._read_whole: set[int] = set()
+        self._identity_matters: set[int] = set()
+        self._written_keys: dict[int, set[Hashable]] = defaultdict(set)
+        self._value_sources: dict[int, list[tuple[Any, Source]]] = defaultdict(list)
+        #: The sequences in which appending moved or dropped other items.
+        self.shifted: set[int] = set()
+        #: How often the trace has read what it wrote itself to an object from outside.
+        self.reads_of_writes = 0
+        #: What each container held before the trace first wrote to it.
+        self.originals: dict[int, tuple[Any, list[Any]]] = {}
+
+    def add(self, guard: Guard) -> None:
+        self.guards.setdefault(guard.question, guard)
+
+    def source_of(self, value: Any) -> Source | None:
+        known = self._known.get(id(value))
+        if known is None and issubclass(type(value), (type, types.ModuleType)):
+            return self.adopt(value, value.__name__)
+        return known and known[1]
+
+    def adopt(self, value: Any, label: str) -> Source:
+        """Note that the trace reached this very object, by a path that needs no guard."""
+        source = self._known.setdefault(id(value), (value, Fixed(value, label)))[1]
+        if not isinstance(source, Fixed):
+            self.add(records.Is(source, value))
+        return source
+
+    def register(self, value: Any, source: Source) -> None:
+        """Give `value` a source. If it has one, both must lead to the same object."""
+        first = self._known.setdefault(id(value), (value, source))[1]
+        if first != source:
+            self.add(records.Same(source, first))
+
+    def read(self, value: Any, source: Source) -> Any:
+        """Guard `value`, and return what the traced code is to see of it."""
+        if type(value) in NUMBER_TYPES and self._varies(source):
+            return VaryingNumber(self, source, value)
+        if type(value) is not tuple:
+            self.track(value, source)
+            return value
+        self._guard_tuple(value, source)
+        items = tuple(self.read(item, Item(source, index)) for index, item in enumerate(value))
+        return value if all(map(operator.is_, items, value)) else items
+
+    def _guard_tuple(self, value: tuple[Any, ...], source: Source) -> None:
+        self.add(records.TypeIs(source, tuple))
+        self.add(records.Length(source, len(value)))
+        self._value_sources[id(value)].append((value, source))
+
+    def track(self, value: Any, source: Source) -> None:
+        kind = type(value)
+        # A lambda that is passed in is a new object on each call, and is known by its code instead.
+        by_identity = kind is types.FunctionType and not (source.from_arguments and "<" in value.__code__.co_qualname)
+        if by_identity or kinds.is_atom(value) or is_jitted_object(value):
+            self.add(records.Is(source, value))
+            self.adopt(value, source.label)
+        elif kinds.is_value(value):
+            self.add(records.Equals(source, value))
+            self._value_sources[id(value)].append((value, source))
+        elif kind is tuple:
+            self._guard_tuple(value, source)
+            for index, item in enumerate(value):
+                self.track(item, Item(source, index))
+        elif id(value) in self._known:
+            self.register(value, source)
+        else:
+            self.add(records.TypeIs(source, kind))
+            self.register(value, source)
+            for name in _PARTS.get(kind, ()):
+                self.track(getattr(value, name), Attribute(source, name))
+
+    def pin(self, value: Any) -> None:
+        """The trace depends on which object `value` is."""
+        if type(value) is tuple:
+            for item in value:
+                self.pin(item)
+        elif isinstance(value, Scalar):
+            value.concrete()
+        elif id(value) in self._known:
+            self.adopt(value, "object")
+
+    def pin_value(self, value: Any) -> None:
+        """The trace depends on which of several equal numbers, strings or tuples `value` is."""
+        for _, source in self._value_sources.get(id(value), ()):
+            self.add(records.Is(source, value))
+
+    def source_of_tuple(self, value: tuple[Any, ...]) -> Source | None:
+        found = self._value_sources.get(id(value))
+        return found[0][1] if found and len({source for _, source in found}) == 1 else None
+
+    def compared_by_identity(self, value: Any) -> None:
+        """The trace depends on `value` being none of the other objects from outside."""
+        if type(value) is tuple:
+            for item in value:
+                self.compared_by_identity(item)
+        elif id(value) in self._known and not kinds.is_atom(value):
+            self._identity_matters.add(id(value))
+
+    def class_dict(self, cls: type) -> Any:
+        if cls not in self._class_dicts:
+            self._class_dicts[cls] = vars(cls)
+            if kinds.can_change(cls):
+                view = self._class_dicts[cls]
+                self.register(view, Fixed(view, f"{cls.__name__}.__dict__", view_of=cls))
+        return self._class_dicts[cls]
+
+    def read_key(self, mapping: Any, key: Hashable, label: str | None = None) -> Any:
+        """`mapping[key]` as the built-in container stores it, or MISSING."""
+        base, key = kinds.container_base(mapping), concrete_key(key)
+        value = base.get(mapping, key, MISSING)
+        source = self.source_of(mapping)
+        if source is None:
+            self.compared_by_identity(key)
+            return value
+        is_written = key in self._written_keys.get(id(mapping), ())
+        if is_written or id(mapping) in self._read_whole:
+            self.reads_of_writes += id(mapping) in self.originals
+            self.pin(key)
+            return value
+        self.pin(key)
+        if value is not MISSING:
+            return self.read(value, item_source(mapping, source, key, label))
+        if type(mapping) is base:
+            self.add(records.Has(source, False, key))
+        else:
+            self.add(records.Is(Call(base.__contains__, source, Fixed(key, repr(key))), False))
+        return value
+
+    def _appended(self, container: Any) -> int | None:
+        """How many items the trace has added at the end of a container, or None if it made other changes."""
+        if id(container) not in self.originals:
+            return 0
+        self.reads_of_writes += 1
+        base = kinds.container_base(container)
+        if base not in kinds.SEQUENCES or id(container) in self._read_whole or id(container) in self.shifted:
+            return None
+        return base.__len__(container) - len(self._contents(container))
+
+    def read_length(self, container: Any) -> Any:
+        """A list that grows from call to call has a VaryingNumber for its length."""
+        base, source = kinds.container_base(container), self.source_of(container)
+        length = base.__len__(container)
+        if source is None:
+            return length
+        appended = self._appended(container)
+        if appended is None:
+            self.read_whole(container)
+            return length
+        before = self.read(length - appended, Call(base.__len__, source, label=f"len({source.label})"))
+        return before + appended if appended else before
+
+    def read_truth(self, container: Any) -> bool:
+        """For a container of a built-in class."""
+        source, appended = self.source_of(container), self._appended(container)
+        if appended is None:
+            self.read_whole(container)
+        elif source is not None and not appended:
+            self.add(records.Is(Call(bool, source), True) if container else records.Length(source, 0))
+        return bool(container)
+
+    def read_index(self, sequence: Any, index: int) -> Any:
+        source, get = self.source_of(sequence), kinds.container_base(sequence).__getitem__
+        appended = None if source is None else self._appended(sequence)
+        if source is None or appended is None or (appended and index >= 0):
+            self.read_whole(sequence)
+            return get(sequence, index)
+        if -appended <= index < 0:
+            return get(sequence, index)
+        try:
+            value = get(sequence, index)
+        except IndexError:
+            concrete(self.read_length(sequence))
+            raise
+        return self.read(value, item_source(sequence, source, index + appended))
+
+    def _contents(self, container: Any) -> list[Any]:
+        return self.originals[id(container)][1] if id(container) in self.originals else contents_of(container)
+
+    def read_whole(self, container: Any) -> None:
+        """Guard which items `container` holds, though not what they hold in turn."""
+        base, known = kinds.container_base(container), self._known.get(id(container))
+        self.reads_of_writes += id(container) in self.originals
+        if base is None or known is None or id(container) in self._read_whole:
+            return
+        self._read_whole.add(id(container))
+        self.read_outline(container)
+        contents = self._contents(container)
+        for key, item in enumerate(contents) if base in kinds.SEQUENCES else contents * (base in kinds.MAPPINGS):
+            self.track(item, item_source(container, known[1], key))
+
+    def read_outline(self, container: Any) -> None:
+        """Guard the length that a sequence had, or the keys that a mapping or set had, before any write."""
+        base, source = kinds.container_base(container), self.source_of(container)
+        if source is None:
+            return
+        contents, is_exact = self._contents(container), type(container) is base
+        if len(contents) > _MOST_ITEMS:
+            raise Untraceable(f"it reads all {len(contents)} items of {source.label}", "pass them as a tensor")
+        if is_exact and (base in kinds.SEQUENCES or not contents):
+            self.add(records.Length(source, len(contents)))
+        elif base in kinds.SEQUENCES:
+            self.add(records.Equals(Call(base.__len__, source, label=f"len({source.label})"), len(contents)))
+        else:
+            keys = tuple(key for key, _ in contents) if base in kinds.MAPPINGS else tuple(contents)
+            if not all(map(kinds.is_constant, keys)):
+                raise Untraceable(f"it reads {source.label}, whose keys are mutable objects")
+            getter = tuple if is_exact else keys_of
+            self.add(records.Equals(Call(getter, source, label=f"the keys of {source.label}"), keys))
+
+    def read_deep(self, value: Any, compare: bool = False) -> list[Any]:
+        """Guard all that code written in C could learn from `value`, and return the innermost items.
+
+        With `compare`, their identities count too.
+        """
+        innermost, pending, seen = [], [value], {}
+        while pending:
+            each = pending.pop()
+            if id(each) in seen:
+                continue
+            seen[id(each)] = each
+            if kinds.container_base(each):
+                self.read_whole(each)
+                pending += reversed(contents_of(each))
+            elif type(each) is slice:
+                pending += (each.start, each.stop, each.step)
+            elif issubclass(type(each), kinds.VIEWS) and id(each) not in self._known:
+                pending += each
+            else:
+                innermost.append(each)
+                if compare:
+                    self.compared_by_identity(each)
+        return innermost
+
+    def before_write(self, container: Any, key: Hashable = MISSING) -> None:
+        if id(container) not in self.originals:
+            self.originals[id(container)] = container, contents_of(container)
+            self.compared_by_identity(container)
+        if key is not MISSING:
+            self._written_keys[id(container)].add(key)
+
+    def distinctness(self) -> Iterator[Guard]:
+        """Objects that are distinct now might be one object in a later call."""
+        groups: dict[type, list[tuple[Any, Source]]] = defaultdict(list)
+        at = {source: value for value, source in self._known.values()}
+        for value, source in self._known.values():
+            if not _is_part_of_owner(source):
+                groups[type(value)].append((value, source))
+            elif id(value) in self._identity_matters:
+                while source.parents and _is_part_of_owner(source):
+                    source = source.parents[0]
+                self.compared_by_identity(at.get(source))
+        for kind, group in groups.items():
+            if not any(id(value) in self._identity_matters for value, _ in group):
+                continue
+            if issubclass(kind, torch.Tensor):  # there may be thousands, and only a few are compared
+                group = [each for each in group if id(each[0]) in self._identity_matters]
+            if len(group) > 1 and not all(isinstance(source, Fixed) for _, source in group):
+                yield records.distinct([source for _, source in group])
+
+
+_PARTS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    types.BuiltinMethodType: ("__name__", "__self__"),
+    types.MethodWrapperType: ("__name__", "__self__"),
+    slice: ("start", "stop", "step"),
+}
+
+
+def concrete_key(key: Any) -> Any:
+    return tuple(map(concrete_key, key)) if type(key) is tuple else concrete(key)
+
+
+def contents_of(container: Any) -> list[Any]:
+    """The items of a container, or the pairs of a mapping, past any method of a subclass."""
+    base = kinds.container_base(container)
+    if base in kinds.MAPPINGS:
+        return [(key, base.get(container, key)) for key in keys_of(container)]
+    return list(base.__iter__(container))
+
+
+def _is_part_of_owner(source: Source) -> bool:
+    return source.label.endswith("__dict__") or (
+        isinstance(source, Item) and source.key in torch_modules.MEMBERS + torch_modules.HOOKS
+    )

@@ -1,0 +1,286 @@
+"""Decides, for each call that the interpreter meets, whether to record it, interpret it, run it or give up."""
+
+import functools
+import os
+import sysconfig
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from fastexec.compat import dynamo, interpreter, torch_ops, torch_tensors
+from fastexec.compat import thunder_core as core
+from fastexec.errors import NeedsThunder, Untraceable
+from fastexec.frontend.python import (
+    attributes,
+    containers,
+    kinds,
+    lookasides,
+    native,
+    operators,
+    protocols,
+    standard_library,
+)
+from fastexec.frontend.python.opcodes import HANDLERS
+from fastexec.frontend.python.reads import MISSING, Reads
+from fastexec.frontend.python.writes import Writes
+from fastexec.graph.scalars import Scalar, example_of
+from fastexec.guards import records
+from fastexec.guards.sources import Attribute, Source
+
+MOST_INSTRUCTIONS = 3_000_000
+_LIBRARIES = tuple(f"{Path(each).parent}{os.sep}" for each in (torch.__file__, core.thunder.__file__))
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_BUILT_IN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
+_REPLACEMENTS = protocols.BUILTINS | standard_library.LOOKASIDES | lookasides.LOOKASIDES
+_ATTRIBUTE_METHODS = {"__getattribute__": object.__getattribute__, "__setattr__": object.__setattr__}
+
+Location = tuple[str, int] | None
+
+
+@dataclass(frozen=True)
+class Language:
+    """What the other executors and the transforms of a jitted function add to tracing."""
+
+    lookasides: dict[Any, Any]
+    #: Functions of torch that are recorded whole, because Thunder has a symbol for them that someone may want.
+    keeps_whole: Callable[[Any], bool]
+
+
+class Tracer:
+    def __init__(
+        self, varies: Callable[[Source], bool], default_device: torch.device | None, language: Language
+    ) -> None:
+        self.reads = Reads(varies)
+        self.writes = Writes(self.reads)
+        self.recorder = operators.GuardingRecorder(self, default_device)
+        self.written_slots: set[tuple[int, str]] = set()
+        self.catches_errors = False
+        self.may_be_users_error = False
+        #: The latest line of the user's that ran, and the one that ran at each write.
+        self.location: Location = None
+        self.effect_locations: list[Location] = []
+        #: The generators that have handlers and wait at a `yield`.
+        self.suspended: dict[int, interpreter.Frame] = {}
+        #: What the call has set context variables to, and the default devices that its open blocks replaced.
+        self.context_values: dict[Any, Any] = {}
+        self.outer_devices: list[torch.device | None] = []
+        self._language = language
+        self._instructions = 0
+        self._handled_places: set[tuple[types.CodeType, int]] = set()
+
+    def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], log: list[Any] | None) -> Any:
+        with operators.RecordingMode(self):
+            return interpreter.interpret(function, args, kwargs, on_call=self.call, on_opcode=self._on_opcode, log=log)
+
+    def give_up(self, failure: Untraceable, may_be_users_error: bool = False) -> NoReturn:
+        if self.recorder.failure is None:
+            self.may_be_users_error = may_be_users_error
+        self.recorder.fail(failure)
+        for frame in interpreter.frames():
+            self._note_location(frame)
+        raise interpreter.Abort
+
+    def _note_location(self, frame: interpreter.Frame) -> None:
+        filename = frame.code.co_filename
+        is_generated = filename == "<string>" and self.location is not None and self.location[0] != filename
+        if _is_users(filename) and not is_generated and frame.positions and frame.positions.lineno:
+            self.location = filename, frame.positions.lineno
+
+    def note_exception_handlers(self) -> None:
+        for frame in (*interpreter.frames(), *self.suspended.values()):
+            if frame.code.co_filename.startswith(_LIBRARIES) or not interpreter.has_handlers(frame.code):
+                continue
+            for code in interpreter.open_context_managers(frame):
+                self.catches_errors |= _may_swallow(code)
+            place = frame.code, frame.inst.offset
+            if place not in self._handled_places:
+                self._handled_places.add(place)
+                self.catches_errors |= interpreter.is_inside_except_scope(frame)
+
+    def _on_opcode(self, instruction: Any, frame: interpreter.Frame) -> Any:
+        self.effect_locations += [self.location] * (len(self.writes.effects) - len(self.effect_locations))
+        if self.recorder.failure is None:
+            self._note_location(frame)
+        self._instructions += 1
+        if self._instructions > MOST_INSTRUCTIONS:
+            self.give_up(Untraceable("it runs too much Python to unroll", "jit the body of the loop instead"))
+        if self.recorder.failure is not None:
+            self.give_up(self.recorder.failure)
+        handler = HANDLERS.get(instruction.opname)
+        try:
+            return interpreter.PROCEED if handler is None else handler(self, instruction, frame)
+        except Untraceable as failure:
+            self.give_up(failure)
+
+    def type_of(self, value: Any) -> type:
+        return torch.Tensor if type(value) is torch_tensors.FakeTensor else type(example_of(value))
+
+    def class_attribute(self, cls: type, name: str) -> Any:
+        return attributes.class_attribute(self, cls, name)
+
+    def special(self, receiver: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a special method, which Python looks up on the class alone."""
+        cls = self.type_of(receiver)
+        method = self.class_attribute(cls, name)
+        if method is MISSING or method is None:
+            raise TypeError(f"{cls.__name__!r} object has no {name}")
+        if isinstance(method, (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)):
+            return self.call(method, receiver, *args, **kwargs)
+        return self.call(attributes.bind(self, method, receiver, cls, name), *args, **kwargs)
+
+    def iterate(self, value: Any) -> Iterator[Any]:
+        return protocols.iterate(self, value)
+
+    def items(self, value: Any) -> list[Any]:
+        if type(value) in (list, tuple) and self.reads.source_of(value) is None:
+            return list(value)
+        return self.native(list, (self.iterate(value),), {})
+
+    def check_key(self, key: Any) -> None:
+        """Before `key` is hashed and compared, which must not run the user's code unseen."""
+        for each in self.reads.read_deep(key, compare=True):
+            if not (kinds.is_constant(each) or kinds.is_tensor(each) or isinstance(each, Scalar)):
+                methods = (self.class_attribute(type(each), name) for name in ("__hash__", "__eq__"))
+                if any(isinstance(method, types.FunctionType) for method in methods):
+                    raise Untraceable(f"it uses a {type(each).__name__}, which has its own __hash__, as a key")
+                native.guard_argument(self, each, "hash")
+
+    def native(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return native.call_native(self, function, args, kwargs)
+
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._call(function, args, kwargs)
+        except Untraceable as failure:
+            self.give_up(failure)
+
+    def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        kind = type(function)
+        if kind is types.MethodType:
+            return self._call(function.__func__, (function.__self__, *args), kwargs)
+        if kind in (types.BuiltinMethodType, types.MethodWrapperType) and not kinds.is_atom(function):
+            return self._call(_unbound(function), (function.__self__, *args), kwargs)
+        if kind is types.FunctionType or kinds.is_atom(function):
+            if function in self._language.lookasides:
+                self.reads.pin(function)
+                self.reads.adopt(self._language.lookasides[function], "lookaside")
+                return self._call(self._language.lookasides[function], args, kwargs)
+            if kind is types.WrapperDescriptorType:
+                function = _ATTRIBUTE_METHODS.get(function.__name__, function)
+            if replacement := _REPLACEMENTS.get(function):
+                self.reads.pin(function)
+                return replacement(self, *args, **kwargs)
+            if torch_ops.is_operator(function) or self._language.keeps_whole(function):
+                self.reads.pin(function)
+                return operators.record(self, function, args, kwargs)
+        if kind is types.FunctionType:
+            return self.run_function(function, args, kwargs)
+        if issubclass(kind, core.Symbol):
+            return operators.call_symbol(self, function, args, kwargs)
+        if issubclass(kind, type):
+            return self._construct(function, args, kwargs)
+        if issubclass(kind, _BUILT_IN) or kind.__name__ == "ufunc":
+            return self._call_built_in(function, args, kwargs)
+        if core.is_jitted_object(function):
+            self.reads.pin(function)
+            return self._call_jitted(function, args, kwargs)
+        return self.special(function, "__call__", *args, **kwargs)
+
+    def _call_built_in(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        owner = getattr(function, "__self__", None)
+        if function.__name__ == "apply" and isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+            return operators.apply_function(self, owner, *args, **kwargs)
+        if function is type.__call__:
+            return self._instantiate(args[0], args[1:], kwargs)
+        if getattr(function, "__objclass__", None) in kinds.CONTAINERS and args and kinds.container_base(args[0]):
+            result = containers.call_method(self, function, args[0], args[1:], kwargs)
+            if result is not containers.UNHANDLED:
+                return result
+        if function is object.__new__ and hasattr(args[0], "__del__"):
+            raise Untraceable(f"it makes a {args[0].__name__}, which has a __del__")
+        if function in (object.__new__, object.__init__, object.__init_subclass__):
+            return function(*args, **kwargs)
+        return self.native(function, args, kwargs)
+
+    def _construct(self, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if isinstance(self.class_attribute(type(cls), "__call__"), types.FunctionType):
+            return self.special(cls, "__call__", *args, **kwargs)
+        return self._instantiate(cls, args, kwargs)
+
+    def _instantiate(self, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if issubclass(cls, torch.Tensor):
+            raise Untraceable(f"it constructs a {cls.__name__}", "use a factory function, such as torch.tensor")
+        if not kinds.can_change(cls) and cls not in kinds.MAPPINGS[:1]:
+            return self.native(cls, args, kwargs)
+        instance = self.call(attributes.default_get(self, cls, "__new__"), cls, *args, **kwargs)
+        if issubclass(type(instance), cls):
+            self.special(instance, "__init__", *args, **kwargs)
+        return instance
+
+    def _call_jitted(self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """As in Thunder, the outer function's settings hold for one that is jitted inside it."""
+        if core.thunder.list_transforms(jitted):
+            raise Untraceable("it calls a jitted function that has transforms")
+        data: Any = core.thunder.compile_data(jitted)
+        inner = data.fn
+        self.reads.adopt(inner, "jitted")
+        return self._call(inner, args, kwargs)
+
+    def run_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if function.__globals__ is interpreter.INTERNAL_GLOBALS:
+            return interpreter.run_function(function, args, kwargs)
+        if core.is_thunder_language(function):
+            raise NeedsThunder(f"it calls {function.__module__}.{function.__name__}()")
+        if core.is_jitted(function):
+            self.reads.pin(function)
+            return self._call_jitted(function, args, kwargs)
+        source = self.reads.source_of(function)
+        if source is not None:
+            if function.__code__ in standard_library.QUERY_CLOSURES:
+                self.reads.pin(function)
+                return lookasides.query(function)(self, *args, **kwargs)
+            if (inner := dynamo.wrapped_by_dynamo(function)) is not None:
+                self.reads.pin(function)
+                self.reads.adopt(inner, source.label)
+                return self._call(inner, args, kwargs)
+            self._guard_function(function, source)
+        return interpreter.run_function(function, args, kwargs)
+
+    def _guard_function(self, function: Any, source: Source) -> None:
+        reads = self.reads
+        reads.add(records.Is(Attribute(source, "__code__"), function.__code__))
+        if source.from_arguments:
+            reads.add(records.Is(Attribute(source, "__globals__"), function.__globals__))
+        defaults = function.__defaults__
+        if defaults is not None and not source.from_arguments and kinds.is_constant(defaults):
+            reads.add(records.Is(Attribute(source, "__defaults__"), defaults))
+        elif defaults is not None:
+            reads.track(defaults, Attribute(source, "__defaults__"))
+        if function.__kwdefaults__ is not None:
+            reads.track(function.__kwdefaults__, Attribute(source, "__kwdefaults__"))
+            reads.read_whole(function.__kwdefaults__)
+
+
+def _unbound(method: Any) -> Any:
+    """The descriptor that a bound built-in method came from."""
+    receiver = method.__self__
+    for base in type(receiver).__mro__:
+        found = vars(base).get(method.__name__)
+        if isinstance(found, _BUILT_IN[1:]) and found.__get__(receiver) == method:
+            return found
+    raise Untraceable(f"it calls {method.__qualname__}(), whose effects a trace cannot repeat")
+
+
+@functools.lru_cache(maxsize=256)
+def _may_swallow(exit_method: types.CodeType) -> bool:
+    return not exit_method.co_filename.startswith(_LIBRARIES) and interpreter.may_return_true(exit_method)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_users(filename: str) -> bool:
+    is_standard = filename.startswith(_STANDARD_LIBRARY) and "-packages" not in filename
+    return not (is_standard or filename.startswith(_LIBRARIES) or filename.startswith("<frozen"))

@@ -1,0 +1,81 @@
+"""What a trace writes to objects from outside: undone when the trace ends, and replayed by each call."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from fastexec.frontend.python import kinds
+from fastexec.frontend.python.reads import MISSING, Reads, concrete_key, contents_of
+from fastexec.state import Step
+
+
+class Writes:
+    def __init__(self, reads: Reads) -> None:
+        self.effects: list[Step] = []
+        self._reads = reads
+        self._undo: list[Callable[[], Any]] = []
+
+    def change(self, method: Callable[..., Any], container: Any, *args: Any) -> Any:
+        """Call a mutating method of a built-in sequence or set, or one that reorders a dict."""
+        if self._reads.source_of(container) is None:
+            return method(container, *args)
+        self._reads.before_write(container)
+        result = method(container, *args)
+        self.effects.append((method, (container, *args)))
+        return result
+
+    def set_key(self, mapping: Any, key: Hashable, value: Any = MISSING) -> None:
+        """Store `value`, or delete the key if it is MISSING."""
+        base, key = OrderedDict if isinstance(mapping, OrderedDict) else dict, concrete_key(key)
+        step: Step = (
+            (base.__delitem__, (mapping, key)) if value is MISSING else (base.__setitem__, (mapping, key, value))
+        )
+        if self._reads.source_of(mapping) is not None:
+            self._reads.pin(key)
+            self._reads.before_write(mapping, key)
+            self.effects.append(step)
+            before = base.get(mapping, key, MISSING)
+            if value is MISSING:  # only this keeps the order of the keys
+                self._undo.append(_restorer(mapping, contents_of(mapping)))
+            else:
+                self._undo.append(
+                    lambda: base.pop(mapping, key) if before is MISSING else base.__setitem__(mapping, key, before)
+                )
+        else:
+            self._reads.compared_by_identity(key)
+        step[0](*step[1])
+
+    def reorder(self, method: Callable[..., Any], mapping: Any, *args: Any) -> Any:
+        if self._reads.source_of(mapping) is not None:
+            self._reads.read_whole(mapping)
+            self._undo.append(_restorer(mapping, contents_of(mapping)))
+        return self.change(method, mapping, *args)
+
+    def replay(self, step: Step, undo: Callable[[], Any] | None = None) -> None:
+        self.effects.append(step)
+        if undo is not None:
+            self._undo.append(undo)
+
+    def on_exit(self, undo: Callable[[], Any]) -> None:
+        self._undo.append(undo)
+
+    def roll_back(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+        for container, contents in self._reads.originals.values():
+            if kinds.container_base(container) not in kinds.MAPPINGS:
+                _restorer(container, contents)()
+
+
+def _restorer(container: Any, contents: list[Any]) -> Callable[[], None]:
+    base = kinds.container_base(container)
+
+    def restore() -> None:
+        base.clear(container)
+        if base in kinds.MAPPINGS:
+            for key, value in contents:
+                base.__setitem__(container, key, value)
+        else:
+            (base.update if base is set else base.extend)(container, contents)
+
+    return restore

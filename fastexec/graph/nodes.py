@@ -1,0 +1,120 @@
+"""The graph: operations on values, in the order in which they must appear to run."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from fastexec.graph.values import Size, Value
+
+
+def values_in(items: Any) -> Iterator[Value]:
+    for item in items:
+        if isinstance(item, Value):
+            yield item
+        elif isinstance(item, (list, tuple)):
+            yield from values_in(item)
+
+
+@dataclass(eq=False, slots=True)
+class AtenCall:
+    """An operator of the dispatcher that is no view. Recording gives these, and passes replace what they can."""
+
+    op: Any
+    #: Every argument, in the schema's order, with defaults filled in. A tensor may be given as a Python number.
+    args: tuple[Any, ...]
+    #: The tensors that it returns, with lists flattened. An in-place operator returns an argument.
+    results: tuple[Value | None, ...]
+    written: tuple[Value, ...] = ()  # among the arguments
+
+    @property
+    def reads(self) -> tuple[Value, ...]:
+        return tuple(values_in(self.args))
+
+    @property
+    def writes(self) -> tuple[Value, ...]:
+        return (*self.written, *(each for each in self.results if each is not None and each not in self.written))
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """One elementwise primitive of the loop kernel. It cannot fail. Each tensor operand has the sizes of `out`."""
+
+    name: str
+    out: Value
+    operands: tuple[Value | float | int | bool, ...]
+
+    @property
+    def reads(self) -> tuple[Value, ...]:
+        return tuple(values_in(self.operands))
+
+    @property
+    def writes(self) -> tuple[Value, ...]:
+        return (self.out,)
+
+
+@dataclass(eq=False, slots=True)
+class Kernel:
+    """A call of the kernel library. Its operands are `writes`, then `reads`."""
+
+    name: str
+    writes: tuple[Value, ...]
+    reads: tuple[Value, ...]
+    ints: tuple[Size, ...] = ()
+    floats: tuple[float, ...] = ()
+    #: What runs if the kernel declines the sizes or the data, and so what raises eager's error.
+    otherwise: AtenCall | None = None
+    may_fail: bool = False  # for some data, so that it must run even if nothing reads its results
+    remark: str = ""  # for the reader of a printed program
+
+
+@dataclass(eq=False, slots=True)
+class Arithmetic:
+    """Python's arithmetic on numbers, with its errors. A 0-dim tensor counts as its `item()`."""
+
+    name: str
+    out: Value
+    operands: tuple[Any, ...]  # values, Python numbers and sizes
+
+    @property
+    def reads(self) -> tuple[Value, ...]:
+        return tuple(values_in(self.operands))
+
+    @property
+    def writes(self) -> tuple[Value, ...]:
+        return (self.out,)
+
+
+@dataclass(eq=False, slots=True)
+class Check:
+    """The rest of the graph holds only if `value` is `expected`. If not, all writes and random draws are undone."""
+
+    value: Value
+    expected: int  # or a bool
+    label: int  # by which `Mismatch` names it
+
+    @property
+    def reads(self) -> tuple[Value, ...]:
+        return (self.value,)
+
+    writes = ()
+
+
+@dataclass(eq=False, slots=True)
+class Bump:
+    """Advances the version of the tensor that owns this value's buffer."""
+
+    value: Value
+    times: int
+
+    reads = writes = ()
+
+
+Node = AtenCall | Step | Kernel | Arithmetic | Check | Bump
+
+
+@dataclass
+class Graph:
+    inputs: list[Value]
+    nodes: list[Node]
+    outputs: list[Value]  # each on a buffer of its own, which the graph makes
+    names: dict[Value, str] = field(default_factory=dict)  # for printing

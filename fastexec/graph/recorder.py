@@ -1,0 +1,282 @@
+"""Runs calls of torch on fake tensors and notes each as an operation of a trace.
+
+A trace calls the very functions that the user called, in the same order, so it has eager's semantics.
+"""
+
+import contextlib
+import dataclasses
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from fastexec.compat import thunder_core as core
+from fastexec.compat import torch_ops, torch_tensors
+from fastexec.errors import DATA_DEPENDENT_REMEDY, Untraceable
+from fastexec.graph.calls import Facts, Layout, layout_of, leaves, make_call, map_leaves, name_of, set_layout
+from fastexec.graph.facts import describe
+from fastexec.graph.fakes import NonLeaf, fake_like, is_static, obstacle
+from fastexec.graph.observer import Observer
+from fastexec.graph.scalars import Scalar, concrete, example_of, fix_shaping_scalars
+from fastexec.source import Namespace
+from fastexec.state import Modes
+
+SIZE_QUERIES = frozenset(
+    ("size", "shape", "numel", "nelement", "__len__", "len", "stride", "is_contiguous", "nbytes", "is_same_size")
+)
+_QUERIES = SIZE_QUERIES | {
+    *("dim", "ndim", "ndimension", "dtype", "device", "layout", "requires_grad", "element_size", "itemsize"),
+    *("is_floating_point", "is_complex", "is_signed", "is_conj", "is_neg", "is_inference", "get_device"),
+    *("is_cpu", "is_cuda", "is_meta", "is_mps", "is_xpu", "is_xla", "is_sparse", "is_sparse_csr", "is_mkldnn"),
+    *("is_quantized", "is_nested", "result_type", "promote_types", "can_cast", "type", "broadcast_shapes"),
+}
+#: Calls that can be dropped when they hand back their argument.
+_CONVERSIONS = ("to", "type", "float", "double", "half", "bfloat16", "long", "int", "bool", "cpu", "cuda", "as_tensor")
+_FROM_NUMPY = (torch.from_numpy, torch.as_tensor, torch.tensor, torch.asarray)
+
+
+class TracedNumber(Scalar):
+    """A number that the trace computes, such as the result of `Tensor.item()`."""
+
+    def __init__(self, recorder: "Recorder", example: Any) -> None:
+        self._recorder, self.example = recorder, example
+
+    def concrete(self) -> Any:
+        raise self._recorder.fail(Untraceable("Python code depends on the value of a tensor", DATA_DEPENDENT_REMEDY))
+
+    def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
+        # Only the type matters, and examples of 1 cannot divide by zero.
+        kind = type(function(*(type(example_of(each))(1) for each in operands)))
+        return self._recorder.number(function, operands, kind)
+
+
+class Recorder:
+    def __init__(self, default_device: torch.device | None = None) -> None:
+        self.trace = core.TraceCtx()
+        self.body: list[core.BoundSymbol] = []
+        self.inputs: list[tuple[core.Proxy, Any]] = []
+        self.fake_mode = torch_tensors.new_fake_mode()
+        self.default_device = default_device
+        self.failure: Untraceable | None = None
+        self.read_sizes = False
+        self._names = Namespace(reserved=("torch", "thunder", "prims", "args", "kwargs", "module"))
+        self._proxies: dict[int, core.Proxy] = {}
+        self._fakes: dict[int, Any] = {}  # for values from outside
+        self._originals: dict[int, Any] = {}
+        self._alive: list[Any] = []  # ids must not be reused
+
+    def fail(self, error: Untraceable) -> Untraceable:
+        """Note the first failure, which the traced code might catch."""
+        self.failure = self.failure or error
+        return error
+
+    def meet(self, value: Any) -> None:
+        """Called with a tensor, array or Scalar from outside the trace. By default it is a constant."""
+        if not isinstance(value, torch.Tensor) or isinstance(value, torch_tensors.FakeTensor) or value.requires_grad:
+            raise self.fail(Untraceable("a tensor came from code that cannot be followed"))
+        fake = self._link(value, self._fake_like(value))
+        self.append(lambda: value, Facts(), (), {}, self._new_proxy(fake), name="constant")
+
+    def add_input(self, value: Any, hint: str) -> Any:
+        """Make `value` an input of the trace, and return what stands in for it."""
+        name = self._names.fresh(hint)
+        name += "_" * self.trace.has_name(name)
+        if isinstance(value, torch.Tensor):
+            stand_in = self._link(value, self._fake_like(value))
+            proxy = self._new_proxy(stand_in, name)
+        else:
+            stand_in, proxy = value, core.value_proxy(self.trace, name)
+            self.alias(value, proxy)
+        self.inputs.append((proxy, value))
+        return stand_in
+
+    def alias(self, value: Any, proxy: core.Proxy) -> None:
+        self._proxies[id(value)] = proxy
+        self._alive.append(value)
+
+    def knows(self, value: Any) -> bool:
+        return id(value) in self._proxies or id(value) in self._fakes
+
+    def stand_in(self, value: Any) -> Any:
+        if (isinstance(value, (torch.Tensor, Scalar)) or is_array(value)) and not self.knows(value):
+            self.meet(value)
+        return self._fakes.get(id(value), value)
+
+    def original(self, value: Any) -> Any:
+        return self._originals.get(id(value), value)
+
+    def hand_back_fakes(self) -> None:
+        """From now on an in-place call on an input returns its fake, for callers that pass fakes."""
+        self._alive += self._originals.values()
+        self._originals = {}
+
+    def proxy(self, value: Any) -> Any:
+        return self._proxies.get(id(self.stand_in(value)), value)
+
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[None]:
+        """Forget the operations recorded in this block, and the tensors that they made."""
+        length, proxies = len(self.body), dict(self._proxies)
+        try:
+            yield
+        finally:
+            del self.body[length:]
+            self._proxies = {id(self._fakes.get(id(value), value)): proxy for proxy, value in self.inputs} | proxies
+
+    def finish(self, outputs: Sequence[Any], by: str) -> core.TraceCtx:
+        returned = tuple(self.proxy(value) for value in outputs)
+        return core.assemble(self.trace, "computation", [proxy for proxy, _ in self.inputs], self.body, returned, by)
+
+    def append(
+        self, function: Any, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any, name: str = ""
+    ) -> None:
+        bound_name = self._names.bind(function, "torch_" + (name or name_of(function)))
+        self.body.append(make_call(bound_name, function, facts, args, kwargs, output))
+
+    def number(self, function: Callable[..., Any], args: tuple[Any, ...], kind: type) -> TracedNumber:
+        result = TracedNumber(self, kind(1))
+        self.alias(result, core.value_proxy(self.trace))
+        self.append(function, Facts(may_fail=True), map_leaves(self.proxy, args), {}, self.proxy(result))
+        return result
+
+    def call(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[..., Any] | None = None
+    ) -> Any:
+        """Record `function(*args, **kwargs)` and return its result, with fakes for new tensors.
+
+        `run` makes the call opaque, and is what computes the fake result.
+        """
+        with torch_tensors.DisableTorchFunction():
+            name = name_of(function)
+            if self.default_device and kwargs.get("device") is None and torch_ops.takes_default_device(function):
+                kwargs = kwargs | {"device": self.default_device}
+            args, kwargs = map_leaves(self.stand_in, _fix_scalars(name, args, kwargs))
+            if name == "item":
+                return self._item(args[0])
+            fake_args, fake_kwargs = map_leaves(example_of, (args, kwargs))
+            if any(map(is_array, leaves((args, kwargs)))):
+                return self._from_numpy(function, args, kwargs)
+            operands = [each for each in leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+            versions = [torch_tensors.version_of(each) for each in operands]
+            with self.fake_mode, Observer() as seen:
+                result = (run or applier(function))(*fake_args, **fake_kwargs)
+            tensors = [each for each in leaves(result) if isinstance(each, torch.Tensor)]
+            if result is NotImplemented:
+                return result
+            if run is None and (name in _QUERIES and not tensors):
+                return self._answer(name, result)
+            if any(not isinstance(each, torch.Tensor | None) for each in leaves(result)):
+                raise self.fail(Untraceable(f"{name}() turns a tensor into a Python value", DATA_DEPENDENT_REMEDY))
+            # What these return depends on sizes and strides in ways that later code can see.
+            self.read_sizes |= "squeeze" in name or name == "contiguous" or "memory_format" in kwargs
+            returns_operand = any(result is each for each in operands) and not seen.ops
+            if not (returns_operand and run is None and self._is_no_op(name, result)):
+                facts = describe(function, (args, kwargs), operands, versions, tensors, seen, run is not None)
+                self._record(function, facts, args, kwargs, result, renames=returns_operand and name == "contiguous")
+            return _map_result(self.original, result)
+
+    def call_symbol(self, symbol: core.Symbol, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Record another executor's operator, whose own meta function gives the shapes of its results."""
+        operands = [self.stand_in(each) for each in leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        result, body = core.trace_symbol(self.trace, symbol, *map_leaves(self.proxy, (args, kwargs)))
+        self.body += body
+        self.read_sizes = True
+
+        def fake_of(proxy: Any) -> Any:
+            if not isinstance(proxy, core.TensorProxy):
+                return proxy
+            for operand in operands:
+                if self.proxy(operand) is proxy:
+                    return self.original(operand)
+            with self.fake_mode:
+                fake = layout_of(proxy).empty()
+                if torch.is_grad_enabled() and fake.is_floating_point() and any(t.requires_grad for t in operands):
+                    fake = NonLeaf.apply(fake.requires_grad_())
+            core.set_requires_grad(proxy, fake.requires_grad)
+            self.alias(fake, proxy)
+            return fake
+
+        with torch_tensors.DisableTorchFunction():
+            return map_leaves(fake_of, result)
+
+    def _is_no_op(self, name: str, operand: torch.Tensor) -> bool:
+        # Guards fix the strides of inputs; those of other tensors are only predicted.
+        return "dropout" in name or name in _CONVERSIONS or (name == "contiguous" and id(operand) in self._originals)
+
+    def _record(self, function: Any, facts: Facts, args: Any, kwargs: Any, result: Any, renames: bool) -> None:
+        traced_args, traced_kwargs = map_leaves(self.proxy, (args, kwargs))
+        if renames:
+            facts = dataclasses.replace(facts, is_view=True, irregular=False, compilable=True)
+
+        def output(each: Any) -> Any:
+            return None if each is None or (self.knows(each) and not renames) else self._new_proxy(each)
+
+        outputs = map_leaves(output, result)
+        self.read_sizes |= isinstance(outputs, (tuple, list))
+        self.append(
+            function, facts, traced_args, traced_kwargs, outputs if any(map(_is_some, leaves(outputs))) else None
+        )
+
+    def _answer(self, name: str, result: Any) -> Any:
+        if any(isinstance(each, (torch.SymInt, torch.SymBool)) for each in leaves(result)):
+            raise self.fail(Untraceable("Python code reads a size that depends on data", DATA_DEPENDENT_REMEDY))
+        self.read_sizes |= name in SIZE_QUERIES
+        return result
+
+    def _item(self, fake: torch.Tensor) -> TracedNumber:
+        kind = bool if fake.dtype is torch.bool else float if fake.is_floating_point() else int
+        return self.number(torch.Tensor.item, (fake,), complex if fake.is_complex() else kind)
+
+    def _from_numpy(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+        if function not in _FROM_NUMPY or not args or not is_array(args[0]):
+            raise self.fail(Untraceable(f"{name_of(function)}() is given a NumPy array", "pass a tensor"))
+        fake = self._fake_like(function(*args, **kwargs))
+        self._record(function, Facts(Modes.current(), irregular=True), args, kwargs, fake, renames=False)
+        return fake
+
+    def _fake_like(self, real: torch.Tensor) -> torch.Tensor:
+        with torch_tensors.DisableTorchFunction():
+            if cause := obstacle(real):
+                raise self.fail(cause)
+            return fake_like(real, self.fake_mode)
+
+    def _link(self, real: torch.Tensor, fake: torch.Tensor) -> torch.Tensor:
+        self._fakes[id(real)], self._originals[id(fake)] = fake, real
+        return fake
+
+    def _new_proxy(self, fake: torch.Tensor, name: str | None = None) -> core.Proxy:
+        with torch_tensors.DisableTorchFunction():
+            if fake.layout is not torch.strided:
+                raise self.fail(Untraceable("a sparse tensor is made"))
+            proxy = core.tensor_proxy(self.trace, fake, name)
+            if is_static(fake):
+                set_layout(proxy, Layout.of(fake))
+        self.alias(fake, proxy)
+        return proxy
+
+
+def applier(function: Any) -> Callable[..., Any]:
+    """A property, such as `Tensor.T`, is recorded as its descriptor."""
+    if isinstance(function, types.GetSetDescriptorType):
+        return lambda tensor: getattr(tensor, function.__name__)
+    return function
+
+
+def is_array(value: Any) -> bool:
+    return type(value).__name__ == "ndarray" and type(value).__module__ == "numpy"
+
+
+def _is_some(value: Any) -> bool:
+    return value is not None
+
+
+def _map_result(function: Callable[[Any], Any], result: Any) -> Any:
+    if type(result) in (tuple, list) or hasattr(type(result), "n_fields"):
+        return type(result)([_map_result(function, each) for each in result])
+    return function(result)
+
+
+def _fix_scalars(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    kept = fix_shaping_scalars(name, args, lambda value: map_leaves(concrete, value))
+    return map_leaves(concrete, (args, kwargs)) if kept is None else (kept, kwargs)

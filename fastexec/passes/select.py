@@ -1,0 +1,106 @@
+"""Replaces each ATen call that the table has a rule for by instructions of the kernel library."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fastexec.compat import torch_ops
+from fastexec.graph.nodes import Arithmetic, AtenCall, Graph, Kernel, Node, Step
+from fastexec.graph.values import Number, Size, Value, may_overlap
+from fastexec.passes.table import MOST_DIMENSIONS, RULES, Declined, require
+
+
+class Emitter:
+    """What a rule writes its instructions with."""
+
+    def __init__(self, call: AtenCall, exact: bool) -> None:
+        self.call, self.exact = call, exact
+        self.nodes: list[Node] = []
+
+    @property
+    def out(self) -> Value:
+        """Where the first result goes. For an in-place operator, that is the argument that it writes to."""
+        out = self.call.results[0]
+        assert out is not None
+        return out
+
+    def step(self, name: str, out: Value, *operands: Any) -> Value:
+        """An elementwise primitive. The operands broadcast to `out`; Python numbers must come from `scalar`."""
+        given = tuple(each.expanded(out.sizes) if isinstance(each, Value) else each for each in operands)
+        self.nodes.append(Step(name, out, given))
+        return out
+
+    def kernel(
+        self,
+        name: str,
+        writes: Sequence[Value],
+        reads: Sequence[Value],
+        ints: Sequence[Size] = (),
+        floats: Sequence[float] = (),
+        *,
+        may_decline: bool = False,
+        may_fail: bool = False,
+    ) -> None:
+        """With `may_decline`, or `may_fail` for data that eager refuses, it must be all that the rule emits."""
+        require(all(each.ndim <= MOST_DIMENSIONS for each in (*writes, *reads)))
+        otherwise = self.call if may_decline or may_fail else None
+        self.nodes.append(Kernel(name, tuple(writes), tuple(reads), tuple(ints), tuple(floats), otherwise, may_fail))
+
+    def aten(self, op: Any, out: Value | Sequence[Value], *args: Any, **kwargs: Any) -> None:
+        """Another operator, by its rules or else the dispatcher. `out` is on a new buffer, unless `op` is in place."""
+        results = (out,) if isinstance(out, Value) else tuple(out)
+        written = tuple(torch_ops.written_arguments(op, args, kwargs))
+        self.nodes += lowered(AtenCall(op, torch_ops.all_arguments(op, args, kwargs), results, written), self.exact)
+
+    def scalar(self, number: Any, dtype: torch.dtype, *, checked: bool = True) -> Any:
+        """A Python number, a `Number` or a size, as an operand of `dtype`: a Python number or a 0-dim value.
+
+        torch refuses a Scalar argument that the dtype cannot hold, but not a number in the place of a tensor.
+        """
+        if isinstance(number, (bool, int, float)):
+            require(not checked or _fits(number, dtype))
+            return number
+        require(not isinstance(number, complex) and dtype in (torch.float32, torch.float64, torch.int64, torch.bool))
+        if isinstance(number, Number) and number.dtype is dtype:
+            return number
+        require(dtype is not torch.int64 or not isinstance(number, Number) or number.dtype is torch.bool)
+        out = Value.fresh((), dtype)
+        self.nodes.append(Arithmetic("convert" if checked else "item", out, (number,)))
+        return out
+
+
+def _fits(number: float, dtype: torch.dtype) -> bool:
+    if dtype.is_floating_point:
+        return not math.isfinite(number) or abs(number) <= torch.finfo(dtype).max
+    return dtype is torch.bool or torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max
+
+
+def _is_plain(call: AtenCall) -> bool:
+    """Whether its writes leave what it reads alone, except element for element. torch decides about other calls."""
+    for out in call.written:
+        if out.repeats_elements or any(each != out and may_overlap(each, out) for each in call.reads):
+            return False
+    return all(each.ndim <= MOST_DIMENSIONS for each in (*call.reads, *call.writes))
+
+
+def lowered(call: AtenCall, exact: bool) -> list[Node]:
+    rules = RULES.get(torch_ops.overload_name(call.op), ())
+    if rules and _is_plain(call):
+        dtypes = {each.dtype for each in (*call.reads, *call.writes) if not isinstance(each, Number)}
+        for rule in rules:
+            if (rule.exact or not exact) and dtypes.issubset(rule.dtypes):
+                emit = Emitter(call, exact)
+                try:
+                    rule.lower(emit, *call.args)
+                except Declined:
+                    continue
+                return emit.nodes
+    return [call]
+
+
+def select_kernels(graph: Graph, exact: bool) -> Graph:
+    nodes = [new for node in graph.nodes for new in (lowered(node, exact) if type(node) is AtenCall else (node,))]
+    return replace(graph, nodes=nodes)

@@ -1,1 +1,0 @@
-"""Records calls of torch, run on fake tensors, as a Thunder trace."""

@@ -1,0 +1,1 @@
+"""The native library: its sources, its build and its loading."""
