@@ -66,7 +66,7 @@ PyObject* python_function(PyObject* self, void*) {
 }
 
 // For the same reason as in `pass_for_method`, in compat/dynamo.py.
-PyGetSetDef door_attributes[] = {{"__func__", python_function}, {}};
+PyGetSetDef door_attributes[] = {{"__func__", python_function, {}, {}, {}}, {}};
 
 PyType_Slot door_slots[] = {
     {Py_tp_getset, door_attributes},
@@ -76,6 +76,6 @@ PyType_Slot door_slots[] = {
     {Py_tp_dealloc, reinterpret_cast<void*>(free_door)},
     {},
 };
-PyType_Spec door_spec = {"fastexec_guards.Door", sizeof(Door), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, door_slots};
+PyType_Spec door_spec = {"fastexec_entry.Door", sizeof(Door), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, door_slots};
 
 }  // namespace

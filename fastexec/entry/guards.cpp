@@ -1,11 +1,15 @@
 // Runs the guards of an entry as a straight-line program; native_guards.py writes it.
 // A step fetches a value into the next register, or tests a register. Nothing is remembered between calls.
 
+#include "tensor.h"
+// Python.h must come first.
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>
 #include <memory>
 #include <vector>
+
+#include "door.h"
 
 namespace {
 
@@ -122,6 +126,7 @@ struct Program {
   std::vector<TensorFacts> tensors;
   std::vector<int> results;
 
+  explicit Program(PyObject* steps) : description(steps) {}
   ~Program() { Py_DECREF(description); }
 
   static bool matches(const TensorFacts& facts, const Registers& registers) {
@@ -167,7 +172,7 @@ PyObject* check(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count)
   return results;
 }
 
-PyMethodDef check_method = {"check", reinterpret_cast<PyCFunction>(check), METH_FASTCALL, nullptr};
+PyMethodDef check_method = {"check", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(check)), METH_FASTCALL, nullptr};
 
 // make(steps, results, tensors), where a step is (op, source, object, number, slot) and a tensor is (source, example).
 PyObject* make(PyObject*, PyObject* arguments) {
@@ -175,7 +180,7 @@ PyObject* make(PyObject*, PyObject* arguments) {
   if (!PyArg_ParseTuple(arguments, "O!O!O!", &PyTuple_Type, &steps, &PyTuple_Type, &results, &PyTuple_Type, &tensors)) {
     return nullptr;
   }
-  std::unique_ptr<Program> program(new Program{Py_NewRef(steps)});
+  std::unique_ptr<Program> program(new Program(Py_NewRef(steps)));
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(steps); ++i) {
     Step step{};
     int op;
@@ -236,11 +241,11 @@ PyMethodDef methods[] = {
     {"by_shape", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(by_shape)), METH_FASTCALL, nullptr},
     {},
 };
-PyModuleDef definition = {PyModuleDef_HEAD_INIT, "fastexec_guards", nullptr, -1, methods};
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "fastexec_entry", nullptr, -1, methods, {}, {}, {}, {}};
 
 }  // namespace
 
-extern "C" __attribute__((visibility("default"))) PyObject* PyInit_fastexec_guards() {
+extern "C" __attribute__((visibility("default"))) PyObject* PyInit_fastexec_entry() {
   PyObject* module = PyModule_Create(&definition);
   PyObject* door = module ? PyType_FromSpec(&door_spec) : nullptr;  // from door.h, which comes before this file
   if (!door || PyModule_AddObjectRef(module, "Door", door) < 0) Py_CLEAR(module);

@@ -5,16 +5,16 @@ import functools
 import gc
 import types
 from collections.abc import Callable, Sequence
-from importlib import resources
 from types import ModuleType
 from typing import Any
 
 from fastexec.compat.torch_state import global_state_check, usual_flags
-from fastexec.compiler import CompileError
+from fastexec.errors import CompileError
 from fastexec.guards import records
 from fastexec.guards.emit import GuardWriter, compares_plainly
 from fastexec.guards.records import Guard
 from fastexec.guards.sources import ARGS, KWARGS, Attribute, Call, Fixed, Item, Source
+from fastexec.runtime import library
 from fastexec.source import tuple_of
 
 Op = enum.IntEnum(
@@ -24,11 +24,8 @@ Op = enum.IntEnum(
 
 @functools.cache
 def _extension() -> types.ModuleType | None:
-    from fastexec.compiler.extension import load_extension  # imports Inductor
-
     try:
-        texts = (resources.files(__package__).joinpath(name).read_text() for name in ("door.h", "guards.cpp"))
-        return load_extension("fastexec_guards", "\n".join(texts))
+        return library.extension("entry")
     except CompileError:  # a region has reported the cause
         return None
 
