@@ -6,6 +6,7 @@ back, so that handlers are ordinary Python, and it hides what differs between Py
 
 import contextlib
 import dis
+import functools
 import inspect
 import itertools
 import sys
@@ -13,7 +14,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from fastexec.compat import thunder_core  # noqa: F401  (imports Thunder)
+from fastexec.compat import light_interpreter as light
 
 from thunder.core import interpreter as core
 
@@ -21,7 +22,7 @@ Frame = Any  # a core.InterpreterFrame, whose annotations allow for provenance w
 #: Returned by an opcode handler that only watched, so that Thunder's handler runs too.
 PROCEED = object()
 #: The globals of frames that belong to the interpreter itself.
-INTERNAL_GLOBALS = vars(core)
+INTERNAL_GLOBALS = light.GLOBALS
 _RAISED = core.INTERPRETER_SIGNALS.EXCEPTION_RAISED
 _NULL_COMES_FIRST = sys.version_info < (3, 13)
 
@@ -77,24 +78,21 @@ def interpret(
     """Interpret `function`. Each call in it goes to `on_call(callee, *args, **kwargs)`, each opcode to `on_opcode`."""
 
     def lookaside(callee: Any, /, *args: Any, **kwargs: Any) -> Callable[..., Any]:
-        return lambda *args, **kwargs: _signalling(on_call, callee, *args, **kwargs)
+        return functools.partial(_signalling, on_call, callee)
 
     def opcode(instruction: dis.Instruction, /, **state: Any) -> Any:
         frame = state["frame"]
-        # For each frame that an exception leaves, Thunder would start a thread to forge a traceback entry.
-        frame.get_or_make_python_frame = sys._getframe
-        with frame.interpreter_stack.set_cur_instruction(instruction):
-            result = _signalling(on_opcode, instruction, frame)
+        result = _signalling(on_opcode, instruction, frame)
         if result is PROCEED:
-            result = _or_abort(core.default_opcode_interpreter, instruction, **state)
+            if instruction.opname not in light.HANDLERS:
+                raise Abort(f"Thunder's interpreter lacks the opcode {instruction.opname}")
+            result = _or_abort(light.HANDLERS[instruction.opname], instruction, **state)
         if result is _RAISED and _stops_generator(frame):
             raise Abort("a generator raises StopIteration")
-        if result is core.INTERPRETER_SIGNALS.UNHANDLED_OPCODE:
-            raise Abort(f"Thunder's interpreter lacks the opcode {instruction.opname}")
         return result
 
     compile_context = core.InterpreterCompileCtx(opcode_interpreter=opcode, fn_lookaside=lookaside, callbacks={})
-    context = core.InterpreterRuntimeCtx(record_history=log is not None, debug_log=None)
+    context = light.new_runtime_context(record_history=log is not None)
     try:
         with core.interpreter_ctx(compile_context, context):
             return on_call(function, *args, **kwargs)
@@ -106,13 +104,12 @@ def interpret(
 def run_function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Interpret the body of a Python function."""
     contexts = core.get_interpretercompilectx(), core.get_interpreterruntimectx()
-    return _checked(_or_abort(core._setup_frame_and_run_python_function, *contexts, function, *args, **kwargs))
+    return _checked(_or_abort(light.run_function, *contexts, function, *args, **kwargs))
 
 
 def run_frame_builtin(builtin: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     """Run a builtin that looks at the running frame, such as `super`."""
-    lookaside: Any = core.default_lookaside(builtin)
-    return _checked(lookaside(*args))
+    return _checked(light.rebound(core.default_lookaside(builtin))(*args))
 
 
 def handled_exception() -> BaseException | None:
@@ -136,6 +133,7 @@ def comparison_of(instruction: dis.Instruction) -> tuple[str, bool]:
     return instruction.argval, sys.version_info >= (3, 13) and bool((instruction.arg or 0) & 16)
 
 
+@functools.lru_cache(maxsize=1024)
 def has_handlers(code: types.CodeType) -> bool:
     """Whether the code has an `except`, `finally` or `with` block."""
     return dis.opmap["PUSH_EXC_INFO"] in code.co_code[::2]
@@ -143,7 +141,7 @@ def has_handlers(code: types.CodeType) -> bool:
 
 def cleans_up(code: types.CodeType) -> bool:
     """Whether closing a generator with this code might run any of it."""
-    instructions = list(dis.get_instructions(code))
+    instructions = light.instructions_of(code)
     index_at = {each.offset: index for index, each in enumerate(instructions)}
     clauses = [index + 1 for index, each in enumerate(instructions) if each.opname == "PUSH_EXC_INFO"]
     for index in clauses:
@@ -158,7 +156,7 @@ def cleans_up(code: types.CodeType) -> bool:
 
 def open_context_managers(frame: Frame) -> list[types.CodeType]:
     """The `__exit__` methods of the frame's open `with` blocks. A generator's own frame speaks for its manager."""
-    methods = (each.__func__ for each in frame.interpreter_stack._stack if type(each) is types.MethodType)
+    methods = (each.__func__ for each in frame.interpreter_stack if type(each) is types.MethodType)
     return [
         each.__code__
         for each in methods
@@ -167,7 +165,7 @@ def open_context_managers(frame: Frame) -> list[types.CodeType]:
 
 
 def may_return_true(code: types.CodeType) -> bool:
-    instructions = list(dis.get_instructions(code))
+    instructions = light.instructions_of(code)
     returned = (
         each if each.opname == "RETURN_CONST" else previous
         for previous, each in itertools.pairwise(instructions)
@@ -181,7 +179,7 @@ def is_inside_except_scope(frame: Frame) -> bool:
     table = dis.Bytecode(frame.code).exception_entries  # type: ignore[attr-defined]
     if not table:
         return False
-    instructions = list(dis.get_instructions(frame.code))
+    instructions = light.instructions_of(frame.code)
     offset, visited = frame.inst.offset, set()
     while offset not in visited:
         visited.add(offset)
@@ -198,5 +196,5 @@ def is_inside_except_scope(frame: Frame) -> bool:
     return False
 
 
-def _is_cleanup(instructions: list[dis.Instruction], handler: int) -> bool:
+def _is_cleanup(instructions: tuple[dis.Instruction, ...], handler: int) -> bool:
     return next(each.opname for each in instructions if each.offset == handler) != "PUSH_EXC_INFO"

@@ -22,6 +22,7 @@ _VALUES = (int, float, complex, str, bytes, range, torch.device, torch.Size, tor
 MAPPINGS = (OrderedDict, defaultdict, dict, types.MappingProxyType)
 SEQUENCES = (list, deque, tuple)
 CONTAINERS = (*MAPPINGS, *SEQUENCES, set, frozenset)
+_EXACT_CONTAINERS = frozenset(CONTAINERS)
 VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _IMMUTABLE_TYPE = 1 << 8
 _HEAP_TYPE = 1 << 9
@@ -56,7 +57,9 @@ def is_tensor(value: Any) -> bool:
 def container_base(value: Any) -> Any:
     """The built-in container that `value` is, or derives from; else None."""
     kind = type(value)
-    return next((base for base in CONTAINERS if issubclass(kind, base)), None)
+    if kind in _EXACT_CONTAINERS:
+        return kind
+    return next(base for base in CONTAINERS if issubclass(kind, base)) if issubclass(kind, CONTAINERS) else None
 
 
 def built_in_base(cls: type) -> type:

@@ -184,12 +184,14 @@ class Reads:
             self.pin(key)
             return value
         self.pin(key)
+        if kinds.is_tensor(key):
+            label = f"{source.label}[{self._known[id(key)][1].label if id(key) in self._known else 'a tensor'}]"
         if value is not MISSING:
             return self.read(value, item_source(mapping, source, key, label))
         if type(mapping) is base:
             self.add(records.Has(source, False, key))
         else:
-            self.add(records.Is(Call(base.__contains__, source, Fixed(key, repr(key))), False))
+            self.add(records.Is(Call(base.__contains__, source, Fixed(key, label or repr(key))), False))
         return value
 
     def _appended(self, container: Any) -> int | None:

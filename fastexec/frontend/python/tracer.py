@@ -21,6 +21,7 @@ from fastexec.frontend.python import (
     lookasides,
     native,
     operators,
+    optimizers,
     protocols,
     standard_library,
 )
@@ -35,7 +36,7 @@ MOST_INSTRUCTIONS = 3_000_000
 _LIBRARIES = tuple(f"{Path(each).parent}{os.sep}" for each in (torch.__file__, core.thunder.__file__))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _BUILT_IN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
-_REPLACEMENTS = protocols.BUILTINS | standard_library.LOOKASIDES | lookasides.LOOKASIDES
+_REPLACEMENTS = protocols.BUILTINS | standard_library.LOOKASIDES | lookasides.LOOKASIDES | optimizers.LOOKASIDES
 _ATTRIBUTE_METHODS = {"__getattribute__": object.__getattribute__, "__setattr__": object.__setattr__}
 
 Location = tuple[str, int] | None
@@ -162,7 +163,7 @@ class Tracer:
         kind = type(function)
         if kind is types.MethodType:
             return self._call(function.__func__, (function.__self__, *args), kwargs)
-        if kind in (types.BuiltinMethodType, types.MethodWrapperType) and not kinds.is_atom(function):
+        if issubclass(kind, (types.BuiltinMethodType, types.MethodWrapperType)) and not kinds.is_atom(function):
             return self._call(_unbound(function), (function.__self__, *args), kwargs)
         if kind is types.FunctionType or kinds.is_atom(function):
             if function in self._language.lookasides:
@@ -270,7 +271,7 @@ def _unbound(method: Any) -> Any:
     receiver = method.__self__
     for base in type(receiver).__mro__:
         found = vars(base).get(method.__name__)
-        if isinstance(found, _BUILT_IN[1:]) and found.__get__(receiver) == method:
+        if isinstance(found, _BUILT_IN[1:]) and found.__get__(receiver, base) == method:
             return found
     raise Untraceable(f"it calls {method.__qualname__}(), whose effects a trace cannot repeat")
 
