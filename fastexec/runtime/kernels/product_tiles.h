@@ -1,0 +1,188 @@
+// The loops that compute tiles of a product in registers. S is the type in which b is stored.
+
+#pragma once
+
+#include "product.h"
+#include "product_quads.h"
+
+namespace fastexec::products {
+
+constexpr Index kOuterRows = 6, kOuterVectors = kRegisters / 8, kInnerGroups = 3;
+
+// Into L2 only: L1 can wait for few lines at a time, and the loads of a need those slots.
+FASTEXEC_INLINE void prefetch(const char* address) { __builtin_prefetch(address, 0, 2); }
+
+// For a value with several uses: g++ would otherwise load it again in each, and loads are the scarcer resource.
+template <typename V>
+FASTEXEC_INLINE V in_register(V value) {
+#if defined(__AVX512F__) || (defined(__AVX2__) && FASTEXEC_VECTOR_BYTES == 32)
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
+template <typename S, Index Rows, Index Vectors, bool Partial>
+FASTEXEC_INLINE void outer_tile(const Sweep<Wide<S>>& sweep, Index column) {
+  using T = Wide<S>;
+  const Index count = sweep.columns - column, row_stride = sweep.a_row_stride;
+  const S* b = reinterpret_cast<const S*>(sweep.b) + column;
+  const T* a = sweep.a;
+  for (Index run = 0; run < sweep.ahead_count; ++run) {
+    FASTEXEC_UNROLL for (Index byte = 0; byte < Vectors * kLanes<T> * Index{sizeof(S)}; byte += kCacheLine) {
+      prefetch(sweep.ahead + run * sweep.ahead_step + column * sizeof(S) + byte);
+    }
+  }
+  Vec<T> sums[Rows][Vectors] = {};
+  Index steps = sweep.depth;
+  do {
+    Vec<T> right[Vectors];
+    FASTEXEC_UNROLL for (Index j = 0; j < Vectors; ++j) {
+      right[j] = Partial ? load_wide(b, count) : load_wide(b + j * kLanes<T>);
+      if (Rows > 1 && Rows * Vectors + Vectors < kRegisters) right[j] = in_register(right[j]);
+    }
+    FASTEXEC_UNROLL for (Index i = 0; i < Rows; ++i) {
+      const Vec<T> left = splat(read<T>(a + i * row_stride));
+      FASTEXEC_UNROLL for (Index j = 0; j < Vectors; ++j) sums[i][j] = multiply_add(left, right[j], sums[i][j]);
+    }
+    a += sweep.a_depth_stride;
+    b += sweep.b_stride;
+  } while (--steps);
+  if (const T* addend = sweep.addend; addend && sweep.addend_column_stride) {
+    addend += column;
+    FASTEXEC_UNROLL for (Index i = 0; i < Rows; ++i, addend += sweep.addend_row_stride) {
+      FASTEXEC_UNROLL for (Index j = 0; j < Vectors; ++j) {
+        sums[i][j] += Partial ? load(addend, count) : load(addend + j * kLanes<T>);
+      }
+    }
+  } else if (addend) {
+    FASTEXEC_UNROLL for (Index i = 0; i < Rows; ++i, addend += sweep.addend_row_stride) {
+      FASTEXEC_UNROLL for (Index j = 0; j < Vectors; ++j) sums[i][j] += splat(read<T>(addend));
+    }
+  }
+  T* out = sweep.out + column;
+  const Index out_stride = sweep.out_stride;
+  if constexpr (Partial) {
+    Vec<T> rows[Rows];
+    FASTEXEC_UNROLL for (Index i = 0; i < Rows; ++i) rows[i] = sums[i][0];
+    _Pragma("GCC unroll 1") for (Index i = 0; i < Rows; ++i) store(out + i * out_stride, rows[i], count);
+  } else {
+    FASTEXEC_UNROLL for (Index i = 0; i < Rows; ++i, out += out_stride) {
+      FASTEXEC_UNROLL for (Index j = 0; j < Vectors; ++j) store(out + j * kLanes<T>, sums[i][j]);
+    }
+  }
+}
+
+// The rows of b are contiguous, and a has any strides. For each tile, `ahead_count` runs of its width are prefetched.
+template <typename S, Index Rows>
+void outer_sweep(const Sweep<Wide<S>>& sweep, Index) {
+  constexpr Index lanes = kLanes<Wide<S>>;
+  const Index columns = sweep.columns;
+  Index column = 0;
+  if constexpr (Rows <= 2 || kOuterVectors == 4) {
+    for (; column + 4 * lanes <= columns; column += 4 * lanes) outer_tile<S, Rows, 4, false>(sweep, column);
+  }
+  for (; column + 2 * lanes <= columns; column += 2 * lanes) outer_tile<S, Rows, 2, false>(sweep, column);
+  for (; column < columns; column += lanes) {
+    if (column + lanes <= columns) {
+      outer_tile<S, Rows, 1, false>(sweep, column);
+    } else {
+      outer_tile<S, Rows, 1, true>(sweep, column);
+    }
+  }
+}
+
+// The way out for tiles at the edge, and for an addend that is a column.
+template <typename T>
+__attribute__((noinline)) void store_elements(const Sweep<T>& sweep, const T* tile, Index width, Index rows,
+                                              Index first) {
+  for (Index row = 0; row < rows; ++row) {
+    for (Index column = first; column < std::min(first + width, sweep.columns); ++column) {
+      T sum = tile[row * width + column - first];
+      if (sweep.addend) {
+        sum += read<T>(sweep.addend + row * sweep.addend_row_stride + column * sweep.addend_column_stride);
+      }
+      write(sweep.out + row * sweep.out_stride + column, sum);
+    }
+  }
+}
+
+// The columns of b are contiguous. A vector of a has `Height` rows: one as it lies, or several that were packed.
+// Prefetching moves on by `ahead_step` with each step along the depth.
+template <typename S, Index Groups, Index Height>
+void inner_sweep(const Sweep<Wide<S>>& sweep, Index rows) {
+  using T = Wide<S>;
+  constexpr Index width = Groups * 9 < kRegisters ? 8 : 4, step = kLanes<T> / Height;
+  const Index group_stride = sweep.a_row_stride * Height, whole = sweep.depth / step * step, rest = sweep.depth - whole;
+  const char* ahead = sweep.ahead;
+  for (Index column = 0; column < sweep.columns; column += width) {
+    const bool is_full = column + width <= sweep.columns;
+    const S* b[width] = {reinterpret_cast<const S*>(sweep.b) + column * sweep.b_stride};
+    FASTEXEC_UNROLL for (Index j = 1; j < width; ++j) b[j] = b[j - 1] + sweep.b_stride;
+    if (!is_full) {
+      FASTEXEC_UNROLL for (Index j = 1; j < width; ++j) b[j] = column + j < sweep.columns ? b[j] : b[0];
+    }
+    Vec<T> sums[Groups][width] = {};
+    const auto add = [&](Index k, auto is_partial) __attribute__((always_inline)) {
+      Vec<T> left[Groups];
+      FASTEXEC_UNROLL for (Index i = 0; i < Groups; ++i) {
+        const T* a = sweep.a + i * group_stride + k * Height;
+        left[i] = in_register(is_partial && Height == 1 ? load(a, rest) : load(a));
+      }
+      FASTEXEC_UNROLL for (Index j = 0; j < width; ++j) {
+        Vec<T> right;
+        if constexpr (is_partial) {
+          right = load_wide(b[j] + k, rest);
+          if constexpr (Height > 1) right = shuffle<[](int lane) { return lane % 4; }>(right, right);
+        } else if constexpr (Height > 1) {
+          right = repeat_quad(b[j] + k);
+        } else {
+          right = load_wide(b[j] + k);
+        }
+        if (Groups > 1) right = in_register(right);
+        FASTEXEC_UNROLL for (Index i = 0; i < Groups; ++i) sums[i][j] = multiply_add(left[i], right, sums[i][j]);
+      }
+    };
+    if (rest) add(whole, std::true_type{});
+    if (ahead) {
+      for (Index k = 0; k < whole; k += step, ahead += sweep.ahead_step) {
+        FASTEXEC_UNROLL for (Index byte = 0; byte < width * step * Index{sizeof(S)}; byte += kCacheLine) {
+          prefetch(ahead + byte);
+        }
+        add(k, std::false_type{});
+      }
+    } else {
+      for (Index k = 0; k < whole; k += step) add(k, std::false_type{});
+    }
+    Quad<T> tile[Groups * Height][width / 4];
+    FASTEXEC_UNROLL for (Index i = 0; i < Groups; ++i) {
+      FASTEXEC_UNROLL for (Index j = 0; j < width; j += 4) {
+        if constexpr (Height == 1) {
+          tile[i][j / 4] = sums_of<T>(sums[i][j], sums[i][j + 1], sums[i][j + 2], sums[i][j + 3]);
+        } else {
+          const Vec<T> folded = fold_quads(sums[i][j], sums[i][j + 1], sums[i][j + 2], sums[i][j + 3]);
+          FASTEXEC_UNROLL for (Index row = 0; row < Height; ++row) tile[i * Height + row][j / 4] = quad_of<T>(folded, row);
+        }
+      }
+    }
+    if (is_full && sweep.addend_column_stride) {
+      T* out = sweep.out + column;
+      const T* addend = sweep.addend;
+      const Index out_stride = sweep.out_stride, addend_stride = sweep.addend_row_stride;
+      FASTEXEC_UNROLL for (Index i = 0; i < Groups * Height; ++i, out += out_stride) {
+        if (i > (Groups - 1) * Height && i >= rows) break;
+        FASTEXEC_UNROLL for (Index j = 0; j < width; j += 4) {
+          const Quad<T> sum = tile[i][j / 4];
+          write(out + j, addend ? sum + read<Quad<T>>(addend + i * addend_stride + column + j) : sum);
+        }
+      }
+    } else {
+      T elements[Groups * Height][width];
+      FASTEXEC_UNROLL for (Index i = 0; i < Groups * Height; ++i) {
+        FASTEXEC_UNROLL for (Index j = 0; j < width; j += 4) write(&elements[i][j], tile[i][j / 4]);
+      }
+      store_elements(sweep, elements[0], width, std::min(rows, Groups * Height), column);
+    }
+  }
+}
+
+}  // namespace fastexec::products
