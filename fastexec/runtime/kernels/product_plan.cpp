@@ -72,7 +72,8 @@ Choice cheapest(const Problem& p) {
   const auto choice = [&](Method method, Index tiles, bool packs_a, bool packs_b) {
     Index cost = tiles + finishing;
     if (packs_a) cost += packing_cost<T>(p.a, m, k);
-    if (packs_b) cost += method == Method::kOuter ? packing_cost<T>(p.b, k, n) : packing_cost<T>(p.b.transposed(), n, k);
+    if (packs_b)
+      cost += method == Method::kOuter ? packing_cost<T>(p.b, k, n) : packing_cost<T>(p.b.transposed(), n, k);
     return Choice{cost, method, packs_a, packs_b};
   };
   const bool widens = !b_is_wide && m <= kWideningRows;
@@ -203,7 +204,8 @@ void Product<T>::plan_outer_blocks(bool packs_b) {
     panel_ = m * k * size <= kL2Bytes ? m : piece_of(m, kL2Bytes / size / slab_, kOuterRows);
     strip_ = finish_ && m * n * size > 4 * kL2Bytes ? piece_of(n, 4 * kL2Bytes / size / panel_, 64) : n;
     const bool fits = n * k * size <= kL1Bytes;
-    block_ = fits ? strip_ : std::min(strip_, std::max<Index>(1, kL1Bytes / size / slab_ / tile_columns) * tile_columns);
+    block_ =
+        fits ? strip_ : std::min(strip_, std::max<Index>(1, kL1Bytes / size / slab_ / tile_columns) * tile_columns);
     prefetches_ &= problem_.b.row_stride == 1 || problem_.b.column_stride == 1;
     return;
   }
@@ -255,7 +257,8 @@ void Product<T>::run_block(Sweep<T> start, Extent block, const char* b, char* sc
   // Each sweep prefetches its share of what is read next, so that memory is busy all the time.
   Index ahead_per_sweep = 0, ahead_per_band = 0;
   if (prefetches_ && !is_outer) {
-    const Index width = std::min(block.rows, tile_groups_ << group_shift_) <= (1 << group_shift_) || kRegisters > 16 ? 8 : 4;
+    const Index width =
+        std::min(block.rows, tile_groups_ << group_shift_) <= (1 << group_shift_) || kRegisters > 16 ? 8 : 4;
     const bool passes_once = sweeps == 1 && band_ >= block.depth && !pack_b_;
     start.ahead = b + (passes_once ? std::max<Index>(8192, stored.bytes_to(0, 8)) : stored.bytes_to(0, block_));
     start.ahead_step = ceil_div(width * (kLanes<T> >> group_shift_) * size, sweeps);

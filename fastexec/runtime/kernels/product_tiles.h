@@ -160,7 +160,8 @@ void inner_sweep(const Sweep<Wide<S>>& sweep, Index rows) {
           tile[i][j / 4] = sums_of<T>(sums[i][j], sums[i][j + 1], sums[i][j + 2], sums[i][j + 3]);
         } else {
           const Vec<T> folded = fold_quads(sums[i][j], sums[i][j + 1], sums[i][j + 2], sums[i][j + 3]);
-          FASTEXEC_UNROLL for (Index row = 0; row < Height; ++row) tile[i * Height + row][j / 4] = quad_of<T>(folded, row);
+          FASTEXEC_UNROLL for (Index row = 0; row < Height; ++row) tile[i * Height + row][j / 4] =
+              quad_of<T>(folded, row);
         }
       }
     }
