@@ -1,0 +1,125 @@
+// Brings the elements of strided operands into the loop kernel's registers, and takes results back.
+
+#include <algorithm>
+
+#include "loop.h"
+
+namespace fastexec::loop {
+namespace {
+
+template <typename T>
+void gather_rows(char* packed, char* strided, const Index* strides, Index width, Index rows) {
+  const Index whole = width / kLanes<T> * kLanes<T>, step = strides[1];
+  T* to = reinterpret_cast<T*>(packed);
+  for (; rows > 0; --rows, to += width, strided += step) {
+    const T* from = reinterpret_cast<const T*>(strided);
+    for (Index at = 0; at < whole; at += kLanes<T>) store(to + at, load(from + at));
+    if (whole < width) store(to + whole, load(from + whole, width - whole));
+  }
+}
+
+template <typename T>
+void gather_repeats(char* packed, char* strided, const Index* strides, Index width, Index rows) {
+  const Index step = strides[1];
+  T* to = reinterpret_cast<T*>(packed);
+  for (; rows > 0; --rows, to += width, strided += step) {
+    const Vec<T> value = splat(read<T>(strided));
+    for (Index at = 0; at < width; at += kLanes<T>) store(to + at, value);
+  }
+}
+
+template <typename T>
+FASTEXEC_INLINE void copy_line(char* to, Index to_step, const char* from, Index from_step, Index count) {
+  _Pragma("GCC unroll 4") for (; count > 0; --count, to += to_step, from += from_step) write(to, read<T>(from));
+}
+
+// The inner loop is the longer one.
+template <typename T, bool Gathers>
+FASTEXEC_INLINE void move_elements(char* packed, char* strided, const Index* strides, Index pitch, Index width,
+                                   Index rows) {
+  Index near = sizeof(T), far = pitch * sizeof(T), inner = strides[0], outer = strides[1];
+  if (width < std::min<Index>(rows, 8)) std::swap(near, far), std::swap(inner, outer), std::swap(width, rows);
+  for (; rows > 0; --rows, packed += far, strided += outer) {
+    Gathers ? copy_line<T>(packed, near, strided, inner, width) : copy_line<T>(strided, inner, packed, near, width);
+  }
+}
+
+template <typename T>
+void gather_elements(char* packed, char* strided, const Index* strides, Index width, Index rows) {
+  store(reinterpret_cast<T*>(packed) + width * rows, Vec<T>{});  // stale padding might be slow to compute on
+  move_elements<T, true>(packed, strided, strides, width, width, rows);
+}
+
+template <typename T>
+void scatter_elements(char* packed, char* strided, const Index* strides, Index width, Index rows) {
+  move_elements<T, false>(packed, strided, strides, width, width, rows);
+}
+
+template <typename T>
+void scatter_rows(char* packed, char* strided, const Index* strides, Index width, Index rows) {
+  if (width < kLanes<T> && rows > 1) return scatter_elements<T>(packed, strided, strides, width, rows);
+  const Index last = width - kLanes<T>, step = strides[1];
+  const T* from = reinterpret_cast<const T*>(packed);
+  if (last < 0) return store(reinterpret_cast<T*>(strided), load(from), width);
+  for (; rows > 0; --rows, from += width, strided += step) {
+    T* to = reinterpret_cast<T*>(strided);
+    for (Index at = 0; at < last; at += kLanes<T>) store(to + at, load(from + at));
+    store(to + last, load(from + last));
+  }
+}
+
+// For an operand whose columns are contiguous, in squares of four by four.
+template <bool Gathers>
+void move_transposed(char* packed, char* strided, const Index* strides, Index width, Index rows) {
+  using Four = Vec<uint32_t, 16>;
+  const Index whole_width = width / 4 * 4, whole_rows = rows / 4 * 4, step = strides[0];
+  const Index from_step = Gathers ? step : width * 4, to_step = Gathers ? width * 4 : step;
+  if (Gathers) store(reinterpret_cast<uint32_t*>(packed) + width * rows, Vec<uint32_t>{});
+  for (Index column = 0; column < whole_width; column += 4) {
+    for (Index row = 0; row < whole_rows; row += 4) {
+      char *to = packed + (row * width + column) * 4, *from = strided + column * step + row * 4;
+      if (!Gathers) std::swap(to, from);
+      Four lines[4];
+      FASTEXEC_UNROLL for (int line = 0; line < 4; ++line) lines[line] = read<Four>(from + line * from_step);
+      FASTEXEC_UNROLL for (int round = 0; round < 2; ++round) {
+        const auto [a, b, c, d] = lines;
+        lines[0] = Four{a[0], c[0], a[1], c[1]}, lines[1] = Four{a[2], c[2], a[3], c[3]};
+        lines[2] = Four{b[0], d[0], b[1], d[1]}, lines[3] = Four{b[2], d[2], b[3], d[3]};
+      }
+      FASTEXEC_UNROLL for (int line = 0; line < 4; ++line) write(to + line * to_step, lines[line]);
+    }
+  }
+  const auto edge = [&](Index row, Index column, Index edge_width, Index edge_rows) {
+    move_elements<uint32_t, Gathers>(packed + (row * width + column) * 4, strided + column * step + row * 4, strides,
+                                     width, edge_width, edge_rows);
+  };
+  edge(0, whole_width, width - whole_width, rows);
+  edge(whole_rows, 0, whole_width, rows - whole_rows);
+}
+
+template <typename Visit>
+Move for_size(Index bytes, Visit visit) {
+  return bytes == 1   ? visit(uint8_t{})
+         : bytes == 2 ? visit(uint16_t{})
+         : bytes == 4 ? visit(uint32_t{})
+                      : visit(uint64_t{});
+}
+
+}  // namespace
+
+Move find_gather(Index element_bytes, const Index* strides) {
+  return for_size(element_bytes, [&]<typename T>(T) -> Move {
+    if (strides[0] == 0) return gather_repeats<T>;
+    if (strides[0] == element_bytes) return gather_rows<T>;
+    return element_bytes == 4 && strides[1] == 4 ? move_transposed<true> : gather_elements<T>;
+  });
+}
+
+Move find_scatter(Index element_bytes, const Index* strides) {
+  return for_size(element_bytes, [&]<typename T>(T) -> Move {
+    if (strides[0] == element_bytes) return scatter_rows<T>;
+    return element_bytes == 4 && strides[1] == 4 ? move_transposed<false> : scatter_elements<T>;
+  });
+}
+
+}  // namespace fastexec::loop
