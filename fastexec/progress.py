@@ -1,7 +1,10 @@
 """What surrounds a compile: one thread at a time, one collection, timing, and word on a terminal if it takes long."""
 
+import concurrent.futures.thread  # noqa: F401  its hook takes a lock that a build needs, so it must run after ours
 import contextlib
+import ctypes
 import gc
+import math
 import os
 import sys
 import threading
@@ -9,6 +12,8 @@ import time
 from collections.abc import Iterator
 
 PATIENCE_SECONDS = 3.0
+#: How long a fork waits for another thread's compile, which might in turn be waiting for the thread that forks.
+FORK_PATIENCE_SECONDS = 120.0
 
 
 class _Compiler:
@@ -20,7 +25,22 @@ class _Compiler:
     def reset(self) -> None:
         self.lock = threading.RLock()
         self.activities: list[str] = []
-        self.is_slow = False
+        self.is_slow = self.has_paused_gc = False
+        self._forking: set[int] = set()
+
+    def before_fork(self) -> None:
+        """A child would inherit a half-made trace, and locks that no thread of its own will release."""
+        if self.lock.acquire(timeout=FORK_PATIENCE_SECONDS):
+            self._forking.add(threading.get_ident())
+
+    def after_fork(self, in_child: bool = False) -> None:
+        if threading.get_ident() in self._forking:
+            self._forking.remove(threading.get_ident())
+            self.lock.release()
+        elif in_child:
+            if self.has_paused_gc:
+                gc.enable()
+            self.reset()
 
     def announce(self) -> None:
         self.is_slow = True
@@ -30,8 +50,11 @@ class _Compiler:
 
 _compiler = _Compiler()
 if hasattr(os, "register_at_fork"):
-    # The thread that holds the lock does not exist in the child.
-    os.register_at_fork(after_in_child=_compiler.reset)
+    os.register_at_fork(
+        before=_compiler.before_fork,
+        after_in_parent=_compiler.after_fork,
+        after_in_child=lambda: _compiler.after_fork(in_child=True),
+    )
 
 
 @contextlib.contextmanager
@@ -70,6 +93,7 @@ def timed(seconds: dict[str, float], stage: str) -> Iterator[None]:
 def collecting_once() -> Iterator[None]:
     """Tracing leaves cycles that hold the arguments and the model. Kept young, they are cheap to collect."""
     was_enabled = gc.isenabled()
+    _compiler.has_paused_gc |= was_enabled
     gc.disable()
     try:
         yield
@@ -77,3 +101,16 @@ def collecting_once() -> Iterator[None]:
         gc.collect(1)
         if was_enabled:
             gc.enable()
+            _compiler.has_paused_gc = False
+
+
+def stack_bytes() -> float:
+    """The size of this thread's stack, where that is fixed and can be told."""
+    if sys.platform != "linux" or threading.get_native_id() == os.getpid():
+        return math.inf
+    libc, attributes, size = ctypes.CDLL(None), (ctypes.c_void_p * 32)(), ctypes.c_size_t()
+    if libc.pthread_getattr_np(ctypes.c_ulong(threading.get_ident()), attributes):
+        return math.inf
+    libc.pthread_attr_getstacksize(attributes, ctypes.byref(size))
+    libc.pthread_attr_destroy(attributes)
+    return size.value

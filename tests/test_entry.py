@@ -16,7 +16,6 @@ from torch.testing import assert_close
 
 import fastexec
 from fastexec.compat.thunder_jit import stock_jit
-from fastexec.entry.entries import MISS
 
 import thunder
 
@@ -43,14 +42,12 @@ def test_a_call_checks_the_guards_of_one_entry_however_many_there_are():
     calls = [(torch.ones(shape, dtype=kind), flip) for shape in shapes for kind in kinds for flip in (True, None)]
     for call in calls:
         jitted(*call)
-    table, results = thunder.compile_stats(jitted).jitted().table, []
-    for entry in table.entries:
-        entry.function = lambda *call, check=entry.function: results.append(check(*call)) or results[-1]
-    table.add(table.entries.pop())
+    guards = [entry.native_guards for entry in thunder.compile_stats(jitted).jitted().table.entries]
+    before = sum(each.checks for each in guards)
     for x, flip in calls:
         assert_close(jitted(x, flip), -x if flip else x + 1)
     assert counts(jitted) == (100, 100)
-    assert len(results) == 100 and not any(each is MISS for each in results)
+    assert sum(each.checks for each in guards) - before == 100
 
 
 def test_the_look_up_does_not_touch_an_argument_of_another_type():

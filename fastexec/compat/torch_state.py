@@ -26,6 +26,21 @@ set_grad_enabled = TRACING("torch._C:_set_grad_enabled") or torch.set_grad_enabl
 with (_block := torch.inference_mode(False)):
     TRACING("torch:inference_mode._inference_mode_context", instance=_block)
 
+
+def _getters(*names: str) -> dict[str, Callable[[], Any]]:
+    return {name: getter for name in names if (getter := TRACING(f"torch._C:_get_{name}"))}
+
+
+#: The settings that choose which operators a torch call reaches, and that GlobalStateGuard leaves out.
+DISPATCH_SETTINGS = _getters(
+    *(f"{name}_sdp_enabled" for name in ("flash", "mem_efficient", "math", "cudnn", "overrideable")),
+    *("sdp_priority_order", "math_sdp_allow_fp16_bf16_reduction", "mkldnn_enabled", "cudnn_enabled"),
+)
+_SETTINGS = DISPATCH_SETTINGS | _getters(
+    *("deterministic_algorithms", "deterministic_algorithms_warn_only"),
+    *(f"cublas_allow_{name}_reduced_precision_reduction" for name in ("fp16", "bf16")),
+)
+
 #: The source of a test for "someone is watching or transforming this call", and the names that it uses.
 UNUSUAL_TEST = " or ".join(
     [
@@ -47,7 +62,13 @@ def usual_flags() -> tuple[Any, ...] | None:
     """The Python flags of `UNUSUAL_TEST`: for each, its dict, its key and its value in a usual call."""
     if not _MODES.met or _profiler_flag is None:
         return None
-    return vars(profiler), "_is_profiler_enabled", False, vars(forward_ad), "_current_level", -1
+    return (vars(profiler), "_is_profiler_enabled", False), (vars(forward_ad), "_current_level", -1)
+
+
+def settings() -> tuple[tuple[str, Any], ...]:
+    """The process's settings that a trace may depend on, by name. All of them lie in at::Context."""
+    values = ((name, read()) for name, read in _SETTINGS.items())
+    return tuple((name, tuple(value) if type(value) is list else value) for name, value in values)
 
 
 def is_profiling() -> bool:

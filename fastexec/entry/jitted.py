@@ -14,48 +14,35 @@ import torch
 from fastexec.compat import thunder_core as core
 from fastexec.compat import thunder_jit, torch_state
 from fastexec.compat import thunder_passes as passes
-from fastexec.entry.entries import MISS, Entry, fallback_entry, new_writer, traced_entry
-from fastexec.entry.lookup import LookUp, Native, in_turn, make_look_up
-from fastexec.entry.native_guards import native_door, native_look_ups
+from fastexec.entry import native
+from fastexec.entry.entries import Entry, fallback_entry, new_writer, traced_entry
+from fastexec.entry.miss import MISS, Miss
 from fastexec.entry.pipeline import Pipeline
-from fastexec.entry.stats import Stats
-from fastexec.errors import FallbackError, FallbackWarning, NeedsThunder, Untraceable
+from fastexec.entry.stats import Counters, Stats
+from fastexec.entry.table import Decisions, Table
+from fastexec.errors import DATA_DEPENDENT_REMEDY, FallbackError, FallbackWarning, NeedsThunder, Untraceable
 from fastexec.frontend.python.call import Failed, Traced, capture
 from fastexec.graph.scalars import NUMBER_TYPES
 from fastexec.guards import records
 from fastexec.guards.emit import GuardWriter
-from fastexec.guards.sources import Call, Fixed, Source
-from fastexec.progress import collecting_once, compiling
+from fastexec.guards.sources import Call, Fetch, Fixed, Source
+from fastexec.progress import collecting_once, compiling, stack_bytes
 from fastexec.source import define
 
 #: A number from outside becomes an input of the trace once this many entries hold different values for it.
 VALUES_BEFORE_VARYING = 4
+#: The most paths through its branches on data that one function is traced for.
+MOST_PATHS = 64
+#: A thread with less stack than the first traces on a borrowed one. If there is none to borrow, it needs the second.
+_AMPLE_STACK, _LEAST_STACK = 2 << 20, 256 << 10
 
 _HOT_FUNCTION = f"""\
 def call(*args, **kwargs):
     if {torch_state.UNUSUAL_TEST}:
         return jitted.unusual(args, kwargs)
     result = jitted.table.look_up(args, kwargs)
-    return result if result is not MISS else jitted.miss(args, kwargs)
+    return result if type(result) is not Miss else jitted.miss(args, kwargs, result)
 """
-
-
-class Table:
-    """The entries for one default device."""
-
-    __slots__ = ("entries", "fallbacks", "look_up")
-
-    def __init__(self) -> None:
-        self.entries: list[Entry] = []
-        self.fallbacks: list[Entry] = []
-        self.look_up: LookUp = in_turn([])
-
-    def add(self, entry: Entry, native: Native = None) -> None:
-        (self.entries if entry.report else self.fallbacks).append(entry)
-        self.look_up = in_turn([make_look_up(each, native) for each in (self.entries, self.fallbacks) if each])
-
-    def look_up_profiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return in_turn([entry.profiled for entry in (*self.entries, *self.fallbacks)])(args, kwargs)
 
 
 class Jitted:
@@ -66,14 +53,18 @@ class Jitted:
         self.table = Table()
         self.tables: dict[torch.device | None, Table] = defaultdict(Table, {None: self.table})
         self._thunders_entry = thunders_entry
-        self._is_native = pipeline.settings.executor.compiles and self.options.native
         self._size = 0
+        self._other_paths = 0  # how many of the entries were made for a new path
         #: Weakly, the function or module that users call, until it has been given the native hot function.
         self.front: Callable[[], Any] | None = None
         self._numbers_seen: dict[Source, set[Hashable]] = defaultdict(set)
 
     def hot_function(self) -> Callable[..., Any]:
-        return define("call", _HOT_FUNCTION, {"jitted": self, "MISS": MISS, **torch_state.UNUSUAL_TEST_NAMES})
+        return define("call", _HOT_FUNCTION, {"jitted": self, "Miss": Miss, **torch_state.UNUSUAL_TEST_NAMES})
+
+    @property
+    def _native(self) -> native.Native:
+        return native.extension() if self.options.native else None
 
     @property
     def _slow_path(self) -> Callable[..., Any]:
@@ -86,36 +77,52 @@ class Jitted:
             return self._fall_back(Failed(cause, None, False), args, kwargs)
         return self.miss(args, kwargs)
 
-    def miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def miss(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any = MISS) -> Any:
+        """`result` is what the look-up has given already."""
         if core.is_tracing():  # inside a function that is on Thunder's own path
             return self.original(*args, **kwargs)
         device = torch_state.default_device()
-        table, profiling = self.tables[device], torch_state.is_profiling()
-        while True:
+        table, profiling, known, turns = self.tables[device], torch_state.is_profiling(), (), 0
+        while type(result) is Miss:
+            if result is not MISS:
+                if len(result.known) <= len(known):
+                    cause = Untraceable("a branch on data is so close that rounding decides it", DATA_DEPENDENT_REMEDY)
+                    return self._fall_back(Failed(cause, None, False), args, kwargs)
+                known, turns = result.known, turns + 1
             size = self._size
-            result = (table.look_up_profiled if profiling else table.look_up)(args, kwargs)
-            if result is not MISS:
-                return result
-            if size >= self.options.recompile_limit:
-                return self._fall_back(self._over_limit(), args, kwargs)
-            with compiling(self.name):
-                if size != self._size:  # another thread compiled meanwhile
-                    continue
-                guards, outcome = self._compile(table, device, args, kwargs)
-            if isinstance(outcome, Failed):
-                return self._after_failure(table, guards, outcome, args, kwargs)
-            self.stats.first_calls += 1
-            result = (outcome.profiled if profiling else outcome.function)(args, kwargs)
-            if result is not MISS:
-                return result
-            self.stats.first_calls -= 1
-            cause = Untraceable(f"what it reads keeps changing ({records.first_failure(guards, args, kwargs)[1]})")
-            return self._fall_back(Failed(cause, None, False), args, kwargs)
+            result = table.serve(known, turns, profiling, args, kwargs)
+            if result is MISS:
+                if refusal := self._over_limit(table, known) or _lack_of_stack():
+                    return self._fall_back(Failed(refusal, None, False), args, kwargs)
+                trace = functools.partial(self._trace_and_serve, size, device, known, args, kwargs)
+                lender = native.extension() if stack_bytes() < _AMPLE_STACK else None
+                result = lender.on_large_stack(trace) if lender else trace()
+        return result
+
+    def _trace_and_serve(
+        self, size: int, device: torch.device | None, known: Decisions, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        table = self.tables[device]
+        with compiling(self.name):
+            if size != self._size:  # another thread compiled meanwhile
+                return MISS
+            is_new_path = bool(known) and not table.on_path(known)
+            guards, outcome = self._compile(table, device, known, args, kwargs)
+            self._other_paths += is_new_path and self._size > size
+        if isinstance(outcome, Failed):
+            return self._after_failure(table, guards, outcome, args, kwargs)
+        self.stats.first_calls += 1
+        result = (outcome.profiled if torch_state.is_profiling() else outcome.serve)(args, kwargs)
+        self.stats.first_calls -= type(result) is Miss
+        if result is not MISS:
+            return result
+        cause = Untraceable(f"what it reads keeps changing ({records.first_failure(guards, Fetch(args, kwargs))[1]})")
+        return self._fall_back(Failed(cause, None, False), args, kwargs)
 
     def _compile(
-        self, table: Table, device: torch.device | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, table: Table, device: torch.device | None, known: Decisions, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[list[records.Guard], Entry | Failed]:
-        data, writer, reason = self.pipeline.data, new_writer(), self._why_missed(table, args, kwargs)
+        data, writer, reason = self.pipeline.data, new_writer(), _why_missed(table, known, Fetch(args, kwargs))
         log: list[Any] | None = [] if data.debug_options.record_interpreter_history else None
         function = _without_grad(self.original) if data.disable_torch_autograd_support else self.original
         language = self.pipeline.language
@@ -130,13 +137,14 @@ class Jitted:
                     default_device=device,
                     language=language,
                     log=log,
+                    **({"assumed": known} if known else {}),
                 )
             if not (isinstance(outcome, Failed) and isinstance(outcome.error, NeedsThunder)):
                 self.stats.cache_misses += 1
                 self.stats.miss_reasons.append(reason)
             if isinstance(outcome, Failed):
                 return guards, outcome
-            return self._add_traced(table, guards, outcome, writer, lambda source: source.fetch(args, kwargs), log)
+            return self._add_traced(table, guards, outcome, writer, Fetch(args, kwargs), log)
 
     @contextlib.contextmanager
     def _as_thunder_compiles(self) -> Iterator[None]:
@@ -152,7 +160,7 @@ class Jitted:
         guards: list[records.Guard],
         traced: Traced,
         writer: GuardWriter,
-        fetch: Callable[[Source], Any],
+        fetch: Fetch,
         log: list[Any] | None,
     ) -> tuple[list[records.Guard], Entry]:
         pipeline = self.pipeline
@@ -164,11 +172,10 @@ class Jitted:
         report.interpreter_log = log
         with pipeline.settings.stage("writing guards"):
             guards = self._completed(list(map(records.for_any_size, guards)) if any_size else guards)
-            counters, is_native = self.stats.counters, self._is_native
-            entry = traced_entry(guards, writer, fetch, traced, report, counters, self._slow_path, is_native)
-            self._add(table, entry)
-            if is_native and (front := self.front and self.front()) is not None:
-                front.__call__, self.front = native_door(front.__call__, self.table, MISS), None
+            entry = traced_entry(
+                guards, writer, fetch, traced, report, self.stats.counters, self._slow_path, self._native
+            )
+            self._add(table, entry, fetch)
         return guards, entry
 
     def _completed(self, guards: list[records.Guard]) -> list[records.Guard]:
@@ -179,30 +186,30 @@ class Jitted:
             guards.append(records.Is(Call(skips_sync, label="no_sync()"), skips_sync()))
         return guards
 
-    def _add(self, table: Table, entry: Entry) -> None:
+    def _add(self, table: Table, entry: Entry, fetch: Fetch) -> None:
         if thunder_jit.caches(self.pipeline.data):
             for guard in entry.guards:
                 if type(guard) is records.Equals and type(guard.expected) in NUMBER_TYPES:
                     self._numbers_seen[guard.source].add(records.exactly(guard.expected))
-            table.add(entry, native_look_ups() if self._is_native else None)
+            table.add(entry, fetch, self._native)
             self._size += 1
+        front, flags = self.front and self.front(), torch_state.usual_flags()
+        if self._native and front is not None and flags:
+            front.__call__, self.front = self._native.Door(front.__call__, self.table.roots, self.miss, flags), None
 
     def _varies(self, source: Source) -> bool:
         symbolic = thunder_jit.is_symbolic(self.pipeline.data) and source.from_arguments
         return symbolic or len(self._numbers_seen.get(source, ())) >= VALUES_BEFORE_VARYING
 
-    def _why_missed(self, table: Table, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-        """Against the nearest of the latest entries. The arguments are not kept, so this cannot wait."""
-        failures = [
-            records.first_failure(entry.guards, args, kwargs) for entry in (table.fallbacks + table.entries)[-8:]
-        ]
-        return max(reversed(failures), key=lambda failure: failure[0])[1] if failures else "nothing was cached yet"
-
-    def _over_limit(self) -> Failed:
+    def _over_limit(self, table: Table, known: Decisions) -> Untraceable | None:
+        if known and not table.on_path(known) and self._other_paths + 1 >= MOST_PATHS:
+            return Untraceable(f"its branches on data reached the limit of {MOST_PATHS} paths", DATA_DEPENDENT_REMEDY)
+        if self._size - self._other_paths < self.options.recompile_limit:
+            return None
         remedy = "keep what changes in a tensor of fixed shape, or raise fastexec_recompile_limit"
         latest = self.stats.miss_reasons[-1] if self.stats.miss_reasons else "unknown"
         cause = f"it reached the limit of {self.options.recompile_limit} compilations (the latest because {latest})"
-        return Failed(Untraceable(cause, remedy), None, False)
+        return Untraceable(cause, remedy)
 
     def _after_failure(
         self,
@@ -217,21 +224,24 @@ class Jitted:
             kept = (each for each in guards if each.source.from_arguments or type(each) is not records.TensorIs)
             guards = list(map(records.for_any_size, kept))
         is_thunders = isinstance(failed.error, NeedsThunder)
-        slow_path, counters = (self._thunders_entry, None) if is_thunders else (self._slow_path, self.stats.counters)
+        slow_path, counters = self._slow_path, self.stats.counters
+        if is_thunders:  # which counts its calls itself
+            slow_path, counters = self._thunders_entry, Counters()
+        fetch, decisions = Fetch(args, kwargs), tuple(getattr(failed, "decisions", ()))
         with compiling(self.name), torch_state.without_function_modes():
-            entry = fallback_entry(guards, lambda source: source.fetch(args, kwargs), counters, slow_path)
+            entry = fallback_entry(guards, decisions, fetch, counters, slow_path, self._native)
         result = MISS
         if failed.may_be_users_error and not is_thunders:
             result = slow_path(*args, **kwargs)  # a wrong call raises here, as in eager
         if not is_thunders:
             self._report(failed)
         with compiling(self.name):
-            self._add(table, entry)
+            self._add(table, entry, fetch)
         return slow_path(*args, **kwargs) if result is MISS else result
 
     def _fall_back(self, failed: Failed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._report(failed)
-        self.stats.counters.fallbacks += 1
+        self.stats.counters.fallbacks_cell[0] += 1
         return self._slow_path(*args, **kwargs)
 
     def _report(self, failed: Failed) -> None:
@@ -247,6 +257,21 @@ class Jitted:
         self.stats.fallback_reasons.append(reason)
         runs = "on Thunder's own tracer" if self.pipeline.changes_meaning else "as the original function"
         warnings.warn_explicit(f"{message} Until then such calls run {runs}.", FallbackWarning, filename, line)
+
+
+def _why_missed(table: Table, known: Decisions, fetch: Fetch) -> str:
+    """Against the nearest of the latest entries. The arguments are not kept, so this cannot wait."""
+    entries = table.on_path(known) if known else table.fallbacks + table.entries
+    failures = [records.first_failure(entry.guards, fetch) for entry in entries[-8:]]
+    if failures:
+        return max(reversed(failures), key=lambda failure: failure[0])[1]
+    return f"branch {len(known)} on data had a new outcome, {known[-1]}" if known else "nothing was cached yet"
+
+
+def _lack_of_stack() -> Untraceable | None:
+    if stack_bytes() >= _LEAST_STACK or native.extension():
+        return None
+    return Untraceable("this thread's stack is too small for tracing", "make the first call in another thread")
 
 
 def _definition_of(function: Any) -> tuple[str, int]:

@@ -1,136 +1,144 @@
-"""Finds the entry for a call by a key made of just the values in which the entries differ."""
+"""Finds the entry for a call, in a tree that asks just for the values in which the entries differ.
 
-import functools
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from types import ModuleType
+runner.h walks the tree. An answer only chooses which entries to try: each has its own guards.
+"""
+
+import operator
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-import torch
-
-from fastexec.codegen.lean import indent
-from fastexec.entry.entries import MISS, Entry, new_writer
+from fastexec.entry.entries import Entry, Serve, define_checked, new_writer
+from fastexec.entry.miss import MISS
+from fastexec.entry.native import Native, evaluator
 from fastexec.guards import records
-from fastexec.guards.emit import GuardWriter
-from fastexec.guards.sources import ARGS, BROKEN_PATH, PLAIN_CONTAINERS, Item, Source
-from fastexec.source import define, tuple_of
+from fastexec.guards.emit import compares_plainly
+from fastexec.guards.sources import BROKEN_PATH, Call, Fetch, Source
 
-Native = ModuleType | None  # from `native_look_ups`
-LookUp = Callable[[tuple[Any, ...], dict[str, Any]], Any]
-
-
-class Question(NamedTuple):
-    """Something that a call answers cheaply. A wrong answer costs only time, since each entry has its guards."""
-
-    source: Source
-    template: str
+#: A source, and the function of its value that is asked for; None for the value itself.
+Question = tuple[Source, Callable[[Any], Any] | None]
+Answers = dict[Question, Hashable]
+#: A new entry is told apart from this many of the latest in its leaf, which keeps adding one linear in its guards.
+_COMPARED = 4
+_shape_of = operator.attrgetter("shape")
 
 
-_SHAPE_KEY = "shape_key({})"
-_TENSOR_TEMPLATES = {
-    "shape": "{}.shape",
-    "strides": "{}.stride()",
-    "dtype": "{}.dtype",
-    "requires_grad": "{}.requires_grad",
-}
+class Leaf(list[Serve]):
+    """First the entry that served last, then all of them."""
+
+    def __init__(self, entry: Entry) -> None:
+        super().__init__([entry.serve, entry.serve])
+        self.entries = [entry]
 
 
-def _answers(entry: Entry, native: Native) -> dict[Question, Hashable]:
-    answers: dict[Question, Any] = {}
+class Fork(NamedTuple):
+    ask: Serve  # gives the answer in a tuple, if the call has one
+    branches: dict[Hashable, "Node"]
+    others: "Node"  # the entries that do not depend on the answer
+    question: Question
+    types: Answers  # that `ask` checks on its way, since reading from any other object might change it
+
+
+Node = Fork | Leaf | None
+
+
+def _answers(entry: Entry, fetch: Fetch, native: Native) -> Answers:
+    """What all calls that the entry serves have in common."""
+    answers: Answers = {}
     for guard in entry.guards:
         kind, source, expected = type(guard), guard.source, guard.expected
         if kind is records.TypeIs:
-            answers[Question(source, "type({})")] = expected
+            answers[source, type] = expected
         elif kind is records.Length:
-            answers[Question(source, "len({})")] = expected
+            answers[source, len] = expected
         elif kind is records.Is:
-            answers[Question(source, "id({})")] = id(expected)
-            answers[Question(source, "type({})")] = type(expected)
+            answers[source, type], answers[source, id] = type(expected), id(expected)
         elif kind is records.Equals:
-            answers[Question(source, "type({})")] = type(expected)
-            if type(expected) in (int, float, str, tuple, torch.Size) and expected == expected:
-                answers[Question(source, "{}")] = expected
-        elif isinstance(guard, records.TensorIs) and not guard.any_size:
-            if native is not None:  # it comes first, so it is the one that is chosen
-                answers[Question(source, _SHAPE_KEY)] = native.shape_key(torch.empty(expected.shape, device="meta"))
-            answers |= {Question(source, text): getattr(expected, name) for name, text in _TENSOR_TEMPLATES.items()}
+            answers[source, type] = type(expected)
+            if compares_plainly(expected):
+                answers[source, None] = expected
+        elif type(guard) is records.TensorIs and not guard.any_size and expected.shape:
+            key_of = native.tensor_key if native else _shape_of
+            answers[source, key_of] = key_of(fetch(source))
     return answers
 
 
-def _always_miss(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return MISS
+class Tree:
+    def __init__(self) -> None:
+        self.root: Node = None
+        self._answers: dict[Entry, Answers] = {}
+        self._leaves: dict[Entry, Leaf] = {}
+
+    def add(self, entry: Entry, fetch: Fetch, native: Native) -> None:
+        self._answers[entry] = _answers(entry, fetch, native)
+        self.root = self._insert(self.root, entry, lambda node: self._split(node, entry, fetch, native))
+
+    def prefer(self, entry: Entry) -> None:
+        self._leaves[entry][0] = entry.serve
+
+    def _insert(self, node: Node, entry: Entry, split: Callable[[Leaf], Node] = lambda leaf: None) -> Node:
+        """Other threads may be walking the tree, so each change leaves it whole."""
+        answers = self._answers[entry]
+        if isinstance(node, Fork):
+            if node.question not in answers or not node.types.items() <= answers.items():
+                return node._replace(others=self._insert(node.others, entry, split))
+            answer = answers[node.question]
+            node.branches[answer] = self._insert(node.branches.get(answer), entry, split)
+            return node
+        if node is None:
+            node = Leaf(entry)
+        elif fork := split(node):
+            for each in (*node.entries, entry):
+                fork = self._insert(fork, each)
+            return fork
+        else:
+            node.entries.append(entry)
+            node.append(entry.serve)
+        self._leaves[entry] = node
+        self.prefer(entry)
+        return node
+
+    def _split(self, leaf: Leaf, entry: Entry, fetch: Fetch, native: Native) -> Fork | None:
+        answers, others = self._answers[entry], [self._answers[each] for each in leaf.entries[-_COMPARED:]]
+        for question, answer in answers.items():
+            if any(other.get(question, answer) != answer for other in others):
+                return _fork(question, answers, fetch, native)
+        return None
 
 
-def in_turn(functions: Sequence[LookUp]) -> LookUp:
-    if len(functions) < 2:
-        return functions[0] if functions else _always_miss
-
-    def try_each(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        for function in functions:
-            result = function(args, kwargs)
-            if result is not MISS:
-                return result
-        return MISS
-
-    return try_each
-
-
-def make_look_up(entries: Sequence[Entry], native: Native) -> LookUp:
-    return _look_up([(entry, _answers(entry, native)) for entry in reversed(entries)], native)
-
-
-def _look_up(answered: list[tuple[Entry, dict[Question, Hashable]]], native: Native) -> LookUp:
-    questions = _telling_questions([answers for _, answers in answered])
-    if not questions:
-        return in_turn([entry.function for entry, _ in answered])
-    groups: dict[Hashable, list[tuple[Entry, dict[Question, Hashable]]]] = defaultdict(list)
-    for entry, answers in answered:
-        key = tuple(answers[question] for question in questions)
-        groups[key[0] if len(key) == 1 else key].append((entry, answers))
-    table = {key: _look_up(group, native) for key, group in groups.items()}
-    source, template = questions[0]
-    if native and len(questions) == 1 and template == _SHAPE_KEY and type(source) is Item and source.parents == (ARGS,):
-        return functools.partial(native.by_shape, table, source.key, MISS)
+def _fork(question: Question, answers: Answers, fetch: Fetch, native: Native) -> Fork:
+    (source, function), path = question, dict[Source, None]()
+    for each in source.lineage(path.__contains__):
+        path[each] = None
+    if function in (type, id):
+        del path[source]
+    types: Answers = {(each, type): answers[each, type] for each in path if (each, type) in answers}
+    guards = [records.TypeIs(each, kind) for (each, _), kind in types.items()]
+    asked = source if function is None else Call(function, source)
+    if native:
+        return Fork(evaluator(native, guards, [asked], fetch), {}, None, question, types)
     writer = new_writer()
-    for question in questions:
-        _protect(writer, question.source)
-    parts = [question.template.format(writer.variable(question.source)) for question in questions]
-    find = f"entry = {writer.names.bind(table, 'entries')}[{parts[0] if len(parts) == 1 else tuple_of(parts)}]"
-    lines = [
-        "try:",
-        *indent([*writer.lines, find]),
-        "except BROKEN_PATH:",
-        "    return MISS",
-        "return entry(args, kwargs)",
-    ]
+    writer.write(guards, fetch)
+    lines = [f"return ({writer.variable(asked)},)"]
     # A nested tensor has no shape to give.
-    bindings = writer.names.bindings | {
-        "MISS": MISS,
-        "shape_key": native and native.shape_key,
-        "BROKEN_PATH": (*BROKEN_PATH, RuntimeError),
-    }
-    return define("look_up", "\n".join(["def look_up(args, kwargs):", *indent(lines), ""]), bindings)
+    ask = define_checked(writer, lines, MISS=None, BROKEN_PATH=(*BROKEN_PATH, RuntimeError))
+    return Fork(ask, {}, None, question, types)
 
 
-def _protect(writer: GuardWriter, source: Source) -> None:
-    """No guard has checked types yet, and indexing a defaultdict, say, would change it."""
-    for parent in source.parents:
-        _protect(writer, parent)
-        if isinstance(source, Item) and parent.parents:
-            plain = writer.names.bind(PLAIN_CONTAINERS, "PLAIN_CONTAINERS")
-            writer.fail_if(f"type({writer.variable(parent)}) not in {plain}")
-
-
-def _telling_questions(answered: Sequence[dict[Question, Hashable]]) -> list[Question]:
-    """The fewest questions that all entries answer, and that tell as many of them apart as any can."""
-    chosen: list[Question] = []
-    keys: list[tuple[Hashable, ...]] = [()] * len(answered)
-    for question in answered[0] if answered else ():
-        if len(set(keys)) == len(answered):
-            break
-        if all(question in answers for answers in answered):
-            longer = [(*key, answers[question]) for key, answers in zip(keys, answered, strict=True)]
-            if len(set(longer)) > len(set(keys)):
-                chosen.append(question)
-                keys = longer
-    return chosen
+def look_up_in_python(nodes: list[Node], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    for node in nodes:
+        while type(node) is Fork:
+            try:
+                branch = (answer := node.ask(args, kwargs)) and node.branches.get(answer[0])
+            except TypeError:  # it has no hash
+                branch = None
+            if branch and (result := look_up_in_python([branch], args, kwargs)) is not MISS:
+                return result
+            node = node.others
+        if node is not None:
+            if (result := (recent := node[0])(args, kwargs)) is not MISS:
+                return result
+            for serve in node[1:]:
+                if serve is not recent and (result := serve(args, kwargs)) is not MISS:
+                    node[0] = serve
+                    return result
+    return MISS

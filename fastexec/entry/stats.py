@@ -1,5 +1,6 @@
 """The counters of a jitted function, in the form in which Thunder reads them."""
 
+from array import array
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,16 +31,20 @@ class _FromLastEntry:
         return vars(stats).get(self._name) if stats.counters.last is None else self._read(stats.counters.last)
 
     def __set__(self, stats: Any, value: Any) -> None:
-        stats.counters.last = None
+        stats.counters.last_cell[0] = None
         vars(stats)[self._name] = value
 
 
 class Counters:
-    __slots__ = ("fallbacks", "last", "served")
+    """Its cells are written by the entries, which may be native."""
 
     def __init__(self) -> None:
-        self.served = self.fallbacks = 0
-        self.last: Report | None = None
+        self.served_cell, self.fallbacks_cell = array("q", [0]), array("q", [0])
+        self.last_cell: list[Report | None] = [None]
+
+    served = property(lambda self: self.served_cell[0])
+    fallbacks = property(lambda self: self.fallbacks_cell[0])
+    last = property(lambda self: self.last_cell[0])
 
 
 class Stats(CompileStats):
@@ -67,7 +72,7 @@ class Stats(CompileStats):
 
     @cache_hits.setter
     def cache_hits(self, hits: int) -> None:
-        self.counters.served = hits + self.first_calls
+        self.counters.served_cell[0] = hits + self.first_calls
 
     @property
     def calls(self) -> int:

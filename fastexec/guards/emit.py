@@ -1,14 +1,14 @@
-"""Writes guards as Python: one check a line."""
+"""Writes guards as Python, one check a line, for use without the native library."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from fastexec.compat.torch_state import global_state_check, tensor_check
+from fastexec.compat.torch_state import DISPATCH_SETTINGS, global_state_check, tensor_check
 from fastexec.guards import records
 from fastexec.guards.records import Guard, TensorIs
-from fastexec.guards.sources import Arguments, Attribute, Call, Fixed, Item, Source
+from fastexec.guards.sources import Arguments, Attribute, Call, Fetch, Fixed, Item, Source
 from fastexec.source import Namespace
 
 
@@ -33,17 +33,13 @@ class GuardWriter:
 
     def variable(self, source: Source) -> str:
         """The name that holds the value at `source`, fetched on first use."""
-        if source not in self._fetched and not isinstance(source, (Arguments, Fixed)):
-            self._fetched.add(source)
-            self.lines.append(f"{self.name_for(source)} = {self._expression(source)}")
-        return self.name_for(source)
-
-    def fetched_elsewhere(self, source: Source) -> str:
-        self._fetched.add(source)
+        for each in source.lineage(lambda each: each in self._fetched or isinstance(each, (Arguments, Fixed))):
+            self._fetched.add(each)
+            self.lines.append(f"{self.name_for(each)} = {self._expression(each)}")
         return self.name_for(source)
 
     def _expression(self, source: Source) -> str:
-        parents = [self.variable(parent) for parent in source.parents]
+        parents = [self.name_for(parent) for parent in source.parents]
         if isinstance(source, Item):
             return f"{parents[0]}[{self.names.constant(source.key, 'key')}]"
         if isinstance(source, Attribute):
@@ -54,8 +50,8 @@ class GuardWriter:
     def fail_if(self, test: str) -> None:
         self.lines.append(f"if {test}: {self._fail}")
 
-    def write(self, guards: Sequence[Guard], fetch: Callable[[Source], Any]) -> None:
-        """Write `guards`, which all hold now; `fetch` gives the value at a source."""
+    def write(self, guards: Sequence[Guard], fetch: Fetch) -> None:
+        """Write `guards`, which all hold now."""
         tensors = [guard for guard in guards if isinstance(guard, TensorIs)]
         examples = [fetch(guard.source) for guard in tensors]
         check = None if any(guard.any_size for guard in tensors) or not tensors else tensor_check(examples)
@@ -81,6 +77,8 @@ class GuardWriter:
         self.fail_if(f"not {self.names.bind(check, 'state_matches')}()")
         inference = self.names.bind(torch.is_inference_mode_enabled, "inference_mode")
         self.fail_if(f"{'not ' if guard.expected.inference_mode else ''}{inference}()")
+        for name, read in DISPATCH_SETTINGS.items():
+            self.fail_if(f"{self.names.bind(read, name)}() != {self.names.constant(read())}")
 
     def _failing(self, guard: Guard) -> str:
         value, expected, names = self.variable(guard.source), guard.expected, self.names

@@ -8,7 +8,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from fastexec.guards.sources import BROKEN_PATH, Call, Source
+from fastexec.compat import torch_state
+from fastexec.guards.sources import BROKEN_PATH, Call, Fetch, Source
 from fastexec.state import Modes, autocast_dtypes
 
 
@@ -74,7 +75,7 @@ class GlobalState(NamedTuple):
     autocast_dtypes: tuple[torch.dtype, ...]
     default_dtype: torch.dtype
     threads: int
-    deterministic: bool
+    settings: tuple[tuple[str, Any], ...]
 
     @staticmethod
     def current() -> "GlobalState":
@@ -83,7 +84,7 @@ class GlobalState(NamedTuple):
             tuple(autocast_dtypes().values()),
             torch.get_default_dtype(),
             torch.get_num_threads(),
-            torch.are_deterministic_algorithms_enabled(),
+            torch_state.settings(),
         )
 
 
@@ -109,19 +110,24 @@ class Guard:
     def matches(self, observed: Any) -> bool:
         return bool(observed == self.expected)
 
-    def failure(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    def failure(self, fetch: Fetch) -> str | None:
         """Say how the guard fails for this call, or return None if it holds."""
         subject = self.subject.format(self.source.label, self)
         try:
-            observed = self.observe(self.source.fetch(args, kwargs))
+            observed = self.observe(fetch(self.source))
         except BROKEN_PATH:
             return f"{subject} was {_show(self.expected)}, and is gone"
         if self.matches(observed):
             return None
         if isinstance(observed, (TensorFacts, GlobalState)):
-            changes = zip(observed._fields, self.expected, observed, strict=True)
-            return f"{subject}: " + "; ".join(f"{name} was {old}, is {new}" for name, old, new in changes if old != new)
+            old, new = _fields(self.expected), _fields(observed)
+            return f"{subject}: " + "; ".join(
+                f"{key} was {old[key]}, is {new[key]}" for key in old if old[key] != new[key]
+            )
         return f"{subject} was {_show(self.expected)}, is {_show(observed)}"
+
+    def describe(self) -> str:
+        return f"{self.subject.format(self.source.label, self)} is {_show(self.expected)}"
 
 
 class Is(Guard):
@@ -169,9 +175,9 @@ class Has(Guard):
 class Same(Guard):
     """The value at `source` is the object at `expected`, which is a source too."""
 
-    def failure(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    def failure(self, fetch: Fetch) -> str | None:
         try:
-            if self.source.fetch(args, kwargs) is self.expected.fetch(args, kwargs):
+            if fetch(self.source) is fetch(self.expected):
                 return None
         except BROKEN_PATH:
             pass
@@ -207,17 +213,29 @@ def distinct(sources: Sequence[Source]) -> Guard:
     return Is(Call(all_distinct, *sources, label=f"'{names[:120]} are distinct objects'"), True)
 
 
-def first_failure(guards: Iterable[Guard], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, str]:
+def first_failure(guards: Iterable[Guard], fetch: Fetch) -> tuple[int, str]:
     """How many of `guards` hold before one fails, and how that one fails."""
     ordered = list(guards)
     ordered.append(distinct([guard.source for guard in ordered if isinstance(guard, TensorIs)]))
     for held, guard in enumerate(ordered):
-        if reason := guard.failure(args, kwargs):
+        if reason := guard.failure(fetch):
             return held, reason
     return len(ordered), "a global setting of torch changed"
 
 
+def _fields(facts: TensorFacts | GlobalState) -> dict[str, Any]:
+    fields = facts._asdict()
+    settings = fields.pop("settings", ())
+    return fields | dict(settings)
+
+
 def _show(value: Any) -> str:
+    if isinstance(value, TensorFacts):
+        return f"{value.dtype} on {value.device}, of shape {value.shape} and strides {value.strides}"
+    if isinstance(value, GlobalState):
+        return f"unchanged (grad_enabled is {value.grad_enabled}, autocast is {dict(value.autocast) or 'off'})"
+    if isinstance(value, Source):
+        return value.label
     if isinstance(value, torch.Tensor):
         return f"a tensor of shape {tuple(value.shape)}"
     plain = value is None or type(value).__module__ in ("builtins", "torch", "enum") or isinstance(value, type)

@@ -1,7 +1,7 @@
 """Where a value is found at the time of a call."""
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from types import MappingProxyType
 from typing import Any
 
@@ -20,14 +20,20 @@ class Source:
         self.label = label  # how the user would spell it
         self.parents = parents
         self.from_arguments: bool = any(parent.from_arguments for parent in parents)
-        self._key = (type(self), identity, parents)
-        self._hash = hash(self._key)
+        self._key = (type(self), identity, len(parents))
+        self._hash = hash((self._key, parents))
 
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Source) and self._key == other._key
+        pairs = [(self, other)]
+        for one, two in pairs:  # a path can be longer than Python's stack
+            if one is not two:
+                if not isinstance(two, Source) or one._hash != two._hash or one._key != two._key:
+                    return False
+                pairs += zip(one.parents, two.parents, strict=True)
+        return True
 
     def __repr__(self) -> str:
         return self.label
@@ -36,7 +42,18 @@ class Source:
         raise NotImplementedError
 
     def fetch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.step(*(parent.fetch(args, kwargs) for parent in self.parents))
+        return Fetch(args, kwargs)(self)
+
+    def lineage(self, is_known: Callable[["Source"], bool]) -> Iterator["Source"]:
+        """The sources that lead here and are not known, parents first. The caller must come to know each."""
+        pending = [self]
+        while pending:
+            if is_known(pending[-1]):
+                pending.pop()
+            elif unknown := [parent for parent in reversed(pending[-1].parents) if not is_known(parent)]:
+                pending += unknown
+            else:
+                yield pending.pop()
 
 
 class Arguments(Source):
@@ -44,11 +61,21 @@ class Arguments(Source):
         super().__init__(name, name)
         self.from_arguments = True
 
-    def fetch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return args if self is ARGS else kwargs
-
 
 ARGS, KWARGS = Arguments("args"), Arguments("kwargs")
+
+
+class Fetch:
+    """Gives the values at sources in one call, and walks no path twice."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._found: dict[int, tuple[Source, Any]] = {id(ARGS): (ARGS, args), id(KWARGS): (KWARGS, kwargs)}
+
+    def __call__(self, source: Source) -> Any:
+        found = self._found
+        for each in source.lineage(lambda each: id(each) in found):
+            found[id(each)] = each, each.step(*[found[id(parent)][1] for parent in each.parents])
+        return found[id(source)][1]
 
 
 class Fixed(Source):

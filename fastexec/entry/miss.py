@@ -1,0 +1,17 @@
+"""What an entry returns in place of a result."""
+
+from typing import Any
+
+
+class Miss:
+    """Nothing has changed. `known` has the first outcomes that the branches on data take in this call."""
+
+    __slots__ = ("known",)
+
+    def __init__(self, assumed: tuple[Any, ...] = (), mismatch: tuple[Any, ...] = (0,)) -> None:
+        """`mismatch` has the arguments of the Mismatch that a trace with the decisions `assumed` raised."""
+        self.known = assumed[: mismatch[0]] + mismatch[1:]
+
+
+#: A guard has failed.
+MISS = Miss()

@@ -1,0 +1,135 @@
+// An entry from its guards to its result, and the look-up that finds it.
+
+#pragma once
+
+#include "guards.h"
+
+namespace fastexec {
+
+inline bool is_miss(PyObject* result) { return Py_IS_TYPE(result, Py_TYPE(python.miss)); }
+
+class Runner {
+ public:
+  // (guards, the cell that counts, the cell for `report`, report, the original function, computation, the places of its
+  // inputs, whether it returns one value, the places of what `finish` takes, finish, decisions); see entries.py.
+  // The original is called where there is no computation, and else, unless it is None, if the computation raises.
+  explicit Runner(PyObject* parts) {
+    PyObject *guards, *inputs, *picks;
+    Py_buffer counts;
+    require(PyArg_ParseTuple(parts, "Ow*O!OOOOpOOO", &guards, &counts, &PyList_Type, &last_, &report_, &original_,
+                             &computation_, &inputs, &returns_one_, &picks, &finish_, &decisions_));
+    count_ = static_cast<int64_t*>(counts.buf);  // the cell is never resized
+    const bool fits = counts.len == sizeof(*count_);
+    PyBuffer_Release(&counts);
+    if (!fits) throw std::invalid_argument("expected a cell of 64 bits");
+    guards_ = &Object<Guards>::checked(guards);
+    inputs_ = indices_in(inputs, 0, guards_->result_count());
+    picks_ = indices_in(picks, INT_MIN, guards_->result_count());
+    if (finish_ == Py_None && picks_.size() > 1) throw std::invalid_argument("expected one result at most");
+  }
+
+  // Returns `python.miss`, having changed nothing, if a guard fails.
+  PyObject* serve(const Call& call) {
+    Fetched fetched;
+    if (!guards_->check(call, fetched)) return Py_NewRef(python.miss);
+    ++*count_;
+    if (computation_ == Py_None) return call_original(call);
+    if (PyList_GET_SIZE(last_) && PyList_GET_ITEM(last_, 0) != report_) PyList_SetItem(last_, 0, Py_NewRef(report_));
+    Pointers chosen;
+    chosen.resize_for_overwrite(std::max(inputs_.size(), picks_.size()));
+    for (size_t i = 0; i < inputs_.size(); ++i) chosen[i] = fetched.values[inputs_[i]];
+    const Owned returned(PyObject_Vectorcall(computation_, chosen.data(), inputs_.size(), nullptr));
+    if (!returned) [[unlikely]]
+      return recover(call);
+    for (size_t i = 0; i < picks_.size(); ++i) {
+      chosen[i] = picks_[i] >= 0 ? fetched.values[picks_[i]] : output(returned.get(), ~picks_[i]);
+    }
+    if (finish_ == Py_None) return Py_NewRef(picks_.empty() ? Py_None : chosen[0]);
+    if (finish_ == reinterpret_cast<PyObject*>(&PyTuple_Type)) return tuple_of({chosen.data(), picks_.size()});
+    return PyObject_Vectorcall(finish_, chosen.data(), picks_.size(), nullptr);
+  }
+
+  PyObject* call(PyObject* pair, PyObject*) { return serve(Call::from_pair(pair)); }
+
+ private:
+  PyObject* output(PyObject* returned, Py_ssize_t index) const {
+    if (returns_one_) return returned;
+    if (!is_sequence(returned) || index >= Py_SIZE(returned)) throw std::length_error("a trace returned too little");
+    return PySequence_Fast_ITEMS(returned)[index];
+  }
+
+  PyObject* call_original(const Call& call) const {
+    return PyObject_Call(original_, call.args, PyDict_GET_SIZE(call.kwargs) ? call.kwargs : nullptr);
+  }
+
+  [[gnu::noinline]] PyObject* recover(const Call& call) {
+    if (PyErr_ExceptionMatches(python.mismatch)) {
+      --*count_;
+      PyObject *type, *value, *traceback;
+      PyErr_Fetch(&type, &value, &traceback);
+      PyErr_NormalizeException(&type, &value, &traceback);
+      const Owned owned[] = {Owned(type), Owned(value), Owned(traceback)};
+      PyObject* arguments[] = {decisions_, reinterpret_cast<PyBaseExceptionObject*>(value)->args};
+      return PyObject_Vectorcall(reinterpret_cast<PyObject*>(Py_TYPE(python.miss)), arguments, 2, nullptr);
+    }
+    if (original_ == Py_None || !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
+    PyErr_Clear();
+    return call_original(call);
+  }
+
+  Guards* guards_;
+  int64_t* count_;
+  PyObject *last_, *report_, *original_, *computation_, *finish_, *decisions_;
+  int returns_one_;
+  std::vector<int> inputs_, picks_;
+};
+
+inline PyObject* serve_from_leaf(PyObject* leaf, const Call& call) {
+  const Owned recent(Py_NewRef(require(PyList_GetItem(leaf, 0))));
+  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(leaf); ++i) {
+    PyObject* runner = i ? PyList_GET_ITEM(leaf, i) : recent.get();  // a leaf only grows
+    if (i && runner == recent.get()) continue;
+    PyObject* result = Object<Runner>::checked(runner).serve(call);
+    if (result != python.miss) {
+      if (i) PyList_SetItem(leaf, 0, Py_NewRef(runner));
+      return result;
+    }
+    Py_DECREF(result);
+  }
+  return Py_NewRef(python.miss);
+}
+
+[[gnu::noinline]] inline Owned branch_for(PyObject* question, PyObject* branches, const Call& call) {
+  Fetched answer;
+  if (!Object<Guards>::checked(question).check(call, answer) || answer.values.empty()) return nullptr;
+  PyObject* branch = PyDict_GetItemWithError(branches, answer.values[0]);
+  if (!branch && PyErr_Occurred()) {
+    require(PyErr_ExceptionMatches(python.broken_path));
+    PyErr_Clear();
+  }
+  return Owned(Py_XNewRef(branch));
+}
+
+// lookup.py says what a node is.
+inline PyObject* serve_from(PyObject* node, const Call& call) {
+  for (; PyTuple_Check(node) && Py_SIZE(node) >= 3; node = PyTuple_GET_ITEM(node, 2)) {
+    if (const Owned branch = branch_for(PyTuple_GET_ITEM(node, 0), PyTuple_GET_ITEM(node, 1), call)) {
+      PyObject* result = serve_from(branch.get(), call);
+      if (result != python.miss) return result;
+      Py_DECREF(result);
+    }
+  }
+  return node == Py_None ? Py_NewRef(python.miss) : serve_from_leaf(node, call);
+}
+
+inline PyObject* look_up(PyObject* roots, const Call& call) {
+  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(roots); ++i) {
+    const Owned root(Py_NewRef(PyList_GET_ITEM(roots, i)));
+    PyObject* result = serve_from(root.get(), call);
+    if (result != python.miss) return result;
+    Py_DECREF(result);
+  }
+  return Py_NewRef(python.miss);
+}
+
+}  // namespace fastexec

@@ -1,0 +1,90 @@
+"""The entries of a function for one default device, and the way from one path through its branches to another."""
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from fastexec.entry.entries import Entry, Serve
+from fastexec.entry.lookup import Node, Tree, look_up_in_python
+from fastexec.entry.miss import MISS, Miss
+from fastexec.entry.native import Native
+from fastexec.guards.sources import Fetch
+
+Decisions = tuple[Any, ...]
+_MOST_REMEMBERED = 1024
+_clock = itertools.count()
+
+
+def _starts_with(decisions: Decisions, start: Decisions) -> bool:
+    return decisions[: len(start)] == start
+
+
+class Table:
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.fallbacks: list[Entry] = []
+        #: Of the tree of the traced entries, and of that of the fallbacks that hold whatever the data.
+        self.roots: list[Node] = [None, None]
+        self.look_up: Serve = functools.partial(look_up_in_python, self.roots)
+        self._trees = Tree(), Tree()
+        self._served_at: dict[Entry, int] = {}
+        self._on_path: dict[Decisions, list[Entry]] = {}
+        self._guesses: Counter[Decisions] = Counter()
+
+    def add(self, entry: Entry, fetch: Fetch, native: Native) -> None:
+        is_fallback = entry.report is None
+        self._served_at[entry] = next(_clock)
+        if not (is_fallback and entry.decisions):
+            self._trees[is_fallback].add(entry, fetch, native)
+            self.roots[is_fallback] = self._trees[is_fallback].root
+            self.look_up = functools.partial(native.look_up if native else look_up_in_python, self.roots)
+            if not (self.entries or self.fallbacks):
+                self.look_up = entry.serve
+        (self.fallbacks if is_fallback else self.entries).append(entry)
+        self._on_path = {}
+
+    def on_path(self, known: Decisions) -> list[Entry]:
+        """The traced entries whose first decisions are `known`."""
+        remembered = self._on_path  # before the entries are read, since another thread may add one
+        if (found := remembered.get(known)) is None:
+            if len(remembered) >= _MOST_REMEMBERED:
+                remembered.clear()
+            found = remembered[known] = [each for each in self.entries if _starts_with(each.decisions, known)]
+        return found
+
+    def serve(
+        self, known: Decisions, turns: int, profiling: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Serve a call whose first decisions are `known`, which took `turns` wrong paths to learn."""
+        if known or profiling:
+            for entry in self._by_promise(self.on_path(known), turns):
+                result = (entry.profiled if profiling else entry.serve)(args, kwargs)
+                if type(result) is not Miss:
+                    self._served_at[entry] = next(_clock)
+                    self._trees[0].prefer(entry)
+                if result is not MISS:
+                    return result
+        elif (result := self.look_up(args, kwargs)) is not MISS:
+            return result
+        for entry in self._fallbacks_for(known):
+            if (result := entry.serve(args, kwargs)) is not MISS:
+                return result
+        return MISS
+
+    def _by_promise(self, entries: Sequence[Entry], turns: int) -> Sequence[Entry]:
+        """After two wrong turns it may be a loop. The longest path finds its end in one run, not one a trip."""
+        if len(entries) < 2:
+            return entries
+        recent_first = sorted(entries, key=self._served_at.__getitem__, reverse=True)
+        return sorted(recent_first, key=lambda entry: -len(entry.decisions)) if turns > 1 else recent_first
+
+    def _fallbacks_for(self, known: Decisions) -> list[Entry]:
+        """A path that failed further on may not be this call's. Only a trace tells, so those get ever rarer."""
+        sure = [each for each in self.fallbacks if _starts_with(known, each.decisions)]
+        unsure = [each for each in self.fallbacks if each not in sure and _starts_with(each.decisions, known)]
+        if not unsure:
+            return sure
+        self._guesses[known] += 1
+        return sure if self._guesses[known].bit_count() == 1 else sure + unsure
