@@ -12,7 +12,7 @@ from fastexec.api import backend, recipe  # noqa: E402
 from fastexec.api.explanation import explain  # noqa: E402
 from fastexec.api.jitting import jit, make_jitted  # noqa: E402
 from fastexec.compat import dynamo, thunder_jit  # noqa: E402
-from fastexec.errors import FallbackError, FallbackWarning  # noqa: E402
+from fastexec.errors import FallbackError, FallbackWarning, SlowPathWarning  # noqa: E402
 from fastexec.ops import custom_op  # noqa: E402
 from fastexec.state import no_autocast  # noqa: E402
 from fastexec.thunder.executors import compile_executor, executor, ours_among  # noqa: E402
@@ -20,6 +20,7 @@ from fastexec.thunder.executors import compile_executor, executor, ours_among  #
 __all__ = [
     "FallbackError",
     "FallbackWarning",
+    "SlowPathWarning",
     "compile_executor",
     "custom_op",
     "executor",

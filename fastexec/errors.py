@@ -7,6 +7,10 @@ class FallbackWarning(UserWarning):
     """A call runs as the original function, because it could not be traced or proved right."""
 
 
+class SlowPathWarning(FallbackWarning):
+    """A call is traced, but much of it runs operation by operation."""
+
+
 class FallbackError(RuntimeError):
     """Raised under `strict=True` where a call would otherwise fall back."""
 

@@ -12,7 +12,7 @@ from fastexec.compat.thunder_core import thunder
 from fastexec.entry.stats import Stats
 from fastexec.source import source_of
 from fastexec.thunder.build import Built
-from fastexec.thunder.regions import regions_in
+from fastexec.thunder.fusion import regions_in
 
 
 class Explanation(str):
@@ -55,10 +55,10 @@ def _times(seconds: Mapping[str, float]) -> list[str]:
 def _explain_built(built: Built) -> list[str]:
     regions = regions_in([*built.traces, *built.backward_traces])
     lines = [f"note: {built.note}"] * bool(built.note)
-    lines += [each.describe() for each in regions]
+    lines += [f"region {each.name}: {each.status}" for each in regions]
     functions = [built.function, *built.inner_functions]
     lines += [source_of(each) for each in functions if isinstance(each, types.FunctionType)]
-    return lines + [f"{each.name} compiles to:\n{each.compiled_source}" for each in regions if each.compiled_source]
+    return lines + [f"{each.name} compiles to:\n{each.source}" for each in regions if each.source]
 
 
 def _explain_jitted(stats: Stats) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fastexec.compat import thunder_core as core
-from fastexec.compat.torch_ops import OpOverload, known_to_dynamo
+from fastexec.compat.torch_ops import known_to_dynamo
 from fastexec.compat.torch_tensors import TensorBase
 from fastexec.graph.calls import TorchCall, facts_of, name_of
 from fastexec.source import Namespace, define, is_plain_name, tuple_of
@@ -24,17 +24,17 @@ _written: weakref.WeakValueDictionary[tuple[str, tuple[int, ...]], types.Functio
 
 
 class TraceWriter:
-    """Writes the operations of one trace. With `canonical`, equal computations get equal text."""
+    """Writes the operations of one trace. With `for_dynamo`, it calls torch by the names that Dynamo knows."""
 
-    def __init__(self, canonical: bool = False) -> None:
+    def __init__(self, for_dynamo: bool = False) -> None:
         self.names = Namespace(reserved=("inputs",))
         self._variables: dict[str, str] = {}
-        self._canonical = canonical
+        self._for_dynamo = for_dynamo
 
     def value(self, value: Any) -> str:
         if isinstance(value, core.Proxy):
             if value.name not in self._variables:
-                self._variables[value.name] = self.names.fresh("t" if self._canonical else value.name)
+                self._variables[value.name] = self.names.fresh(value.name)
             return self._variables[value.name]
         if isinstance(value, tuple):
             return tuple_of(map(self.value, value))
@@ -76,9 +76,9 @@ class TraceWriter:
             for key, each in kwargs.items()
         ]
         # Dynamo knows a tensor's methods only by name.
-        if self._canonical and getattr(torch.Tensor, name, None) is function and is_plain_name(name):
+        if self._for_dynamo and getattr(torch.Tensor, name, None) is function and is_plain_name(name):
             return f"{listed[0]}.{name}({', '.join(listed[1:])})"
-        function = known_to_dynamo(function) if self._canonical else function
+        function = known_to_dynamo(function) if self._for_dynamo else function
         return f"{self.names.bind(function, hint or name)}({', '.join(listed)})"
 
     def _subscript(self, container: Any, index: Any) -> str:
@@ -110,19 +110,9 @@ class TraceWriter:
         enter, undo = switch(outer, inner)
         return [*self.steps(enter), "try:", *indent(lines), "finally:", *indent(self.steps(undo))] if enter else lines
 
-    def description(self) -> str:
-        """What each bound name stands for, as comments."""
-        return "".join(f"# {name} = {_qualified(value)}\n" for name, value in self.names.bindings.items())
-
 
 def indent(lines: Sequence[str]) -> list[str]:
     return [f"    {line}" for line in lines]
-
-
-def _qualified(value: Any) -> str:
-    if callable(value) and not isinstance(value, OpOverload) and hasattr(value, "__qualname__"):
-        return f"{getattr(value, '__module__', '')}.{value.__qualname__}.{value.__name__}"
-    return ascii(value)
 
 
 def _needed_modes(body: Sequence[core.BoundSymbol], ambient: Modes) -> Iterator[Modes]:

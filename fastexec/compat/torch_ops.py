@@ -1,5 +1,6 @@
 """torch's operators: which callables are one, their schemas, and the cheapest way to call them."""
 
+import functools
 from collections.abc import Callable
 from types import BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
@@ -19,6 +20,10 @@ _device_constructors = TRACING("torch.utils._device:_device_constructors")
 TRACING("torch._library.custom_ops:CustomOpDef._qualname")
 TRACING("torch._ops:OpOverload._schema", instance=torch.ops.aten.relu.default)
 TRACING("torch._ops:OpOverloadPacket._qualified_op_name", instance=torch.ops.aten.relu)
+
+_has_kernel = TRACING("torch._C:_dispatch_has_kernel_for_dispatch_key")
+_COMPOSITE = TRACING("torch._C:DispatchKey.CompositeImplicitAutograd")
+TRACING("torch._ops:OpOverload._op_dk", instance=torch.ops.aten.relu.default)
 
 _BINDINGS = Needs("backward passes call their operators at a higher cost")
 _nn_functions = _BINDINGS("torch._C:_nn")
@@ -65,14 +70,42 @@ def schema_of(op: Any) -> Any:
     return op._schema
 
 
+@functools.cache
+def _written_places(op: Any) -> tuple[tuple[int, ...], int | None]:
+    """The positions that it writes to, and that of the flag on which this depends."""
+    names = [each.name for each in op._schema.arguments]
+    if "batch_norm" in op.name() and "backward" not in op.name() and {"training", "running_mean"} <= set(names):
+        return (names.index("running_mean"), names.index("running_var")), names.index("training")  # undeclared
+    return tuple(
+        at for at, each in enumerate(op._schema.arguments) if each.alias_info and each.alias_info.is_write
+    ), None
+
+
 def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The values that a call of the overload `op` writes to."""
-    names = [argument.name for argument in op._schema.arguments]
-    given = dict(zip(names, args, strict=False)) | kwargs
-    written = [each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
-    if "batch_norm" in op.name() and "backward" not in op.name() and given.get("training"):
-        written += ["running_mean", "running_var"]  # their schemas do not say so
-    return [given[name] for name in written if given.get(name) is not None]
+    places, flag = _written_places(op)
+    given = all_arguments(op, args, kwargs) if places else ()
+    return [given[at] for at in places if given[at] is not None and (flag is None or given[flag])]
+
+
+@functools.cache
+def composite_kernel(op: Any) -> Callable[..., Any] | None:
+    """The C++ by which eager runs `op` as other operators, if it does. `op.decompose` would prefer a Python one."""
+    keys = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CPU", "CUDA")
+    is_composite = op.namespace == "aten" and [_has_kernel(op.name(), key) for key in keys] == [True] + [False] * 3
+    return functools.partial(op._op_dk, _COMPOSITE) if is_composite else None
+
+
+@functools.cache
+def declared_view(op: Any) -> Any:
+    """The twin of an operator that returns a view without saying so, which fake tensors would take for a copy."""
+    aten = torch.ops.aten
+    twins = {
+        "aten::_unsafe_view": aten.view.default,
+        "aten::unsafe_split.Tensor": aten.split.Tensor,
+        "aten::unsafe_split_with_sizes": aten.split_with_sizes.default,
+    }
+    return twins.get(op.name(), op)
 
 
 def path_of(op: Any) -> list[str]:
@@ -116,4 +149,22 @@ def overload_name(op: Any) -> str:
 
 def all_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     """The arguments of a call of the overload `op`, in its schema's order, with defaults filled in."""
-    return (*args, *(kwargs.get(each.name, each.default_value) for each in op._schema.arguments[len(args) :]))
+    return (*args, *[kwargs.get(name, default) for name, default in _defaults(op)[len(args) :]])
+
+
+@functools.cache
+def _defaults(op: Any) -> list[tuple[str, Any]]:
+    return [(each.name, each.default_value) for each in op._schema.arguments]
+
+
+@functools.cache
+def counts_versions(op: Any) -> bool:
+    """Whether the dispatcher advances the versions of what `op` writes to, above any mode."""
+    return bool(_has_kernel(op.name(), "ADInplaceOrView"))
+
+
+@functools.cache
+def argument_types(op: Any) -> list[str]:
+    """As in "List[int]", with an outer "Optional" left out."""
+    kinds = (str(each.type) for each in op._schema.arguments)
+    return [kind[9:-1] if kind.startswith("Optional[") else kind for kind in kinds]

@@ -2,9 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
-
-import torch
+from typing import Any
 
 from fastexec.compat.thunder_core import (
     KEEP,
@@ -16,51 +14,41 @@ from fastexec.compat.thunder_core import (
     describe_proxy,
 )
 from fastexec.compat.torch_ops import OpOverload
-from fastexec.compat.torch_tensors import storage_id
+from fastexec.graph.nodes import Node
+from fastexec.graph.values import Buffer, Value
 from fastexec.state import Modes
 
 
-class Layout(NamedTuple):
-    sizes: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-    storage: int  # equal for tensors that the trace itself made share memory; inputs may overlap unseen
-    whole: bool = True  # it covers its storage exactly once
-
-    @staticmethod
-    def of(fake: torch.Tensor) -> "Layout":
-        whole = fake.numel() * fake.element_size() == fake.untyped_storage().nbytes() and 0 not in fake.stride()
-        return Layout(tuple(fake.shape), fake.stride(), fake.dtype, fake.device, storage_id(fake), whole)
-
-    def empty(self) -> torch.Tensor:
-        return torch.empty_strided(self.sizes, self.strides, dtype=self.dtype, device=self.device)
-
-
-def set_layout(proxy: Proxy, layout: Layout) -> None:
+def set_layout(proxy: Proxy, layout: Value) -> None:
     vars(proxy)["fastexec_layout"] = layout
 
 
-def layout_of(proxy: Proxy) -> Layout:
-    """A tensor made by another executor is taken to be contiguous; a compiled region checks before it runs."""
+def known_layout(proxy: Proxy) -> Value | None:
+    return vars(proxy).get("fastexec_layout")
+
+
+def layout_of(proxy: Proxy) -> Value:
+    """A tensor made by another executor is taken to be contiguous; a program checks before it runs."""
     if "fastexec_layout" not in vars(proxy):
-        sizes, dtype, device = describe_proxy(proxy)
-        return Layout(sizes, torch.empty(sizes, device="meta").stride(), dtype, device, hash(proxy.name))
+        set_layout(proxy, Value.fresh(*describe_proxy(proxy)))
     return vars(proxy)["fastexec_layout"]
 
 
 @dataclass(frozen=True)
 class Facts:
     modes: Modes | None = None  # None: whatever the caller's are
-    writes: tuple[tuple[int, int], ...] = ()  # the storage written, and the version bumps
+    writes: tuple[tuple[Buffer, int], ...] = ()  # with the version bumps
     is_view: bool = False
     random: bool = False
     opaque: bool = False  # it runs code that we cannot see, such as a custom op
     irregular: bool = False  # its effect on memory or autograd is more than `writes` and `is_view` say
     may_fail: bool = False  # for some data
     uses_grad: bool = False
-    compilable: bool = False
-    schemas: tuple[str, ...] = ()
+    #: All that the call does, as a part of a graph. None if only the call itself can do it, and `obstacle` says why.
+    nodes: tuple[Node, ...] | None = None
+    obstacle: str = "is not a call of torch"
+    #: The layouts of its proxies, arguments first, for which `nodes` hold. A transform may swap a proxy for another.
+    layouts: tuple[Value | None, ...] = ()
 
     @property
     def must_run(self) -> bool:
@@ -105,6 +93,17 @@ def make_call(
 
 def facts_of(bsym: BoundSymbol) -> Facts:
     return bsym.sym.facts if isinstance(bsym.sym, TorchCall) else UNKNOWN
+
+
+def layouts_in(*parts: Any) -> tuple[Value | None, ...]:
+    return tuple([known_layout(each) for each in leaves(parts) if isinstance(each, Proxy)])
+
+
+def nodes_of(bsym: BoundSymbol) -> tuple[Node, ...] | None:
+    facts = facts_of(bsym)
+    if facts.nodes is None or facts.layouts != layouts_in(bsym.args, bsym.kwargs, bsym.output):
+        return None
+    return facts.nodes
 
 
 def tensors_in(proxies: Any) -> list[TensorProxy]:

@@ -1,66 +1,82 @@
 """Sums up what one call did to fake tensors, as the facts that later passes go by."""
 
+import math
+import operator
 import types
 from typing import Any
 
 import torch
 
 from fastexec.compat import torch_ops, torch_tensors
-from fastexec.graph.calls import Facts, leaves, name_of
-from fastexec.graph.fakes import is_static
+from fastexec.compat.thunder_core import Proxy
+from fastexec.graph.calls import Facts, known_layout, name_of
+from fastexec.graph.nodes import Arithmetic
 from fastexec.graph.observer import Observer
+from fastexec.graph.values import Number
 from fastexec.state import Modes
 
-_LITERALS = (type(None), type(...), bool, int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+#: The functions of numbers that a program computes itself, by their names in runtime/arithmetic.h.
+_ARITHMETIC: dict[Any, str] = {
+    **{getattr(operator, name): name for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg")},
+    **{getattr(operator, name): name for name in ("abs", "lt", "le", "eq", "ne", "gt", "ge")},
+    **{getattr(math, name): name for name in ("sqrt", "exp", "log", "sin", "cos")},
+    **dict.fromkeys((torch.Tensor.item, float, int, bool, operator.truth), "item"),
+    **{pow: "pow", abs: "abs", min: "min", max: "max"},
+}
+_NUMERIC = (torch.bool, torch.int64, torch.int32, torch.float32, torch.float64)
 
 
 def describe(
     function: Any,
-    arguments: tuple[Any, Any],
+    kwargs: dict[str, Any],
     operands: list[torch.Tensor],
-    versions: list[int],
+    versions: list[tuple[torch.Tensor, int]],
     results: list[torch.Tensor],
     seen: Observer,
     opaque: bool,
 ) -> Facts:
-    name, modes = name_of(function), Modes.current()
-    storages = [torch_tensors.storage_id(each) for each in operands]
-    written = {torch_tensors.storage_id(each) for each in seen.written}
-    bumps = {
-        storage: torch_tensors.version_of(each) - version
-        for each, storage, version in zip(operands, storages, versions, strict=True)
-        if storage in written
-    }
-    is_view = not bumps and any(torch_tensors.storage_id(each) in storages for each in results)
+    name, modes, memory = name_of(function), Modes.current(), seen.memory
+    buffers = [memory.buffer_of(each) for each in operands]
+    bumps = {buffer: 0 for buffer in buffers if buffer in seen.written}
+    for each, version in versions if bumps else ():
+        if (buffer := memory.buffer_of(each)) in bumps:
+            bumps[buffer] = max(bumps[buffer], torch_tensors.version_of(each) - version)
+    is_view = not bumps and any(memory.buffer_of(each) in buffers for each in results)
     opaque |= seen.opaque or not _is_library_code(function)
     # Eager reads a 0-dim index and returns a view, where a fake tensor is copied.
     selects = name.strip("_") == "getitem" and any(not each.dim() for each in operands[1:])
-    resizes = "out" in arguments[1]
-    unexplained = not seen.ops or name == "data"
-    static = all(map(is_static, operands + results))
+    unexplained = not seen.ops and name != "data"
+    layouts = [memory.value_of(each) for each in (results if seen.ops else operands)]
     # On fake tensors one_hot skips its range check.
-    irregular = name == "one_hot" or seen.irregular or selects or resizes or unexplained or not static
-    touched = results + [each for each, storage in zip(operands, storages, strict=True) if storage in written]
+    irregular = name == "one_hot" or seen.irregular or selects or "out" in kwargs or unexplained
+    irregular |= any(each is None for each in layouts)
+    touched = results + [each for each, buffer in zip(operands, buffers, strict=True) if buffer in seen.written]
     uses_grad = any(each.requires_grad for each in touched) and (modes.grad or not (is_view or bumps))
-    compilable = (
-        not (opaque or irregular or seen.random or seen.eager_only)
-        and all(isinstance(each, (torch.Tensor, *_LITERALS)) for each in leaves(arguments))
-        and all(each.device.type != "meta" and not each.is_complex() for each in operands + results)
-        and not (name in ("tensor", "as_tensor") and operands)
-    )
-    schemas = tuple(dict.fromkeys(str(torch_ops.schema_of(op)) for op in seen.ops))
+    obstacle = seen.obstacle
+    if opaque or irregular:
+        obstacle = "runs code of its own" if opaque else obstacle or "does more than fake tensors show"
+    elif name in ("tensor", "as_tensor") and operands and [each.shape for each in operands] != [results[0].shape]:
+        obstacle = "reads tensors one by one"
+    nodes = None if obstacle else tuple(seen.nodes)
     return Facts(
-        modes,
-        tuple(bumps.items()),
-        is_view,
-        seen.random,
-        opaque,
-        irregular,
-        seen.may_fail,
-        uses_grad,
-        compilable,
-        schemas,
+        modes, tuple(bumps.items()), is_view, seen.random, opaque, irregular, seen.may_fail, uses_grad, nodes, obstacle
     )
+
+
+def arithmetic(function: Any, operands: tuple[Any, ...], output: Proxy) -> Facts:
+    """The facts of a call that computes a Python number from numbers, or reads one from a tensor."""
+    name, out = _ARITHMETIC.get(function), known_layout(output)
+    values = [known_layout(each) if isinstance(each, Proxy) else each for each in operands]
+
+    def is_plain(value: Any) -> bool:
+        if hasattr(value, "sizes"):
+            return value.dtype in _NUMERIC and value.numel == 1 and (isinstance(value, Number) or name == "item")
+        return type(value) in (bool, float) or (type(value) is int and abs(value) < 2**63)
+
+    most = 1 if name in ("item", "log") else 2
+    if name is None or out is None or len(values) > most or not all(map(is_plain, values)):
+        return Facts(may_fail=True, obstacle="computes with Python's numbers")
+    return Facts(may_fail=True, nodes=(Arithmetic(name, out, tuple(values)),))
 
 
 def _is_library_code(function: Any) -> bool:

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from fastexec.compat import symbols, torch_tensors
 from fastexec.compat import thunder_core as core
-from fastexec.compat import torch_tensors
 from fastexec.errors import Untraceable
+from fastexec.graph.values import Buffer, Size, Value, simplified
 
 
 class NonLeaf(torch.autograd.Function):
@@ -38,8 +39,37 @@ def fake_like(real: torch.Tensor, fake_mode: Any) -> torch.Tensor:
         return fake if real.is_leaf else NonLeaf.apply(fake)
 
 
-def is_static(fake: torch.Tensor) -> bool:
-    return all(type(number) is int for number in (*fake.shape, *fake.stride(), fake.storage_offset()))
+def size_of(number: Any) -> Size | None:
+    """None if it depends on data."""
+    if type(number) is int:
+        return number
+    expression = symbols.expression_of(number)
+    return None if expression is None else simplified(expression)
+
+
+class Memory:
+    """The buffers behind the fakes of one trace."""
+
+    def __init__(self) -> None:
+        self.inputs: set[Buffer] = set()
+        self._buffers: dict[int, tuple[Buffer, Any]] = {}  # with the storage, whose id must not be reused
+
+    def buffer_of(self, fake: torch.Tensor) -> Buffer:
+        key = torch_tensors.storage_id(fake)
+        if key not in self._buffers:
+            storage = fake.untyped_storage()
+            self._buffers[key] = Buffer(size_of(storage.nbytes()), fake.device), storage
+        return self._buffers[key][0]
+
+    def value_of(self, fake: torch.Tensor) -> Value | None:
+        """None unless the tensor is just a window, of sizes that do not depend on data."""
+        if fake.layout is not torch.strided or fake.is_nested or torch_tensors.is_lazy(fake):
+            return None
+        sizes, strides = tuple(map(size_of, fake.shape)), tuple(map(size_of, fake.stride()))
+        buffer, offset = self.buffer_of(fake), size_of(fake.storage_offset())
+        if any(each is None for each in (*sizes, *strides, offset, buffer.nbytes)):
+            return None
+        return Value(buffer, fake.dtype, sizes, strides, offset)
 
 
 @contextlib.contextmanager

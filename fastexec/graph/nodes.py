@@ -117,4 +117,5 @@ class Graph:
     inputs: list[Value]
     nodes: list[Node]
     outputs: list[Value]  # each on a buffer of its own, which the graph makes
-    names: dict[Value, str] = field(default_factory=dict)  # for printing
+    symbols: dict[Value, Size] = field(default_factory=dict)  # the size that each integer input stands for
+    conditions: list[Size] = field(default_factory=list)  # on the sizes, under which it was recorded

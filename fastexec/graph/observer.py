@@ -1,63 +1,135 @@
-"""Learns what a call of torch does from the dispatcher operations that it reaches."""
+"""Notes the dispatcher operations that a call of torch reaches on fake tensors, as nodes of a graph."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from fastexec.compat.torch_ops import OpOverload, schema_of, written_arguments
-from fastexec.compat.torch_tensors import TorchDispatchMode
-from fastexec.graph.calls import leaves, name_of
+from fastexec.compat import symbols, torch_ops
+from fastexec.compat.torch_tensors import FakeTensor, TorchDispatchMode
+from fastexec.graph.calls import leaves, map_leaves, name_of
+from fastexec.graph.fakes import Memory, size_of
+from fastexec.graph.nodes import AtenCall, Node, values_in
+from fastexec.graph.values import Buffer, Value
+
+aten = torch.ops.aten
 
 _INDEXED = ("index", "gather", "scatter", "embedding", "take", "put", "nll_loss", "max_unpool", "multi")
-_CHECKED = ("linalg_", "_linalg_", "_assert", "cholesky", "binary_cross_entropy", "bincount", "histc", "_ctc")
+_CHECKED = ("linalg_", "assert", "cholesky", "binary_cross_entropy", "bincount", "histc", "ctc")
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod", "pow")
-# A compiled region would copy the whole buffer for an indexed write, and defines neither what empty
-# tensors hold nor which of several equal values a sort puts first.
-_EAGER_ONLY = ("empty", "new_empty", "topk", "sort", "_local_scalar_dense", *_CHECKED)
-_ADDRESS_DEPENDENT = ("as_strided", "set_", "resize")
-_DATA_DEPENDENT = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
+_LITERALS = (
+    *(type(None), bool, int, float, complex, str, torch.Generator),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
 
 
 class Observer(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, memory: Memory, operands: Sequence[torch.Tensor]) -> None:
         super().__init__()
         self.supports_higher_order_operators = True
+        self.memory, self._operands = memory, operands
         self.ops: list[Any] = []
-        self.written: list[torch.Tensor] = []
-        self.random = self.opaque = self.irregular = self.may_fail = self.eager_only = False
+        self.nodes: list[Node] = []
+        self.written: set[Buffer] = set()
+        self.numbers: set[Value] = set()  # the stand-ins that have arrived
+        self.random = self.opaque = self.irregular = self.may_fail = False
+        self.obstacle = ""  # why `nodes` are not all that the call does
+
+    def refuse(self, obstacle: str) -> None:
+        self.obstacle = self.obstacle or obstacle
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        if not isinstance(op, OpOverload):
+        kwargs = kwargs or {}
+        if not isinstance(op, torch_ops.OpOverload):
             self.opaque = True
-        elif op.namespace != "prim":
-            self._note(op, args, kwargs or {})
-        return op(*args, **(kwargs or {}))
-
-    def _note(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            return op(*args, **kwargs)
+        if op.namespace == "prim":
+            return op(*args, **kwargs)
+        if composite := torch_ops.composite_kernel(op):  # without autograd, as in inference mode, these arrive whole
+            with self:
+                return composite(*args, **kwargs)
         self.ops.append(op)
-        name = name_of(op)
-        written = [each for each in leaves(written_arguments(op, args, kwargs)) if isinstance(each, torch.Tensor)]
-        self.written += written
-        if op.namespace != "aten":
+        given = torch_ops.all_arguments(op, args, kwargs)
+        written = list(leaves(torch_ops.written_arguments(op, args, kwargs)))
+        self.written.update(map(self.memory.buffer_of, written))
+        operands, numbers = map_leaves(self._operand, given), self.numbers
+        if numbers:
+            args, kwargs = map_leaves(_example, (args, kwargs))
+        result = torch_ops.declared_view(op)(*args, **kwargs)
+        if op.namespace == "aten":
+            self._note(op, given, written)
+            self._add_node(op, operands, written, result)
+        else:
             self.opaque = True
-            return
-        operands = [each for each in leaves(args) if isinstance(each, torch.Tensor)]
-        indexed = name.lstrip("_").removeprefix("unsafe_").startswith(_INDEXED)
-        divides_integers = name.startswith(_DIVISIONS) and not any(each.is_floating_point() for each in operands)
-        self.may_fail |= indexed or divides_integers or name.startswith(_CHECKED)
-        self.random |= torch.Tag.nondeterministic_seeded in op.tags and not _is_switched_off(op, args, kwargs)
-        self.irregular |= (torch.Tag.inplace_view in op.tags and bool(written)) or name.startswith(_ADDRESS_DEPENDENT)
-        self.irregular |= name == "mkldnn_rnn_layer"  # it keeps what backward needs only if grad mode is on
-        self.eager_only |= (
-            name.startswith(_EAGER_ONLY)
-            or (indexed and bool(written))
-            or (name != "index" and any(tag in op.tags for tag in _DATA_DEPENDENT))
+        return result
+
+    def _operand(self, given: Any) -> Any:
+        if isinstance(given, FakeTensor):
+            value = self.memory.value_of(given)
+            if value is None:
+                self.refuse("has a tensor that is sparse or lazy, or whose size depends on data")
+            return value
+        if isinstance(given, torch.Tensor):  # what `torch.tensor` has made of Python's numbers
+            constant = Buffer(given.untyped_storage().nbytes(), given.device, given)
+            return Value(constant, given.dtype, tuple(given.shape), given.stride(), int(given.storage_offset()))
+        if stand_in := symbols.stood_for(given):
+            self.numbers.add(stand_in.meaning)
+            return stand_in.meaning
+        if isinstance(given, torch.SymInt) and (size := size_of(given)) is not None:
+            return size
+        if not isinstance(given, _LITERALS):
+            self.refuse(f"takes a {type(given).__name__}")
+        return given
+
+    def _note(self, op: Any, given: tuple[Any, ...], written: list[torch.Tensor]) -> None:
+        name = name_of(op)
+        self.may_fail |= _checks_data(name) or (
+            name.startswith(_DIVISIONS)
+            and not any(each.is_floating_point() for each in given if isinstance(each, torch.Tensor))
         )
+        self.random |= is_random(op, given)
+        if torch.Tag.inplace_view in op.tags and written:
+            self.irregular |= name.startswith(("set_", "resize")) or any(written[0] is each for each in self._operands)
+        elif name.startswith("as_strided"):  # it counts from the start of the storage, which a fake does not share
+            self.irregular |= given[-1] is not None and self.memory.buffer_of(given[0]) in self.memory.inputs
+            self.irregular |= not op.is_view
+        elif name.startswith("_foreach_") and not torch_ops.counts_versions(op):
+            # On a CPU these run one operator for each tensor, which counts.
+            torch.autograd.graph.increment_version([each for each in written if not each.is_inference()])
+        self.irregular |= name == "mkldnn_rnn_layer"  # it keeps what backward needs only if grad mode is on
+
+    def _add_node(self, op: Any, operands: tuple[Any, ...], written: list[torch.Tensor], result: Any) -> None:
+        tensors = [] if result is None else list(leaves(result))
+        if not all(isinstance(each, torch.Tensor | None) for each in tensors):
+            return self.refuse("reads a tensor's value")
+        results, targets = tuple(map(self._operand, tensors)), tuple(map(self._operand, written))
+        if op is aten.lift_fresh.default:
+            op = aten.clone.default
+            operands = (*operands, None)
+        elif torch_ops.declared_view(op).is_view or torch.Tag.inplace_view in op.tags:
+            if any(isinstance(each, Value) for each in leaves(operands[1:])):
+                self.refuse("takes a number that changes")
+            return None
+        made = [each.buffer for each in results if each is not None and each not in targets]
+        if len(set(made)) < len(made) or not set(made).isdisjoint(each.buffer for each in values_in(operands)):
+            self.refuse("has results that may share memory")
+        return self.nodes.append(AtenCall(op, operands, results, targets))
 
 
-def _is_switched_off(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _example(given: Any) -> Any:
+    stand_in = symbols.stood_for(given)
+    return stand_in.example if stand_in else given
+
+
+@functools.cache
+def _checks_data(name: str) -> bool:
+    return name.lstrip("_").removeprefix("unsafe_").startswith(_INDEXED + _CHECKED)
+
+
+def is_random(op: Any, args: tuple[Any, ...]) -> bool:
     """Attention is tagged as random, even without dropout."""
-    for position, argument in enumerate(schema_of(op).arguments):
-        if argument.name == "dropout_p":
-            return not (args[position] if position < len(args) else kwargs.get("dropout_p"))
-    return False
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    named = zip(torch_ops.schema_of(op).arguments, args, strict=True)
+    return all(given for argument, given in named if argument.name == "dropout_p")

@@ -11,14 +11,25 @@ from typing import Any
 
 import torch
 
+from fastexec.compat import symbols, torch_ops, torch_tensors
 from fastexec.compat import thunder_core as core
-from fastexec.compat import torch_ops, torch_tensors
 from fastexec.errors import DATA_DEPENDENT_REMEDY, Untraceable
-from fastexec.graph.calls import Facts, Layout, layout_of, leaves, make_call, map_leaves, name_of, set_layout
-from fastexec.graph.facts import describe
-from fastexec.graph.fakes import NonLeaf, fake_like, is_static, obstacle
+from fastexec.graph.calls import (
+    Facts,
+    known_layout,
+    layout_of,
+    layouts_in,
+    leaves,
+    make_call,
+    map_leaves,
+    name_of,
+    set_layout,
+)
+from fastexec.graph.facts import arithmetic, describe
+from fastexec.graph.fakes import Memory, NonLeaf, fake_like, obstacle
 from fastexec.graph.observer import Observer
 from fastexec.graph.scalars import Scalar, concrete, example_of, fix_shaping_scalars
+from fastexec.graph.values import NUMBER_DTYPES, Number
 from fastexec.source import Namespace
 from fastexec.state import Modes
 
@@ -57,6 +68,7 @@ class Recorder:
         self.body: list[core.BoundSymbol] = []
         self.inputs: list[tuple[core.Proxy, Any]] = []
         self.fake_mode = torch_tensors.new_fake_mode()
+        self.memory = Memory()
         self.default_device = default_device
         self.failure: Untraceable | None = None
         self.read_sizes = False
@@ -65,6 +77,7 @@ class Recorder:
         self._fakes: dict[int, Any] = {}  # for values from outside
         self._originals: dict[int, Any] = {}
         self._alive: list[Any] = []  # ids must not be reused
+        self._unversioned: set[int] = set()  # views, such as `.data`, whose writes their base does not count
 
     def fail(self, error: Untraceable) -> Untraceable:
         """Note the first failure, which the traced code might catch."""
@@ -85,9 +98,9 @@ class Recorder:
         if isinstance(value, torch.Tensor):
             stand_in = self._link(value, self._fake_like(value))
             proxy = self._new_proxy(stand_in, name)
+            self.memory.inputs.add(self.memory.buffer_of(stand_in))
         else:
-            stand_in, proxy = value, core.value_proxy(self.trace, name)
-            self.alias(value, proxy)
+            stand_in, proxy = value, self._number_proxy(value, name)
         self.inputs.append((proxy, value))
         return stand_in
 
@@ -132,13 +145,22 @@ class Recorder:
         self, function: Any, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any, name: str = ""
     ) -> None:
         bound_name = self._names.bind(function, "torch_" + (name or name_of(function)))
+        if facts.nodes is not None:
+            facts = dataclasses.replace(facts, layouts=layouts_in(args, kwargs, output))
         self.body.append(make_call(bound_name, function, facts, args, kwargs, output))
 
     def number(self, function: Callable[..., Any], args: tuple[Any, ...], kind: type) -> TracedNumber:
         result = TracedNumber(self, kind(1))
-        self.alias(result, core.value_proxy(self.trace))
-        self.append(function, Facts(may_fail=True), map_leaves(self.proxy, args), {}, self.proxy(result))
+        operands, output = map_leaves(self.proxy, args), self._number_proxy(result)
+        self.append(function, arithmetic(function, operands, output), operands, {}, output)
         return result
+
+    def _number_proxy(self, value: Any, name: str | None = None) -> core.Proxy:
+        proxy = core.value_proxy(self.trace, name)
+        if isinstance(value, Scalar) and (dtype := NUMBER_DTYPES.get(type(value.example))):
+            set_layout(proxy, Number.fresh((), dtype))
+        self.alias(value, proxy)
+        return proxy
 
     def call(
         self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[..., Any] | None = None
@@ -154,13 +176,13 @@ class Recorder:
             args, kwargs = map_leaves(self.stand_in, _fix_scalars(name, args, kwargs))
             if name == "item":
                 return self._item(args[0])
-            fake_args, fake_kwargs = map_leaves(example_of, (args, kwargs))
-            if any(map(is_array, leaves((args, kwargs)))):
+            given = list(leaves((args, kwargs)))
+            if any(map(is_array, given)):
                 return self._from_numpy(function, args, kwargs)
-            operands = [each for each in leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
-            versions = [torch_tensors.version_of(each) for each in operands]
-            with self.fake_mode, Observer() as seen:
-                result = (run or applier(function))(*fake_args, **fake_kwargs)
+            operands = [each for each in given if isinstance(each, torch.Tensor)]
+            counted = [(each, torch_tensors.version_of(each)) for each in operands if id(each) not in self._unversioned]
+            numbers = [each for each in given if isinstance(each, Scalar)]
+            result, seen = self._observe(run or applier(function), (args, kwargs), operands, numbers, run is None)
             tensors = [each for each in leaves(result) if isinstance(each, torch.Tensor)]
             if result is NotImplemented:
                 return result
@@ -172,9 +194,37 @@ class Recorder:
             self.read_sizes |= "squeeze" in name or name == "contiguous" or "memory_format" in kwargs
             returns_operand = any(result is each for each in operands) and not seen.ops
             if not (returns_operand and run is None and self._is_no_op(name, result)):
-                facts = describe(function, (args, kwargs), operands, versions, tensors, seen, run is not None)
+                facts = describe(function, kwargs, operands, counted, tensors, seen, run is not None)
+                if facts.is_view and (name == "data" or name.startswith("unsafe_") or not counted):
+                    self._unversioned.update(map(id, tensors))
                 self._record(function, facts, args, kwargs, result, renames=returns_operand and name == "contiguous")
             return _map_result(self.original, result)
+
+    def _observe(
+        self, function: Any, arguments: Any, operands: list[torch.Tensor], numbers: list[Scalar], is_torchs: bool
+    ) -> tuple[Any, Observer]:
+        def run(convert: Callable[[Any], Any]) -> tuple[Any, Observer]:
+            args, kwargs = map_leaves(convert, arguments) if numbers else arguments
+            with self.fake_mode, Observer(self.memory, operands) as seen:
+                return function(*args, **kwargs), seen
+
+        def symbolic(each: Any) -> Any:
+            return symbols.stand_in(each.example, layout_of(self.proxy(each))) if isinstance(each, Scalar) else each
+
+        if not numbers:
+            return run(example_of)
+        if is_torchs and all(type(each.example) in (int, float) and known_layout(self.proxy(each)) for each in numbers):
+            # Any error of the call's own comes again below.
+            with contextlib.suppress(symbols.NeedsValue, TypeError, IndexError, RuntimeError):
+                result, seen = run(symbolic)
+                if seen.numbers >= {layout_of(self.proxy(each)) for each in numbers}:
+                    return result, seen
+                seen.refuse("takes a number that changes")
+                if result is not NotImplemented:
+                    return result, seen
+        result, seen = run(example_of)
+        seen.refuse("takes a number that changes")
+        return result, seen
 
     def call_symbol(self, symbol: core.Symbol, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Record another executor's operator, whose own meta function gives the shapes of its results."""
@@ -207,7 +257,7 @@ class Recorder:
     def _record(self, function: Any, facts: Facts, args: Any, kwargs: Any, result: Any, renames: bool) -> None:
         traced_args, traced_kwargs = map_leaves(self.proxy, (args, kwargs))
         if renames:
-            facts = dataclasses.replace(facts, is_view=True, irregular=False, compilable=True)
+            facts = dataclasses.replace(facts, is_view=True, irregular=False, nodes=())
 
         def output(each: Any) -> Any:
             return None if each is None or (self.knows(each) and not renames) else self._new_proxy(each)
@@ -232,7 +282,14 @@ class Recorder:
         if function not in _FROM_NUMPY or not args or not is_array(args[0]):
             raise self.fail(Untraceable(f"{name_of(function)}() is given a NumPy array", "pass a tensor"))
         fake = self._fake_like(function(*args, **kwargs))
-        self._record(function, Facts(Modes.current(), irregular=True), args, kwargs, fake, renames=False)
+        self._record(
+            function,
+            Facts(Modes.current(), irregular=True, obstacle="takes a NumPy array"),
+            args,
+            kwargs,
+            fake,
+            renames=False,
+        )
         return fake
 
     def _fake_like(self, real: torch.Tensor) -> torch.Tensor:
@@ -250,8 +307,8 @@ class Recorder:
             if fake.layout is not torch.strided:
                 raise self.fail(Untraceable("a sparse tensor is made"))
             proxy = core.tensor_proxy(self.trace, fake, name)
-            if is_static(fake):
-                set_layout(proxy, Layout.of(fake))
+            if (layout := self.memory.value_of(fake)) is not None:
+                set_layout(proxy, layout)
         self.alias(fake, proxy)
         return proxy
 

@@ -23,7 +23,9 @@ def _outcome(room: str) -> ModuleType | str:
     try:
         path = str(build.path_of(part))
         loader = importlib.machinery.ExtensionFileLoader(part.name, path)
-        return importlib.util.module_from_spec(importlib.machinery.ModuleSpec(part.name, loader, origin=path))
+        module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(part.name, loader, origin=path))
+        loader.exec_module(module)
+        return module
     except CompileError as error:
         return str(error)
     except ImportError as error:
@@ -36,3 +38,13 @@ def extension(room: str) -> ModuleType:
     if isinstance(outcome, str):
         raise CompileError(outcome)
     return outcome
+
+
+@functools.cache
+def _kernels(instruction_set: str) -> str:
+    return str(build.path_of(build.kernels(instruction_set)))
+
+
+def runtime() -> tuple[ModuleType, str]:
+    """The module that runs programs, and the path of the kernels for this processor. Raises CompileError."""
+    return extension("runtime"), _kernels(instruction_set())

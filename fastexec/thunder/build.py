@@ -1,4 +1,4 @@
-"""From a recorded trace to its callable: chooses between plain, lowered and linked."""
+"""From a recorded trace to its callable: chooses between plain and linked."""
 
 import dataclasses
 import functools
@@ -11,11 +11,12 @@ from fastexec.codegen.lean import write_function
 from fastexec.compat import thunder_core as core
 from fastexec.errors import Untraceable
 from fastexec.graph.calls import UNKNOWN, facts_of, leaves, make_call
-from fastexec.state import Modes, no_autocast
-from fastexec.thunder.derivatives import lower, require_lowerable
+from fastexec.state import Modes
+from fastexec.thunder.derivatives import require_lowerable
+from fastexec.thunder.fusion import callable_of, fuse, sole_region
 from fastexec.thunder.link import Link
 from fastexec.thunder.partition import inputs_of, names_in, outputs_of, split_off_views, without_dead_code
-from fastexec.thunder.regions import Region, callable_of, fuse, sole_region
+from fastexec.thunder.regions import Region
 from fastexec.thunder.rewrite import numbers_as_tensors
 from fastexec.thunder.settings import Settings
 
@@ -46,21 +47,20 @@ def build(trace: core.TraceCtx, ambient: Modes, settings: Settings) -> Built:
     trace = core.with_body(trace, body, "dead code elimination")
     facts = [facts_of(bsym) for bsym in body]
     trains = any(each.uses_grad for each in facts)
-    conversions, body = numbers_as_tensors(trace) if trains or settings.executor.compiles else ([], body)
+    conversions, body = numbers_as_tensors(trace) if trains else ([], body)
     trace = core.with_body(trace, [*conversions, *body], "fastexec, without dead code")
     traces.append(trace)
-    casts = settings.executor.compiles and any(each.modes and each.modes.autocast for each in facts)
     note = "torch's autograd records each operation" if trains else ""
-    if (trains and ambient.grad and settings.options.trace_backward) or (casts and not trains):
+    if trains and ambient.grad and settings.options.trace_backward:
         try:
-            built = _through_dispatcher(trace, len(conversions), ambient, settings, trains)
+            built = _through_dispatcher(trace, len(conversions), ambient, settings)
             built.traces[:0] = traces
             return built
         except Warning:  # one that the user made an error
             raise
         except Exception as error:  # whatever it is, the plain callable will run right or raise eager's error
             logger.debug("not traced at the dispatcher", exc_info=True)
-            note = f"{note or 'autocast runs uncompiled'}, because {error}"
+            note = f"{note}, because {error}"
     fused = fuse(trace, ambient, settings)
     traces += [fused, *settings.post_optimise(fused)]
     make_profiled = functools.partial(callable_of, traces[-1], ambient, name_regions=True)
@@ -80,7 +80,7 @@ def _stages(body: list[core.BoundSymbol], output: Any) -> list[list[core.BoundSy
     return [stage for stage in stages if stage]
 
 
-def _through_dispatcher(trace: core.TraceCtx, skipped: int, ambient: Modes, settings: Settings, trains: bool) -> Built:
+def _through_dispatcher(trace: core.TraceCtx, skipped: int, ambient: Modes, settings: Settings) -> Built:
     """Views that the caller sees are made outside, by the user's own calls, so that they alias as in eager.
 
     The first `skipped` operations stay outside too.
@@ -100,10 +100,10 @@ def _through_dispatcher(trace: core.TraceCtx, skipped: int, ambient: Modes, sett
         needed |= names_in(inner.args)
         parts.insert(0, (inner, tail))
     operations, passes = core.body_of(trace)[:skipped], _Passes(ambient, settings)
-    facts = dataclasses.replace(UNKNOWN, modes=ambient if trains else ambient._replace(grad=False))
+    facts = dataclasses.replace(UNKNOWN, modes=ambient)
     for inner, tail in parts:
         if core.body_of(inner):
-            function = passes.linked(inner) if trains else passes.lowered(inner)
+            function = passes.linked(inner)
             operations.append(make_call("forward_pass", function, facts, inner.args, {}, inner.output))
         operations += tail
     if not passes.traces:
@@ -133,11 +133,3 @@ class _Passes:
         self.traces += link.forward_traces
         self.backward_traces += link.backward_traces
         return link.function
-
-    def lowered(self, trace: core.TraceCtx) -> Callable[..., Any]:
-        below = self.ambient._replace(grad=False, autocast=())
-        lowered = lower(trace, self.ambient).forward
-        fused = fuse(lowered, below, self.settings)
-        self.traces += [lowered, fused, *self.settings.post_optimise(fused)]
-        self.functions.append(callable_of(self.traces[-1], below))
-        return no_autocast(self.functions[-1])

@@ -14,9 +14,10 @@ from fastexec.codegen.lean import write_function
 from fastexec.compat import thunder_core as core
 from fastexec.compat import torch_autograd, torch_tensors
 from fastexec.errors import Untraceable
-from fastexec.graph.calls import Layout, facts_of, layout_of, leaves, make_call, name_of
+from fastexec.graph.calls import facts_of, layout_of, make_call, name_of
 from fastexec.graph.fakes import private_saved_tensors
 from fastexec.graph.recorder import Recorder
+from fastexec.graph.values import Value
 from fastexec.state import Modes, no_autocast
 
 aten = torch.ops.aten
@@ -70,9 +71,11 @@ def require_lowerable(trace: core.TraceCtx, ambient: Modes) -> None:
             raise Untraceable(f"{bsym.sym.name.removeprefix('torch_')}() has to run as it is")
 
 
-def _example(layout: Layout, requires_grad: bool) -> torch.Tensor:
+def _example(layout: Value, requires_grad: bool) -> torch.Tensor:
     """A tensor with this layout that takes no memory."""
-    example = layout._replace(device=torch.device("meta")).empty().requires_grad_(requires_grad)
+    example = torch.empty_strided(layout.sizes, layout.strides, dtype=layout.dtype, device="meta").requires_grad_(
+        requires_grad
+    )
     return core.on_traced_device(example, layout.device)
 
 
@@ -97,7 +100,9 @@ def lower(trace: core.TraceCtx, ambient: Modes, with_grads_of: Sequence[bool] | 
     if not _share_history(chosen) and all(with_grads_of or ()):
         raise Untraceable("its outputs have separate graphs, each of which may run backward once")
     recorder.body, recorder.inputs = [], []
-    grads = [recorder.add_input(_example(_contiguous(each), False), "grad") for each in chosen]
+    grads = [
+        recorder.add_input(_example(Value.fresh(each.shape, each.dtype, each.device), False), "grad") for each in chosen
+    ]
     recorder.hand_back_fakes()
     wanted = [each for each in inputs if each.requires_grad]
     with torch.autograd.set_multithreading_enabled(False), recorder.fake_mode, _RecordEachOp(recorder):
@@ -106,10 +111,6 @@ def lower(trace: core.TraceCtx, ambient: Modes, with_grads_of: Sequence[bool] | 
     body = map(_below_modes, core.body_of(backward))
     backward = core.assemble(backward, "backward", backward.args, body, backward.output, "torch's derivatives")
     return Lowered(forward, differentiable, backward)
-
-
-def _contiguous(tensor: torch.Tensor) -> Layout:
-    return Layout.of(tensor)._replace(strides=torch.empty(tensor.shape, device="meta").stride())
 
 
 def _share_history(outputs: Sequence[torch.Tensor]) -> bool:
@@ -133,6 +134,4 @@ def _below_modes(bsym: core.BoundSymbol) -> core.BoundSymbol:
     bumps = 0 if "batch_norm" in name_of(bsym.sym.function) else 1
     writes = tuple((storage, bumps) for storage, _ in facts.writes)
     facts = dataclasses.replace(facts, modes=None, uses_grad=False, writes=writes)
-    if any(isinstance(each, torch.Tensor) for each in leaves(bsym.args)):
-        facts = dataclasses.replace(facts, compilable=False)
     return make_call(bsym.sym.name, bsym.sym.function, facts, bsym.args, bsym.kwargs, bsym.output)

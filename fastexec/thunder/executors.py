@@ -10,8 +10,8 @@ from fastexec.codegen.lean import write_function
 from fastexec.compat import thunder_core as core
 from fastexec.compat import thunder_passes as passes
 from fastexec.options import Options
+from fastexec.thunder.fusion import bind_region
 from fastexec.thunder.partition import inputs_of, names_in, outputs_of
-from fastexec.thunder.regions import bind_region
 from fastexec.thunder.settings import Settings
 from fastexec.thunder.shapes import ShapeCache
 

@@ -35,13 +35,13 @@ def _is_wanted(bsym: core.BoundSymbol, guests: Sequence[Any]) -> bool:
     return len(bsym.subsymbols) == 1 and _is_wanted(bsym.subsymbols[0], guests)
 
 
-def _lift(trace: core.TraceCtx, bsym: core.BoundSymbol, written: set[int]) -> core.BoundSymbol | None:
+def _lift(trace: core.TraceCtx, bsym: core.BoundSymbol, written: set[Any]) -> core.BoundSymbol | None:
     facts, tensors = facts_of(bsym), tensors_in((*bsym.flat_proxy_args, *bsym.flat_proxy_outs))
     symbol = passes.symbol_for(bsym.sym.function) if isinstance(bsym.sym, TorchCall) else None
     if symbol is None or facts.opaque or facts.irregular or facts.random or facts.writes:
         return None
     # Thunder's operations may copy where torch's make a view, and the other way round.
-    if any(layout_of(each).storage in written for each in tensors_in(bsym.flat_proxy_outs)):
+    if any(layout_of(each).buffer in written for each in tensors_in(bsym.flat_proxy_outs)):
         return None
     if len(tensors) != len(bsym.flat_proxy_args) + len(bsym.flat_proxy_outs):
         return None

@@ -14,8 +14,8 @@ from fastexec.errors import Untraceable
 from fastexec.graph.calls import facts_of, layout_of, leaves
 from fastexec.state import Modes, entered, no_autocast
 from fastexec.thunder.derivatives import Lowered, lower
+from fastexec.thunder.fusion import callable_of, fuse
 from fastexec.thunder.partition import inputs_of, names_in, without_dead_code
-from fastexec.thunder.regions import callable_of, fuse
 from fastexec.thunder.rewrite import without_round_trips
 from fastexec.thunder.settings import Settings
 
@@ -42,7 +42,7 @@ class Link:
         self._is_random = any(facts_of(bsym).random for bsym in body)
         written = {storage for bsym in body for storage, _ in facts_of(bsym).writes}
         arguments = lowered.forward.args
-        self._written = [position for position, each in enumerate(arguments) if layout_of(each).storage in written]
+        self._written = [position for position, each in enumerate(arguments) if layout_of(each).buffer in written]
         if any(arguments[position].requires_grad for position in self._written):
             raise Untraceable("an input that needs a gradient is modified")
         saved_at = {proxy.name: position for position, proxy in enumerate(self._saved)}

@@ -1,187 +1,146 @@
 """Regions: the fusions of our executors, each with the callable that runs it."""
 
+import functools
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from fastexec import compiler
+from fastexec.codegen import inductor
 from fastexec.codegen.cheapen import cheapen
 from fastexec.codegen.lean import TraceWriter, write_function
+from fastexec.codegen.program import Program, program_of
 from fastexec.compat import thunder_core as core
-from fastexec.graph.calls import TorchCall, facts_of, layout_of, leaves
-from fastexec.progress import compiling
+from fastexec.errors import CompileError
+from fastexec.graph.calls import facts_of, layout_of, leaves, nodes_of
+from fastexec.graph.nodes import Bump, Graph
 from fastexec.source import source_of
-from fastexec.state import Modes, no_autocast
-from fastexec.thunder.partition import inputs_of, names_in, outputs_of, partition
+from fastexec.state import Modes
+from fastexec.thunder.partition import Engine
 from fastexec.thunder.settings import Settings
 
-_reported_causes: set[str] = set()
+
+def graph_of(trace: core.TraceCtx) -> Graph:
+    """Join the nodes of the calls of a trace. Raises CompileError if they reach memory that it does not have."""
+    graph = Graph(list(map(layout_of, trace.args)), [], list(map(layout_of, leaves(trace.output))))
+    known = {each.buffer for each in graph.inputs}
+    for bsym in core.body_of(trace):
+        nodes, facts = nodes_of(bsym), facts_of(bsym)
+        assert nodes is not None
+        for node in nodes:
+            if any(each.buffer not in known and each.buffer.constant is None for each in node.reads):
+                raise CompileError(f"{bsym.sym.name.removeprefix('torch_')}() uses a tensor that torch keeps for it")
+            known.update([each.buffer for each in node.writes])
+        graph.nodes += nodes
+        if facts.writes:
+            written = {each.buffer: each for node in nodes for each in node.writes}
+            graph.nodes += [Bump(written[buffer], times) for buffer, times in facts.writes if times]
+    return graph
 
 
-class _Tally:
-    calls = 0
+class _Declined:
+    """Runs the lean callable on the inputs that a program or a compiled function has refused, and counts why."""
 
-    def counting(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def counted(*inputs: Any) -> Any:
-            self.calls += 1
-            return function(*inputs)
+    def __init__(self, trace: core.TraceCtx, ambient: Modes | None, warns: bool) -> None:
+        self.reasons = Counter[str]()
+        self._trace, self._ambient, self._warns = trace, ambient, warns
 
-        return counted
+    @functools.cached_property
+    def lean(self) -> Callable[..., Any]:
+        cheap = core.with_body(self._trace, map(cheapen, core.body_of(self._trace)), "fastexec")
+        return write_function(cheap, self._ambient)
+
+    def __call__(self, reason: str, inputs: tuple[Any, ...]) -> Any:
+        result = self.lean(*inputs)
+        self.reasons[reason or "a mode was watching"] += 1
+        if reason and self._warns and self.reasons[reason] == 1:
+            warnings.warn(f"fastexec runs some calls operation by operation: {reason}.", RuntimeWarning, stacklevel=2)
+        return result
 
 
 class Region:
-    def __init__(self, trace: core.TraceCtx, compiled: bool, ambient: Modes | None, settings: Settings) -> None:
-        self.trace, self.is_compiled = trace, compiled
+    """`engine` is what is to run it, and once `function` has been asked for, what does."""
+
+    def __init__(self, trace: core.TraceCtx, engine: Engine, ambient: Modes | None, settings: Settings) -> None:
+        self.trace, self.engine = trace, engine
         self.name: str = trace.siginfo().name
-        self.status = "not built yet" if compiled else "lean"
-        self.compiled_source = ""
-        self._declined = _Tally()
-        self._ambient, self._settings = ambient, settings
-        self._function: Callable[..., Any] | None = None
+        self.program: Program | None = None
+        self.failure = ""
+        self.compiled_calls = 0
+        self.declined = _Declined(trace, ambient, settings.executor.compiles)
+        self._source = ""
+        self._settings = settings
 
     def __call__(self, *inputs: Any) -> Any:
         return self.function(*inputs)
 
-    def _lean(self) -> Callable[..., Any]:
-        cheap = core.with_body(self.trace, map(cheapen, core.body_of(self.trace)), "fastexec")
-        return write_function(cheap, self._ambient)
+    @property
+    def is_compiled(self) -> bool:
+        return self.engine is not Engine.LEAN
 
     @property
     def function(self) -> Callable[..., Any]:
-        if self._function is None:
-            self._function = self._build()
-        return self._function
+        return self._callables[0]
 
-    def _build(self) -> Callable[..., Any]:
+    @property
+    def unchecked(self) -> Callable[..., Any]:
+        """For a caller that has checked the inputs' types and layouts."""
+        return self._callables[1]
+
+    @property
+    def consuming(self) -> Callable[..., Any] | None:
+        """If there is one: a function of a list of the inputs, which it empties so that it can free them."""
+        return self._callables[2]
+
+    @functools.cached_property
+    def _callables(self) -> Any:
+        if self.is_compiled:
+            try:
+                return self._compile()
+            except CompileError as error:
+                self.engine, self.failure = Engine.LEAN, str(error)
+                self._settings.report_uncompiled(self.failure)
+        return self.declined.lean, self.declined.lean, None
+
+    def _compile(self) -> Any:
+        settings, graph = self._settings, graph_of(self.trace)
+        if self.engine is Engine.INDUCTOR or (settings.executor.compiles and inductor.is_better_at(graph)):
+            try:
+                with settings.stage("torch.compile"):
+                    function = self._through_inductor(graph)
+                self.engine = Engine.INDUCTOR
+                return function, function, None
+            except CompileError:
+                if self.engine is Engine.INDUCTOR:  # otherwise a program serves, as where there is no compiler
+                    raise
+        with settings.stage("building programs"):
+            exact = not settings.executor.compiles
+            self.program = program_of(graph, exact=exact, disk_cache=settings.options.disk_cache)
+        return self.program.bind(self.declined, single=isinstance(self.trace.output, core.Proxy))
+
+    def _through_inductor(self, graph: Graph) -> Callable[..., Any]:
+        function = write_function(self.trace, None, writer=TraceWriter(for_dynamo=True))
+        compiled, self._source = inductor.compiled(function, graph.inputs, self.declined), source_of(function)
+
+        def counted(*inputs: Any) -> Any:
+            self.compiled_calls += 1
+            return compiled(*inputs)
+
+        return counted
+
+    @property
+    def status(self) -> str:
         if not self.is_compiled:
-            return self._lean()
-        try:
-            with compiling(f"compiling {self.name}, of {len(core.body_of(self.trace))} operations"):
-                compiled = self._compile()
-        except compiler.CompileError as error:
-            self.status = f"lean, because {error}"
-            if str(error) not in _reported_causes:
-                _reported_causes.add(str(error))
-                warnings.warn(f"fastexec could not compile a region, and runs it uncompiled: {error}", stacklevel=2)
-            return self._lean()
-        self.status = "compiled" if compiled.origin == "compiled" else f"compiled, from the {compiled.origin} cache"
-        self.compiled_source = compiled.source
-        for stage, seconds in compiled.seconds.items():
-            self._settings.seconds[f"regions: {stage}"] += seconds
-        return compiled.bind(self._declined.counting(self._lean()), single=isinstance(self.trace.output, core.Proxy))
-
-    def describe(self) -> str:
-        text = f"region {self.name}: {len(core.body_of(self.trace))} operations, {self.status}"
-        if not self._declined.calls:
-            return text
-        causes = "an error, the thread count, or inputs that overlap or have another layout or alignment"
-        return f"{text}; calls that ran lean: {self._declined.calls} (for {causes})"
-
-    @no_autocast
-    def _compile(self) -> compiler.Compiled:
-        body, inputs, writer = core.body_of(self.trace), self.trace.args, TraceWriter(canonical=True)
-        canonical = core.assemble(self.trace, "region", inputs, body, tuple(leaves(self.trace.output)), "fastexec")
-        function = write_function(canonical, None, writer=writer)
-        bumps: Counter[int] = Counter()
-        for storage, count in (write for bsym in body for write in facts_of(bsym).writes):
-            sharing = [position for position, proxy in enumerate(inputs) if layout_of(proxy).storage == storage]
-            bumps.update({position: count * (position == sharing[0]) for position in sharing})
-        schemas = tuple(dict.fromkeys(schema for bsym in body for schema in facts_of(bsym).schemas))
-        region = compiler.Region(function, source_of(function) + writer.description(), schemas, tuple(bumps.items()))
-        options = self._settings.options
-        with torch.inference_mode(False), torch.no_grad():
-            examples = [layout_of(proxy).empty() for proxy in inputs]
-            return compiler.compile_region(region, examples, native=options.native, disk_cache=options.disk_cache)
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class RegionSymbol(core.Symbol):
-    region: Any = None
-
-
-def bind_region(region: Any, trace: core.TraceCtx, executor: Any) -> core.BoundSymbol:
-    """The operation that calls `region`, which computes `trace`."""
-    name, body, output = trace.siginfo().name, core.body_of(trace), trace.output
-    hook = core.callable_hook(name, region)
-    must_run = any(core.has_tags(bsym, {core.KEEP}) for bsym in body)
-    symbol = RegionSymbol(
-        name=name,
-        meta=lambda *inputs: output,
-        is_fusion=True,
-        executor=executor,
-        tags=[core.KEEP] if must_run else [],
-        region=region,
-        **hook,
-    )
-    return symbol.bind(*trace.args, output=output, subsymbols=tuple(body))
-
-
-def fuse(trace: core.TraceCtx, ambient: Modes, settings: Settings) -> core.TraceCtx:
-    """Replace our calls in `trace` by regions. Nothing is compiled yet."""
-    runs = partition(core.body_of(trace), trace.output, ambient, settings.executor.compiles)
-    needed = names_in(leaves(trace.output))
-    fused = []
-    for index, run in reversed(list(enumerate(runs))):
-        inputs, outputs = inputs_of(run.body), outputs_of(run.body, needed)
-        needed = (needed - names_in(outputs)) | names_in(inputs)
-        if not isinstance(run.body[0].sym, TorchCall):
-            fused.append(run.body[0])
-            continue
-        name = f"fastexec_compile{index}" if run.compiled else f"fastexec{index}"
-        output = outputs[0] if len(outputs) == 1 else tuple(outputs)
-        region_trace = core.assemble(trace, name, inputs, run.body, output, "fastexec")
-        fused.append(
-            bind_region(Region(region_trace, run.compiled, ambient, settings), region_trace, settings.executor)
+            return "lean" + f", because {self.failure}" * bool(self.failure)
+        if self.program is None:
+            return "compiled by torch.compile" if self._source else "not built yet"
+        return "compiled to a native program" + f", from the {self.program.origin} cache" * (
+            self.program.origin != "built"
         )
-    return core.with_body(trace, reversed(fused), f"the {settings.executor.name} executor")
 
-
-def regions_in(traces: Sequence[core.TraceCtx]) -> list[Region]:
-    symbols = (bsym.sym for trace in traces for bsym in trace.bound_symbols)
-    found = (each.region for each in symbols if isinstance(each, RegionSymbol))
-    return list(dict.fromkeys(region for region in found if isinstance(region, Region)))
-
-
-def _region_of(bsym: core.BoundSymbol) -> Region | None:
-    """A transform may have replaced the callable of a region, which must then be the one to run."""
-    function = core.implementation_of(bsym) if isinstance(bsym.sym, RegionSymbol) else None
-    return function if isinstance(function, Region) else None
-
-
-def _named(region: Region) -> Callable[..., Any]:
-    def named_region(*inputs: Any) -> Any:
-        with torch.profiler.record_function(region.name):
-            return region.function(*inputs)
-
-    return named_region
-
-
-def sole_region(fused: core.TraceCtx) -> tuple[Region, list[int]] | None:
-    """If `fused` is just one compiled region: that region, and the positions of the inputs that it takes."""
-    body = core.body_of(fused)
-    region = _region_of(body[0]) if len(body) == 1 else None
-    if region is None or not region.is_compiled:
-        return None
-    positions = {proxy.name: position for position, proxy in enumerate(fused.args)}
-    return region, [positions[proxy.name] for proxy in body[0].args]
-
-
-def callable_of(
-    fused: core.TraceCtx, ambient: Modes, *, name_regions: bool = False, consumes_list: bool = False
-) -> Callable[..., Any]:
-    """Compile the regions of `fused` and join them. Lean ones are inlined, which keeps their early frees."""
-    body: list[core.BoundSymbol] = []
-    for bsym in core.body_of(fused):
-        region = _region_of(bsym)
-        inline = region is not None and not region.is_compiled and not name_regions
-        body += map(cheapen, bsym.subsymbols if inline else [bsym])
-
-    def callee(bsym: core.BoundSymbol) -> Any:
-        region = _region_of(bsym)
-        return region and (_named(region) if name_regions else region.function)
-
-    return write_function(core.with_body(fused, body, "fastexec"), ambient, callee=callee, consumes_list=consumes_list)
+    @property
+    def source(self) -> str:
+        """Its program, or what torch.compile was given."""
+        return (
+            self.program.listing(self.name, [each.name for each in self.trace.args]) if self.program else self._source
+        )

@@ -1,6 +1,5 @@
 """Rewrites of whole traces that keep their results."""
 
-import dataclasses
 import functools
 import operator
 from collections.abc import Sequence
@@ -11,7 +10,6 @@ from fastexec.codegen.cheapen import ARITHMETIC
 from fastexec.compat import thunder_core as core
 from fastexec.graph.calls import (
     Facts,
-    Layout,
     TorchCall,
     facts_of,
     layout_of,
@@ -21,6 +19,7 @@ from fastexec.graph.calls import (
     set_layout,
     tensors_in,
 )
+from fastexec.graph.values import Value
 
 _SAME_START = ("t", "transpose", "permute", "view", "_unsafe_view", "expand", "squeeze", "unsqueeze", "alias")
 
@@ -39,7 +38,7 @@ def numbers_as_tensors(trace: core.TraceCtx) -> tuple[list[core.BoundSymbol], li
             if number.name not in conversions:
                 conversions[number.name] = _conversion(trace, number)
             args = tuple(conversions[number.name].output if each is number else each for each in bsym.args)
-            facts = dataclasses.replace(facts_of(bsym), compilable=True)
+            facts = facts_of(bsym)
             body[position] = make_call(bsym.sym.name, bsym.sym.function, facts, args, {}, bsym.output)
     return list(conversions.values()), body
 
@@ -62,7 +61,7 @@ _as_tensor = functools.partial(torch.scalar_tensor, dtype=torch.float64, device=
 def _conversion(trace: core.TraceCtx, number: core.Proxy) -> core.BoundSymbol:
     example = _as_tensor(0)
     tensor = core.tensor_proxy(trace, example)
-    set_layout(tensor, Layout.of(example)._replace(storage=hash(tensor.name)))
+    set_layout(tensor, Value.fresh((), torch.float64))
     return make_call("number_as_tensor", _as_tensor, Facts(), (number,), {}, tensor)
 
 

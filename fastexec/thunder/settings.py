@@ -1,22 +1,55 @@
 """How to build the callables of one jitted function, and where to note what that cost."""
 
 import contextlib
-from collections import defaultdict
+import functools
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from fastexec.compat import thunder_core as core
+from fastexec.errors import CompileError, FallbackError, SlowPathWarning
 from fastexec.options import Options
 from fastexec.progress import compiling, timed
+from fastexec.runtime import library
+
+_reported_causes: set[str] = set()
 
 
 @dataclass
 class Settings:
     executor: Any
     options: Options
-    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    seconds: dict[str, float] = field(default_factory=dict)
     post_optimise: Callable[[core.TraceCtx], list[core.TraceCtx]] = lambda trace: []
+    #: What runs slower than it could, each with its remedy.
+    slow_paths: dict[str, str] = field(default_factory=dict)
+
+    @functools.cached_property
+    def has_library(self) -> bool:
+        try:
+            library.runtime()
+        except CompileError as error:
+            self.report_uncompiled(str(error))
+            return False
+        return True
+
+    def report_uncompiled(self, cause: str) -> None:
+        """`executor` promises no more than the lean callable, so it only notes this for `explain`."""
+        self.slow_paths[f"a region runs lean, because {cause}"] = ""
+        if self.executor.compiles and cause not in _reported_causes:
+            _reported_causes.add(cause)
+            warnings.warn(f"fastexec could not compile a region, and runs it uncompiled: {cause}", stacklevel=2)
+
+    def report_slow_path(self, cause: str, remedy: str) -> None:
+        """Under `compile_executor` this warns once, or raises if it is strict."""
+        message = f"fastexec takes a slow path: {cause}. To avoid this, {remedy}."
+        if self.executor.compiles and self.options.strict:
+            raise FallbackError(message)
+        if cause not in self.slow_paths:
+            self.slow_paths[cause] = remedy
+            if self.executor.compiles:
+                warnings.warn(message, SlowPathWarning, stacklevel=2)
 
     @contextlib.contextmanager
     def stage(self, name: str) -> Iterator[None]:

@@ -1,22 +1,19 @@
-"""The region cache on disk: a file for each key, private to its user, written atomically, least recently used out.
+"""Programs on disk: a file for each key, private to its user, written atomically, least recently used out.
 
 A file is a line with the format, the key and a checksum, then compressed JSON.
 """
 
 import contextlib
-import json
 import math
 import os
 import tempfile
 import time
 import warnings
-import zlib
 from pathlib import Path
-from typing import Any
 
-from fastexec.compiler import machine
+from fastexec.cache.folder import cache_folder, digest, require_private
 
-FORMAT = 1
+FORMAT = 2
 DEFAULT_SIZE_MB = 256
 
 _ENTRY = ".region"
@@ -25,15 +22,17 @@ _PARTIAL = ".partial"
 _ABANDONED_SECONDS = 600
 
 _warned = False
+# Listing a full folder takes longer than building a program, so it waits until this process has written that much.
+_room: dict[tuple[Path, int], int] = {}
 
 
-def read(key: str) -> Any:
+def read(key: str) -> bytes | None:
     """Return the data under `key`, or None if it is missing or damaged."""
     if not _limit():
         return None
-    path = _directory() / f"{key}{_ENTRY}"
+    path = cache_folder("regions") / f"{key}{_ENTRY}"
     try:
-        _require_private(path.parent)
+        require_private(path.parent)
         header, _, payload = path.read_bytes().partition(b"\n")
     except FileNotFoundError:
         return None
@@ -44,23 +43,22 @@ def read(key: str) -> Any:
         return None
     with contextlib.suppress(OSError):  # a read-only cache still serves
         os.utime(path)
-    return json.loads(zlib.decompress(payload))
+    return payload
 
 
-def write(key: str, data: Any) -> None:
-    """Store `data` under `key`, and evict down to the size limit."""
+def write(key: str, payload: bytes) -> None:
+    """Store `payload` under `key`, and evict down to the size limit."""
     limit = _limit()
     if not limit:
         return
-    payload = zlib.compress(json.dumps(data).encode())
     content = _header(key, payload) + b"\n" + payload
     if len(content) > limit:
         return
-    directory = _directory()
+    directory = cache_folder("regions")
     try:
         directory.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         directory.mkdir(mode=0o700, exist_ok=True)
-        _require_private(directory)
+        require_private(directory)
         descriptor, partial = tempfile.mkstemp(_PARTIAL, dir=directory)
         try:
             with os.fdopen(descriptor, "wb") as file:
@@ -68,23 +66,15 @@ def write(key: str, data: Any) -> None:
             os.replace(partial, directory / f"{key}{_ENTRY}")
         finally:
             Path(partial).unlink(missing_ok=True)
-        _evict(directory, limit)
+        _room[directory, limit] = _room.get((directory, limit), 0) - len(content)
+        if _room[directory, limit] < 0:
+            _room[directory, limit] = _evict(directory, limit)
     except OSError as error:
         _warn(f"cannot write to the disk cache in {directory}, so a restart will compile again: {error}")
 
 
 def _header(key: str, payload: bytes) -> bytes:
-    return f"fastexec {FORMAT} {key} {machine.digest(payload)}".encode()
-
-
-def _directory() -> Path:
-    """The user may name a directory that holds other things, so the entries get one of their own within it."""
-    root = os.environ.get("FASTEXEC_CACHE_DIR")
-    if not root:
-        import platformdirs
-
-        root = platformdirs.user_cache_dir("fastexec")
-    return Path(os.path.expanduser(root), "regions")
+    return f"fastexec {FORMAT} {key} {digest(payload)}".encode()
 
 
 def _limit() -> int:
@@ -96,14 +86,8 @@ def _limit() -> int:
     return DEFAULT_SIZE_MB * 2**20
 
 
-def _require_private(directory: Path) -> None:
-    """Entries become code, so nobody else may have written them."""
-    status = directory.stat()
-    if status.st_uid != os.geteuid() or status.st_mode & 0o022:
-        raise PermissionError(f"{directory} belongs to another user, or others may write to it")
-
-
-def _evict(directory: Path, limit: int) -> None:
+def _evict(directory: Path, limit: int) -> int:
+    """Returns how much may be written before the next time."""
     entries = []
     for path in directory.iterdir():
         with contextlib.suppress(FileNotFoundError):  # other processes evict too
@@ -117,6 +101,7 @@ def _evict(directory: Path, limit: int) -> None:
         total += size
         if total > limit:
             path.unlink(missing_ok=True)
+    return min(limit - total, limit // 64) if limit < 2**24 else limit // 64
 
 
 def _warn(message: str) -> None:

@@ -1,0 +1,101 @@
+"""The one caller of torch.compile: what it may be given, when it beats a program, and the call."""
+
+import types
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from fastexec.compat import inductor, torch_ops
+from fastexec.errors import CompileError
+from fastexec.graph.nodes import AtenCall, Graph, Node
+from fastexec.graph.values import Number, Value
+from fastexec.source import define
+from fastexec.state import no_autocast
+
+# What Inductor computes as eager does, on floats. It gets the likes of expm1, sinh, //, %, argmax, minimum, pooling
+# and all that takes integers wrong for some inputs, and drops the errors of indexing.
+_ELEMENTWISE = frozenset(
+    (
+        *("add", "sub", "rsub", "mul", "div", "neg", "abs", "reciprocal", "sqrt", "rsqrt", "pow", "exp", "log", "sin"),
+        *("cos", "tanh", "erf", "sigmoid", "relu", "silu", "gelu", "clone", "where", "lt", "le", "gt", "ge", "eq"),
+        *("ne", "sigmoid_backward", "tanh_backward", "threshold_backward"),
+    )
+)
+_REDUCTIONS = frozenset(("sum", "mean", "amax", "amin", "_softmax", "_log_softmax", "native_layer_norm"))
+_PRODUCTS = frozenset(("mm", "addmm", "bmm"))
+#: From these on, one generated loop beats a program's passes over its blocks. `benchmarks.compile_rule` measures them.
+LARGE, LONG = 2**20, 4
+_LONGEST_SUM = 2**16  # Inductor adds up in order, which loses digits
+
+# Dynamo keeps a record for each file name, so all regions share one. It must be a name that linecache knows:
+# any other function is wrapped in a frame whose code, and so whose limit on recompiles, is common to all.
+_NAMESAKE = define("region", "def region(): ...", {})
+
+
+def _name(node: AtenCall) -> str:
+    return torch_ops.overload_name(node.op).partition(".")[0]
+
+
+def _is_allowed(node: Node) -> bool:
+    if type(node) is not AtenCall or node.written or _name(node) not in _ELEMENTWISE | _REDUCTIONS | _PRODUCTS:
+        return False
+    name, values = _name(node), (*node.reads, *node.writes)
+    masks = node.reads[:1] if name == "where" else [each for each in node.writes if each.dtype is torch.bool]
+    floats = {torch.float32, torch.float64} | (
+        {torch.float16, torch.bfloat16} if values[0].device.type != "cpu" else set()
+    )
+    if any(
+        type(each) is Number or not each.is_static or not (each in masks or each.dtype in floats) for each in values
+    ):
+        return False
+    if any(each.ndim == 0 and each.dtype is torch.float64 for each in node.reads):  # Dynamo takes it for a Python float
+        return False
+    numbers = [each for each in node.args if isinstance(each, (int, float, complex, str))]
+    if any(each in ("floor", "trunc") or (type(each) is not str and not abs(each) < 1e30) for each in numbers):
+        return False
+    if name == "pow":
+        return isinstance(node.args[0], Value) and node.args[1] in (2, 3)
+    if name in _REDUCTIONS:  # one that is fused with a transposed input has written out of bounds
+        source, result = node.reads[0], node.writes[0]
+        return source.is_contiguous and 0 < source.numel <= _LONGEST_SUM * result.numel
+    return name != "addmm" or 0 not in numbers  # it does not ignore NaN under beta=0
+
+
+def allows(nodes: Iterable[Node]) -> bool:
+    return all(map(_is_allowed, nodes))
+
+
+def is_better_at(graph: Graph) -> bool:
+    """Whether this is a long chain of elementwise operations and reductions on large tensors, and nothing else."""
+    large = [node for node in graph.nodes if any(each.is_static and each.numel >= LARGE for each in node.reads)]
+    if len(large) < LONG or not allows(graph.nodes):
+        return False
+    return not any(type(node) is AtenCall and _name(node) in _PRODUCTS for node in graph.nodes)
+
+
+def compiled(
+    function: Any, layouts: Sequence[Value], otherwise: Callable[[str, tuple[Any, ...]], Any]
+) -> Callable[..., Any]:
+    """Compile a functional `function` of tensors with these layouts. Raises CompileError with the cause."""
+    # Dynamo counts recompiles on the code object, and writes to the globals.
+    code = function.__code__.replace(co_filename=_NAMESAKE.__code__.co_filename, co_name="region", co_firstlineno=1)
+    undecorated = types.FunctionType(code, dict(function.__globals__), "region")
+    expected = [(each.sizes, each.strides, each.dtype, each.device) for each in layouts]
+    with inductor.keeping_distribution_checks():
+        run = no_autocast(
+            torch.compile(undecorated, fullgraph=True, dynamic=False, options=inductor.faithful_options())
+        )
+        try:
+            run(*(each.empty() for each in layouts))
+        except Exception as error:  # Dynamo, Inductor and the compiler each have their own
+            summary = str(error).strip().partition("\n")[0]
+            raise CompileError(f"torch.compile failed with {type(error).__name__}: {summary:.300}") from error
+
+    def call(*tensors: torch.Tensor) -> Any:
+        if [(each.shape, each.stride(), each.dtype, each.device) for each in tensors] != expected:
+            return otherwise("a tensor has another device or layout than the one it was compiled for", tensors)
+        # Dynamo guards on identity, on requires_grad and on Parameter, all of which may vary here.
+        return run(*[each.detach() for each in tensors])
+
+    return call

@@ -1,0 +1,70 @@
+"""Prints a program, one instruction a line."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fastexec.codegen.encoding import Data
+
+
+class _Printer:
+    def __init__(self, data: Data, input_names: Sequence[str]) -> None:
+        self._data, self._inputs = data, input_names
+        self._names: dict[int, str] = {}  # by buffer
+        self._whole: dict[int, int] = {}  # the window by which each buffer was introduced
+
+    def size(self, place: int) -> str:
+        kind, *operands = self._data["sizes"][place]
+        if kind == "constant":
+            return str(operands[0])
+        if kind in ("size", "stride", "number"):
+            return self._inputs[operands[0]] + f".{kind}({operands[1]})" * (kind != "number")
+        first, second = map(self.size, operands)
+        return f"{kind}({first}, {second})" if kind.isalpha() else f"({first} {kind} {second})"
+
+    def sizes(self, places: Sequence[int]) -> str:
+        return ", ".join(map(self.size, places))
+
+    def window(self, place: int, name: str | None = None) -> str:
+        buffer, dtype, is_number, offset, sizes, strides = self._data["windows"][place]
+        if buffer not in self._names:
+            stem = "t" if self._data["buffers"][buffer][1] is None else "constant"
+            self._names[buffer], self._whole[buffer] = name or f"{stem}{buffer - len(self._inputs)}", place
+            return f"{self._names[buffer]}: {dtype}" + f"[{self.sizes(sizes)}]" * (not is_number)
+        if self._whole[buffer] == place:
+            return self._names[buffer]
+        start = f" from {self.size(offset)}" * (self.size(offset) != "0")
+        return f"{self._names[buffer]}[{self.sizes(sizes)} by {self.sizes(strides)}{start}]"
+
+    def windows(self, places: Sequence[int | None]) -> str:
+        return ", ".join(self.window(each) for each in places if each is not None)
+
+    def argument(self, argument: list[Any]) -> str:
+        kind, *parts = argument
+        if kind == "list":
+            return f"[{', '.join(map(self.argument, parts[1]))}]"
+        show = {"tensor": self.window, "number": self.window, "int": self.size, "wrapped": self.argument}
+        return show[kind](parts[0]) if kind in show else ", ".join(map(str, parts)) or "None"
+
+    def instruction(self, kind: str, *parts: Any) -> str:
+        if kind == "kernel":
+            name, writes, reads, *_, remark = parts
+            call = f"{name}({self.windows(reads)})"
+            return f"{self.windows(writes) or '_'} = {call}" + f"  # {remark}" * bool(remark)
+        if kind == "aten":
+            name, overload, arguments, results, written, _ = parts
+            call = f"aten.{name}{'.' * bool(overload)}{overload}({', '.join(map(self.argument, arguments))})"
+            return f"{self.windows([*written, *results]) or '_'} = {call}"
+        if kind == "arithmetic":
+            call = f"{parts[0]}({', '.join(map(self.argument, parts[2]))})"
+            return f"{self.window(parts[1])} = {call}"
+        if kind == "check":
+            return f"check {self.window(parts[0])} == {parts[1]}"
+        return f"bump {self._names.get(parts[0], 'an unused tensor')} by {parts[1]}"
+
+
+def listing(name: str, data: Data, input_names: Sequence[str]) -> str:
+    printer = _Printer(data, input_names)
+    header = ", ".join(map(printer.window, data["inputs"], input_names))
+    lines = [f"require {printer.size(each)}" for each in data["conditions"]]
+    lines += [printer.instruction(*each) for each in data["instructions"]]
+    return "\n    ".join([f"program {name}({header}):", *lines, f"return {printer.windows(data['outputs'])}".rstrip()])

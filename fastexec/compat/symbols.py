@@ -1,0 +1,60 @@
+"""torch's symbolic numbers: the expressions behind sizes, and stand-ins for Python numbers."""
+
+from typing import Any
+
+import torch
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class NeedsValue(Exception):
+    """torch's own code computes with a stand-in, where it was only to hand it on."""
+
+
+class _StandIn:
+    """The least of a SymNode that lets a number pass through torch's C++ to the dispatcher."""
+
+    def __init__(self, example: Any, meaning: Any) -> None:
+        self.example, self.meaning = example, meaning
+
+    def __getattr__(self, name: str) -> Any:
+        kinds = {"is_int": int, "is_float": float, "is_bool": bool, "is_nested_int": None, "is_constant": None}
+        if name in kinds:
+            return lambda: type(self.example) is kinds[name]
+        if name in ("maybe_as_int", "constant_int", "nested_int"):
+            return lambda: None
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise NeedsValue(name)
+
+
+def stand_in(example: float, meaning: Any) -> Any:
+    """A symbolic float or int that `stood_for` knows again."""
+    return (torch.SymInt if type(example) is int else torch.SymFloat)(_StandIn(example, meaning))
+
+
+def stood_for(number: Any) -> _StandIn | None:
+    return number.node if isinstance(number, SYMBOLIC) and type(number.node) is _StandIn else None
+
+
+def expression_of(number: Any) -> Any:
+    """The sympy expression of a symbolic number, or None if it depends on data."""
+    return number.node.expr if number.node.has_hint() else None
+
+
+def operation_of(size: Any) -> tuple[str | None, tuple[Any, ...]]:
+    """A sympy expression or condition as one of a program's operations on sizes, and its operands."""
+    name, operands = type(size).__name__, size.args
+    if name == "Mul" and operands[0].is_Rational and not operands[0].is_Integer:
+        return "//", (size * operands[0].q, operands[0].q)
+    if name == "Pow" and operands[1].is_Integer and operands[1] > 0:
+        return "*", (operands[0],) * int(operands[1])
+    if name in ("Unequality", "LessThan", "GreaterThan", "Not"):
+        return "==", (operands[0] if name == "Not" else size.negated, 0)
+    if name in ("BooleanTrue", "BooleanFalse"):
+        return "+", (int(bool(size)),)
+    if name == "StrictGreaterThan":
+        return "<", operands[::-1]
+    kinds = {"Add": "+", "Mul": "*", "FloorDiv": "//", "CleanDiv": "//", "Mod": "%", "PythonMod": "%", "Max": "max"}
+    kinds |= {"Min": "min", "Equality": "==", "StrictLessThan": "<", "And": "min", "Or": "max"}
+    return kinds.get(name), operands

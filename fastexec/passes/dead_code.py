@@ -1,0 +1,20 @@
+"""Drops the instructions whose results nothing reads, unless they can fail."""
+
+from dataclasses import replace
+
+from fastexec.graph.nodes import Bump, Graph, Kernel, Step
+
+
+def without_dead_code(graph: Graph) -> Graph:
+    visible = {each.buffer for each in (*graph.inputs, *graph.outputs)}
+    live, kept = set(visible), []
+    for node in reversed(graph.nodes):
+        if type(node) is Bump:
+            is_needed = node.value.buffer in visible
+        else:
+            is_pure = type(node) is Step or (type(node) is Kernel and not node.may_fail)
+            is_needed = not is_pure or any(each.buffer in live for each in node.writes)
+        if is_needed:
+            kept.append(node)
+            live.update([each.buffer for each in node.reads])
+    return replace(graph, nodes=kept[::-1])

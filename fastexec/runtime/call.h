@@ -1,0 +1,242 @@
+// A call of a program from Python: finds the plan, admits the inputs, runs, and makes the results.
+
+#pragma once
+
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "frame.h"
+#include "tensor.h"
+
+namespace fastexec {
+
+constexpr size_t kMostPlans = 8;
+// Below this, about 30 microseconds, handing the GIL over would cost more than other threads could gain.
+constexpr Index kWorkWithoutGil = 300'000;
+
+inline PyObject* mismatch_class;  // errors.Mismatch
+
+using Inputs = c10::ArrayRef<PyObject*>;
+
+// Any other key means another device or layout, a wrapper, or a neg, conj or zero bit.
+inline bool is_dense_on_cpu(PyObject* object) {
+  constexpr auto modes = c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
+  return is_plain_tensor(object) && impl_of(object)->key_set() - modes == c10::DispatchKeySet(c10::DispatchKey::CPU);
+}
+
+inline std::optional<Index> evaluate(const Expression& expression, const std::vector<Index>& earlier, Inputs inputs) {
+  if (expression.kind == Expression::kConstant) return expression.first;
+  if (expression.kind >= Expression::kSize) {
+    PyObject* input = inputs[expression.first];
+    if (expression.kind == Expression::kNumber) {
+      int overflow = 1;
+      const Index value = PyLong_CheckExact(input) ? PyLong_AsLongLongAndOverflow(input, &overflow) : 0;
+      return overflow ? std::nullopt : std::optional(value);
+    }
+    if (!is_dense_on_cpu(input) || expression.second >= impl_of(input)->dim()) return std::nullopt;
+    return (expression.kind == Expression::kSize ? impl_of(input)->sizes()
+                                                 : impl_of(input)->strides())[expression.second];
+  }
+  const Index a = earlier[expression.first], b = earlier[expression.second];
+  Index result;
+  switch (expression.kind) {
+    case Expression::kAdd:
+      return __builtin_add_overflow(a, b, &result) ? std::nullopt : std::optional(result);
+    case Expression::kMultiply:
+      return __builtin_mul_overflow(a, b, &result) ? std::nullopt : std::optional(result);
+    case Expression::kMax:
+      return std::max(a, b);
+    case Expression::kMin:
+      return std::min(a, b);
+    case Expression::kEqual:
+      return a == b;
+    case Expression::kLess:
+      return a < b;
+    default:
+      if (b <= 0) return std::nullopt;
+      result = a / b - (a % b < 0);
+      return expression.kind == Expression::kFloorDivide ? result : a - result * b;
+  }
+}
+
+// Returns null if the program was not recorded for these sizes.
+inline std::shared_ptr<const Plan> plan_for(Program& program, Inputs inputs) {
+  const int threads = at::get_num_threads();
+  auto& plans = program.plans;
+  if (!program.is_symbolic && !plans.empty() && plans[0]->threads == threads) [[likely]]
+    return plans[0];
+  std::vector<Index> sizes;
+  sizes.reserve(program.expressions.size());
+  for (const Expression& expression : program.expressions) {
+    const std::optional<Index> size = evaluate(expression, sizes, inputs);
+    if (!size) return nullptr;
+    sizes.push_back(*size);
+  }
+  if (!std::all_of(program.conditions.begin(), program.conditions.end(), [&](SizeId id) { return sizes[id]; })) {
+    return nullptr;
+  }
+  auto found = std::find_if(plans.begin(), plans.end(),
+                            [&](auto& plan) { return plan->threads == threads && plan->sizes == sizes; });
+  if (found == plans.end()) {
+    auto plan = std::make_shared<const Plan>(Planner(program, std::move(sizes), threads).plan());
+    if (plans.size() == kMostPlans) plans.pop_back();
+    found = plans.insert(plans.end(), std::move(plan));
+  }
+  std::rotate(plans.begin(), found, found + 1);
+  return plans[0];
+}
+
+class Call {
+ public:
+  Call(const Program& program, const Plan& plan, Inputs inputs)
+      : program_(program), plan_(plan), inputs_(inputs), frame_(program, plan) {}
+
+  // Returns why the program cannot run on the inputs, or null. With `trusted`, guards have checked their layouts.
+  // The reason is empty where eager's own behaviour is wanted: under a mode, and for a write that it refuses.
+  const char* admit(bool trusted, bool consumes) {
+    frame_.consumes_inputs = consumes;
+    if (!trusted) {
+      if (!(c10::impl::tls_local_dispatch_key_set().included_ - c10::default_included_set).empty()) return "";
+      for (size_t at = 0; at < inputs_.size(); ++at) {
+        const Window& window = program_.windows[program_.inputs[at]];
+        if (!window.is_number && !(is_dense_on_cpu(inputs_[at]) && plan_.has_layout(window, impl_of(inputs_[at])))) {
+          return "a tensor has another type, device or layout than the one it was recorded for";
+        }
+      }
+    }
+    // First, since asking for mutable data moves a copy-on-write tensor, and all of its views.
+    for (size_t at = 0; plan_.written_inputs && at < inputs_.size(); ++at) {
+      if (!plan_.inputs[at].is_written) continue;
+      c10::TensorImpl* tensor = impl_of(inputs_[at]);
+      if (!tensor->version_counter().enabled() && !(tensor->is_inference() && c10::InferenceMode::is_enabled()))
+        return "";
+      if (tensor->has_storage()) tensor->unsafe_storage().mutable_data();
+    }
+    // Another thread may replace a tensor's data while the GIL is away.
+    const bool holds = consumes || plan_.calls_aten || plan_.work >= kWorkWithoutGil;
+    for (size_t at = 0; at < inputs_.size(); ++at) {
+      if (const char* refusal = plan_.inputs[at].is_number ? admit_number(at) : admit_tensor(at, holds)) return refusal;
+    }
+    return plan_.written_inputs && overlaps() ? "a tensor that it writes to overlaps another" : nullptr;
+  }
+
+  PyObject* run(bool single) {
+    std::exception_ptr error;
+    // Not a destructor: at shutdown, taking the GIL back ends a daemon thread by unwinding it.
+    PyThreadState* const thread = plan_.work >= kWorkWithoutGil ? PyEval_SaveThread() : nullptr;
+    try {
+      frame_.run();
+    } catch (const std::exception&) {
+      error = std::current_exception();
+    }
+    if (thread) PyEval_RestoreThread(thread);
+    if (error) {
+      bump_versions(false);
+      std::rethrow_exception(error);
+    }
+    if (frame_.mismatch) return raise(*frame_.mismatch);
+    Owned results(single ? result(program_.outputs[0]) : PyTuple_New(program_.outputs.size()));
+    for (size_t at = 0; results && !single && at < program_.outputs.size(); ++at) {
+      PyTuple_SET_ITEM(results.get(), at, result(program_.outputs[at]));
+    }
+    bump_versions(true);
+    if (!results) throw python_error();
+    return results.release();
+  }
+
+  bool can_start_over() const { return frame_.position < program_.first_effect && !frame_.consumes_inputs; }
+
+ private:
+  static PyObject* raise(const Mismatch& mismatch) {
+    const Owned details(Py_BuildValue("LN", static_cast<long long>(mismatch.label), to_python(mismatch.seen)));
+    if (details) PyErr_SetObject(mismatch_class, details.get());
+    return nullptr;
+  }
+
+  const char* admit_number(size_t at) {
+    PyObject* number = inputs_[at];
+    const c10::ScalarType dtype = program_.windows[program_.inputs[at]].dtype;
+    if (numbers_.empty()) numbers_.resize(inputs_.size());
+    int overflow = 0;
+    if (dtype == c10::kDouble && PyFloat_Check(number)) {
+      numbers_[at] = c10::bit_cast<Index>(PyFloat_AS_DOUBLE(number));
+    } else if (dtype != c10::kDouble && PyLong_Check(number)) {
+      numbers_[at] = PyLong_AsLongLongAndOverflow(number, &overflow);
+    } else {
+      overflow = 1;
+    }
+    frame_.bases[plan_.inputs[at].slot] = reinterpret_cast<char*>(&numbers_[at]);
+    return overflow ? "a number is of another type, or too large" : nullptr;
+  }
+
+  const char* admit_tensor(size_t at, bool holds) {
+    const Plan::Input& input = plan_.inputs[at];
+    const c10::TensorImpl* tensor = impl_of(inputs_[at]);
+    if (!tensor->has_storage()) return "a tensor has no memory";
+    const c10::Storage& storage = tensor->unsafe_storage();
+    const Index offset = tensor->storage_offset() * Index(tensor->dtype().itemsize()) - input.offset;
+    char* const base = static_cast<char*>(const_cast<void*>(storage.data())) + offset;
+    if (!input.is_first) {
+      const bool agrees = base == frame_.bases[input.slot] || tensor->numel() == 0;
+      return agrees ? nullptr : "views of one tensor lie elsewhere than they were recorded";
+    }
+    if (!input.used.is_empty() &&
+        (offset + input.used.begin < 0 || offset + input.used.end > Index(storage.nbytes()))) {
+      return "a tensor reaches beyond its memory";
+    }
+    frame_.bases[input.slot] = base;
+    if (holds) frame_.owners[input.slot] = {storage, offset, THPVariable_Unpack(inputs_[at]), program_.inputs[at]};
+    return nullptr;
+  }
+
+  bool overlaps() const {
+    struct Range {
+      const char *begin, *end;
+      bool is_written;
+    };
+    c10::SmallVector<Range, 64> ranges;
+    for (const Plan::Input& input : plan_.inputs) {
+      const char* base = frame_.bases[input.slot];
+      if (input.is_first && !input.used.is_empty()) {
+        ranges.push_back({base + input.used.begin, base + input.used.end, input.is_written});
+      }
+    }
+    std::sort(ranges.begin(), ranges.end(), [](const Range& a, const Range& b) { return a.begin < b.begin; });
+    const char *any_end = nullptr, *written_end = nullptr;
+    for (const Range& range : ranges) {
+      if (range.begin < (range.is_written ? any_end : written_end)) return true;
+      any_end = std::max(any_end, range.end);
+      if (range.is_written) written_end = std::max(written_end, range.end);
+    }
+    return false;
+  }
+
+  void bump_versions(bool also_outputs) {
+    for (const int at : program_.bumps) {
+      if (at >= frame_.position) return;
+      const Bump bump = std::get<Bump>(program_.instructions[at].what);
+      const Buffer& buffer = program_.buffers[bump.buffer];
+      const bool is_input = buffer.input != kNone;
+      if (is_input ? !buffer.is_written : !(also_outputs && buffer.is_output)) continue;
+      const at::Tensor& held = frame_.owners[plan_.buffers[bump.buffer].slot].tensor;
+      c10::TensorImpl* tensor =
+          is_input && !held.defined() ? impl_of(inputs_[buffer.input]) : held.unsafeGetTensorImpl();
+      for (int left = tensor->version_counter().enabled() ? bump.times : 0; left > 0; --left) tensor->bump_version();
+    }
+  }
+
+  PyObject* result(WindowId id) {
+    PyObject* made =
+        program_.windows[id].is_number ? to_python(frame_.number(id)) : THPVariable_Wrap(frame_.output(id));
+    if (!made) throw python_error();
+    return made;
+  }
+
+  const Program& program_;
+  const Plan& plan_;
+  const Inputs inputs_;
+  std::vector<Index> numbers_;
+  Frame frame_;
+};
+
+}  // namespace fastexec

@@ -1,0 +1,306 @@
+// One run of a plan: its memory, the instruction loop, and the door to the dispatcher. None of it needs the GIL.
+
+#pragma once
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/alloc_cpu.h>
+
+#include "load.h"
+#include "plan.h"
+
+namespace fastexec {
+
+// A check has failed, and all that came before it is undone.
+struct Mismatch {
+  Index label;
+  c10::Scalar seen;
+};
+
+// An operator's result has other sizes than on fake tensors.
+struct Misprediction : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// A thread keeps one workspace for all programs. It is lent out, since an operator may lead to another program.
+class Workspace {
+ public:
+  explicit Workspace(Index bytes) : kept_(kept()) {
+    if (kept_.bytes >= bytes) {
+      std::swap(lent_, kept_);
+    } else {
+      kept_ = {};
+      lent_ = {std::unique_ptr<char, Free>(static_cast<char*>(c10::alloc_cpu(bytes))), bytes};
+    }
+  }
+  ~Workspace() {
+    if (lent_.bytes <= 2 * kLargestWorkspace) std::swap(lent_, kept_);
+  }
+  char* data() const { return lent_.data.get(); }
+
+ private:
+  struct Free {
+    void operator()(char* data) const { c10::free_cpu(data); }
+  };
+  struct Memory {
+    std::unique_ptr<char, Free> data;
+    Index bytes = 0;
+  };
+  static Memory& kept() {
+    thread_local Memory memory;
+    return memory;
+  }
+  Memory lent_;
+  Memory& kept_;
+};
+
+class Frame {
+ public:
+  // What keeps a slot's memory alive. `tensor`, if there is one, is what the dispatcher is given for `window`.
+  struct Owner {
+    c10::Storage storage;
+    Index offset = 0;  // of the buffer in it, in bytes
+    at::Tensor tensor;
+    WindowId window = kNone;
+  };
+
+  c10::SmallVector<char*, 64> bases;
+  c10::SmallVector<Owner, 24> owners;
+  int position = 0;  // the instruction that is running
+  bool consumes_inputs = false;
+  std::optional<Mismatch> mismatch;
+
+  Frame(const Program& program, const Plan& plan)
+      : owners(plan.slots), program_(program), plan_(plan), workspace_(plan.workspace_bytes) {
+    bases.resize_for_overwrite(plan.slots);
+    bases[0] = workspace_.data();
+    for (const auto& [slot, data] : plan.constants) bases[slot] = data;
+  }
+
+  void run() {
+    char** const data = reinterpret_cast<char**>(workspace_.data() + plan_.addresses_offset);
+    char* const scratch = workspace_.data() + plan_.scratch_offset;
+    const Place* const operands = plan_.operands.data();
+    for (const Step& step : plan_.steps) {
+      if (step.kind == Step::kKernel) [[likely]] {
+        const Place* places = operands + step.first;
+        for (int at = 0; at < step.count; ++at) data[at] = bases[places[at].slot] + places[at].offset;
+        if (step.kernel->run(data, scratch)) [[likely]]
+          continue;
+      }
+      position = step.instruction;
+      run_slowly(step);
+      if (mismatch) return;
+    }
+    position = program_.instructions.size();
+  }
+
+  c10::Scalar number(WindowId id) const { return arithmetic::read_number(address(id), program_.windows[id].dtype); }
+
+  at::Tensor output(WindowId id) {
+    Owner& owner = owners[plan_.buffers[program_.windows[id].buffer].slot];
+    if (owner.window != id) owner.tensor = view(program_.windows[id], owner.storage, owner.offset), owner.window = id;
+    return owner.tensor;
+  }
+
+ private:
+  char* address(WindowId id) const {
+    const Place buffer = plan_.buffers[program_.windows[id].buffer];
+    return bases[buffer.slot] + buffer.offset + plan_.offset(program_.windows[id]);
+  }
+
+  void allocate(int buffer) {
+    const int slot = plan_.buffers[buffer].slot;
+    const size_t bytes = plan_.sizes[program_.buffers[buffer].nbytes];
+    c10::Allocator* allocator = c10::GetCPUAllocator();
+    owners[slot] = {c10::Storage({}, bytes, allocator->allocate(bytes), allocator, /*resizable=*/true), 0, {}, kNone};
+    bases[slot] = static_cast<char*>(owners[slot].storage.mutable_data());
+  }
+
+  at::Tensor view(const Window& window, c10::Storage storage, Index offset) const {
+    auto tensor = c10::make_intrusive<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
+                                                       caffe2::TypeMeta::fromScalarType(window.dtype));
+    const Index elements = (offset + plan_.offset(window)) / Index(c10::elementSize(window.dtype));
+    tensor->set_sizes_and_strides(c10::IntArrayRef(plan_.look_up(window.sizes)), plan_.look_up(window.strides),
+                                  elements);
+    return at::Tensor(std::move(tensor));
+  }
+
+  // Windows on one buffer get one storage, by which torch finds overlaps.
+  at::Tensor tensor(WindowId id) {
+    const Window& window = program_.windows[id];
+    const Place place = plan_.buffers[window.buffer];
+    const Owner& owner = owners[place.slot];
+    if (owner.window == id) return owner.tensor;
+    if (owner.storage) return view(window, owner.storage, owner.offset);
+    for (const auto& [lender, storage] : borrowed_) {
+      if (lender == window.buffer) return view(window, storage, 0);
+    }
+    const Buffer& buffer = program_.buffers[window.buffer];
+    const size_t bytes = buffer.input == kNone ? plan_.sizes[buffer.nbytes] : plan_.inputs[buffer.input].used.end;
+    borrowed_.emplace_back(window.buffer,
+                           c10::Storage({}, bytes, c10::DataPtr(bases[place.slot] + place.offset, c10::kCPU)));
+    return view(window, borrowed_.back().second, 0);
+  }
+
+  c10::IValue evaluate(const Argument& argument) {
+    switch (argument.kind) {
+      case Argument::kConstant:
+        return argument.constant;
+      case Argument::kSize:
+        return plan_.sizes[argument.id];
+      case Argument::kNumber:
+        return number(argument.id);
+      case Argument::kTensor:
+        return tensor(argument.id);
+      case Argument::kWrapped:
+        return wrapped(evaluate(argument.items[0]).toScalar());
+      case Argument::kList:
+        break;
+    }
+    c10::impl::GenericList items(argument.item_type);
+    for (const Argument& item : argument.items) items.push_back(evaluate(item));
+    return items;
+  }
+
+  void call(const AtenCall& call) {
+    // The recording was made below these, and has its own casts and version bumps.
+    const c10::impl::ExcludeDispatchKeyGuard below(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                                                   c10::autocast_dispatch_keyset);
+    stack_.reserve(16);
+    for (const Argument& argument : call.arguments) stack_.push_back(evaluate(argument));
+    call.op.callBoxed(stack_);
+    size_t count = 0;
+    const auto take = [&](const c10::IValue& result) {
+      if (count < call.results.size() && call.results[count] != kNone) {
+        receive(call, call.results[count], result.isTensor() ? result.toTensor() : at::Tensor());
+      }
+      ++count;
+    };
+    for (const c10::IValue& result : stack_) {
+      if (!result.isList()) take(result);
+      for (const c10::IValue& item : result.isList() ? result.toListRef() : c10::ArrayRef<c10::IValue>()) take(item);
+    }
+    if (count < call.results.size()) mispredicted(call);
+    stack_.clear();
+    borrowed_.clear();
+  }
+
+  [[noreturn]] static void mispredicted(const AtenCall& call) {
+    throw Misprediction(c10::str("fastexec expected ", call.op.schema().name(), " to return what it does on fake ",
+                                 "tensors, and it did not. Pass fastexec_native=False, and please report this."));
+  }
+
+  void receive(const AtenCall& call, WindowId id, at::Tensor result) {
+    const Window& window = program_.windows[id];
+    const Buffer& buffer = program_.buffers[window.buffer];
+    if (buffer.last == position && !buffer.is_output && buffer.input == kNone) return;
+    if (plan_.is_adopted[window.buffer] && buffer.first == position) {
+      const int slot = plan_.buffers[window.buffer].slot;
+      const bool is_plain = result.defined() && result.has_storage() && !result.is_conj() && !result.is_neg();
+      if (is_plain && is_borrowed(call, result.storage())) result = result.clone();
+      if (buffer.only_window == id) {
+        owners[slot] = {{}, 0, std::move(result), id};
+        return;
+      }
+      if (is_plain && plan_.has_layout(window, result.unsafeGetTensorImpl())) {
+        bases[slot] = static_cast<char*>(result.mutable_data_ptr());
+        owners[slot] = {result.storage(), Index(result.storage_offset() * result.itemsize()), result, id};
+        return;
+      }
+      allocate(window.buffer);
+    }
+    const at::Tensor target = tensor(id);
+    if (!result.defined() || result.sizes() != target.sizes() || result.dtype() != target.dtype()) {
+      if (target.numel() == 0) return;
+      mispredicted(call);
+    }
+    target.copy_(result);
+  }
+
+  bool is_borrowed(const AtenCall& call, const c10::Storage& storage) const {
+    const auto is_it = [&](const c10::Storage& other) {
+      return other.unsafeGetStorageImpl() == storage.unsafeGetStorageImpl();
+    };
+    const auto is_operands = [&](WindowId id) {
+      const Owner& owner = owners[plan_.buffers[program_.windows[id].buffer].slot];
+      return is_it(owner.tensor.defined() ? owner.tensor.unsafeGetTensorImpl()->unsafe_storage() : owner.storage);
+    };
+    return std::any_of(call.operands.begin(), call.operands.end(), is_operands) ||
+           std::any_of(borrowed_.begin(), borrowed_.end(), [&](const auto& each) { return is_it(each.second); });
+  }
+
+  void undo() {
+    for (const auto& [place, bytes] : saved_) std::memcpy(place, workspace_.data() + undo_offset(bytes), bytes);
+    for (auto& [generator, state] : generator_states_) {
+      const std::lock_guard lock(generator.mutex());
+      generator.set_state(state);
+    }
+  }
+
+  // The place of the next saved span, which is `bytes` long.
+  Index undo_offset(Index bytes) { return plan_.undo_offset + std::exchange(undo_used_, undo_used_ + bytes); }
+
+  void run_instruction(const Instruction& instruction) {
+    if (const auto* arithmetic = std::get_if<Arithmetic>(&instruction.what)) {
+      c10::SmallVector<c10::Scalar, 2> operands;
+      for (const Argument& each : arithmetic->operands) {
+        operands.push_back(each.kind == Argument::kNumber ? number(each.id) : evaluate(each).toScalar());
+      }
+      const WindowId out = arithmetic->out;
+      arithmetic::compute(arithmetic->function, operands, address(out), program_.windows[out].dtype);
+    } else if (const auto* check = std::get_if<Check>(&instruction.what)) {
+      const c10::Scalar seen = number(check->window);
+      if (seen.equal(check->expected) || (seen.isBoolean() && seen.toBool() == check->expected)) return;
+      undo_used_ = 0;
+      undo();
+      mismatch = {check->label, seen};
+    } else if (const auto* kernel = std::get_if<KernelCall>(&instruction.what)) {
+      TORCH_CHECK(kernel->otherwise, "a kernel of fastexec has refused its data");
+      call(*kernel->otherwise);
+    } else {
+      call(std::get<AtenCall>(instruction.what));
+    }
+  }
+
+  [[gnu::noinline]] void run_slowly(const Step& step) {
+    switch (step.kind) {
+      case Step::kAllocate:
+        return allocate(step.first);
+      case Step::kFree:
+        if (consumes_inputs || program_.buffers[step.first].input == kNone) owners[plan_.buffers[step.first].slot] = {};
+        return;
+      case Step::kSaveBuffer: {
+        const Span span = plan_.written[program_.buffers[step.first].input];
+        if (span.is_empty()) return;
+        const auto [place, bytes] =
+            saved_.emplace_back(bases[plan_.buffers[step.first].slot] + span.begin, span.end - span.begin);
+        std::memcpy(workspace_.data() + undo_offset(bytes), place, bytes);
+        return;
+      }
+      case Step::kSaveGenerators: {
+        std::vector<at::Generator> generators = program_.generators;
+        generators.push_back(at::detail::getDefaultCPUGenerator());
+        for (at::Generator& generator : generators) {
+          const std::lock_guard lock(generator.mutex());
+          generator_states_.emplace_back(generator, generator.get_state());
+        }
+        return;
+      }
+      default:
+        return run_instruction(program_.instructions[step.instruction]);
+    }
+  }
+
+  const Program& program_;
+  const Plan& plan_;
+  Workspace workspace_;
+  torch::jit::Stack stack_;
+  std::vector<std::pair<int, c10::Storage>> borrowed_;  // by buffer, for the operator that is running
+  std::vector<std::pair<char*, Index>> saved_;
+  std::vector<std::pair<at::Generator, at::Tensor>> generator_states_;
+  Index undo_used_ = 0;
+};
+
+}  // namespace fastexec

@@ -1,0 +1,118 @@
+// A program, as codegen/program.py writes it. Every size in it is a position in its table of expressions.
+
+#pragma once
+
+#include <ATen/core/Generator.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "kernels/kernel.h"
+
+namespace fastexec {
+
+using SizeId = int;
+using WindowId = int;
+constexpr int kNone = -1;
+
+// The operands are earlier expressions, or for the last three an input and a dimension.
+struct Expression {
+  enum Kind { kConstant, kAdd, kMultiply, kFloorDivide, kModulo, kMax, kMin, kEqual, kLess, kSize, kStride, kNumber };
+  Kind kind;
+  Index first, second;
+};
+
+struct Buffer {
+  SizeId nbytes;
+  at::Tensor constant;
+  int input = kNone;  // the first input that lies in it
+  bool is_output = false, is_written = false;
+  int first = kNone, last = kNone;  // the instructions that touch it
+  // Set while only the dispatcher sees it, and by this one window, so that its real layout does not matter.
+  WindowId only_window = kNone;
+};
+
+struct Window {
+  int buffer;
+  c10::ScalarType dtype;
+  bool is_number;
+  SizeId offset;
+  std::vector<SizeId> sizes, strides;
+};
+
+struct Argument {
+  enum Kind { kConstant, kSize, kNumber, kTensor, kWrapped, kList };
+  Kind kind = kConstant;
+  c10::IValue constant;
+  int id = kNone;               // of a size or a window
+  std::vector<Argument> items;  // of a list, or the one number that is wrapped in a tensor
+  c10::TypePtr item_type;
+};
+
+struct AtenCall {
+  c10::OperatorHandle op;
+  std::vector<Argument> arguments;
+  std::vector<WindowId> results;  // kNone for one that is absent, or is an argument
+  std::vector<WindowId> operands;
+  bool is_random;
+};
+
+// All that decides how a kernel is prepared. The layers of a model share one.
+struct Signature {
+  Prepare prepare;
+  std::vector<WindowId> operands;
+  std::vector<SizeId> ints;
+  std::vector<double> floats;
+};
+
+struct KernelCall {
+  int signature;
+  std::vector<WindowId> operands;
+  std::optional<AtenCall> otherwise;
+};
+
+struct Arithmetic {
+  int function;
+  WindowId out;
+  std::vector<Argument> operands;
+};
+
+struct Check {
+  WindowId window;
+  Index expected, label;
+};
+
+struct Bump {
+  int buffer, times;
+};
+
+struct Instruction {
+  std::variant<Bump, Check, Arithmetic, KernelCall, AtenCall> what;
+  std::vector<WindowId> touched, written;
+};
+
+struct Plan;
+
+struct Program {
+  std::vector<Expression> expressions;
+  std::vector<SizeId> conditions;  // on the sizes, for which it was recorded
+  std::vector<Buffer> buffers;
+  std::vector<Window> windows;
+  std::vector<WindowId> inputs, outputs;
+  std::vector<Signature> signatures;
+  std::vector<Instruction> instructions;
+  std::vector<at::Generator> generators;
+  std::vector<int> bumps;  // among the instructions
+  int last_check = kNone;  // what comes before it may have to be undone
+  int first_effect = 0;    // what comes before it may be run again
+  bool is_symbolic = false;
+  // The latest first. These two change only under the GIL.
+  std::vector<std::shared_ptr<const Plan>> plans;
+  Index calls = 0;
+};
+
+}  // namespace fastexec
