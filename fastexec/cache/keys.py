@@ -22,7 +22,12 @@ class Key(NamedTuple):
 def key_of(graph: Mapping[str, Sequence[Any]], exact: bool, instruction_set: str) -> Key:
     components = {
         **graph,
-        "policy": ("exact" if exact else "fused", instruction_set, str(torch.get_default_dtype())),
+        "policy": ("exact" if exact else "fused", instruction_set),
+        "torch": (
+            torch.backends.cpu.get_cpu_capability(),
+            str(torch.get_default_dtype()),
+            torch.are_deterministic_algorithms_enabled(),
+        ),
         "versions": (str(torch.__version__), torch.version.git_version, _own_version()),
     }
     key = Key(digest(repr(components)))
