@@ -1,0 +1,81 @@
+"""Arithmetic that emits its steps, so that a decomposition reads as its formula."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fastexec.graph.values import Number, Value
+from fastexec.passes.select import Emitter
+from fastexec.passes.table import HALVES, require
+from fastexec.passes.windows import converted, copy, kept
+
+
+@dataclass(frozen=True)
+class Term:
+    """A floating tensor. The other operand of an operator may also be a number, a size, or a `Value`."""
+
+    emit: Emitter
+    value: Value
+
+    @classmethod
+    def of(cls, emit: Emitter, value: Value) -> "Term":
+        """The 16-bit formats are computed in float32."""
+        return cls(emit, converted(emit, value, torch.float32 if value.dtype in HALVES else value.dtype))
+
+    def _operand(self, other: Any) -> Any:
+        if isinstance(other, Term):
+            return other.value
+        if isinstance(other, Value) and not isinstance(other, Number):
+            return converted(self.emit, other, self.value.dtype)
+        return self.emit.scalar(other, self.value.dtype, checked=False)
+
+    def _step(self, name: str, *operands: Any) -> "Term":
+        given = [self._operand(each) for each in operands]
+        shapes = [each.sizes for each in given if isinstance(each, Value)]
+        sizes = []
+        for dim in range(-max(map(len, shapes)), 0):
+            found = {shape[dim] for shape in shapes if len(shape) >= -dim} - {1}
+            require(len(found) <= 1)
+            sizes.append(found.pop() if found else 1)
+        return Term(self.emit, self.emit.step(name, Value.fresh(sizes, self.value.dtype), *given))
+
+    def __add__(self, other: Any) -> "Term":
+        return self._step("add", self, other)
+
+    def __sub__(self, other: Any) -> "Term":
+        return self._step("sub", self, other)
+
+    def __rsub__(self, other: Any) -> "Term":
+        return self._step("sub", other, self)
+
+    def __mul__(self, other: Any) -> "Term":
+        """None, for a weight that is not there, counts as 1."""
+        return self if other is None else self._step("mul", self, other)
+
+    def __truediv__(self, other: Any) -> "Term":
+        return self._step("div", self, other)
+
+    def __neg__(self) -> "Term":
+        return self._step("neg", self)
+
+    def __abs__(self) -> "Term":
+        return self._step("abs", self)
+
+    def apply(self, op: Any, *args: Any, dtype: torch.dtype | None = None) -> "Term":
+        """An elementwise operator."""
+        out = Value.fresh(self.value.sizes, dtype or self.value.dtype)
+        self.emit.aten(op, out, self.value, *args)
+        return Term(self.emit, out)
+
+    def reduced(self, kernel: str, dims: Collection[int], out: Value | None = None) -> "Term":
+        """By a kernel of reduce.cpp, with keepdim."""
+        sizes = [1 if dim in dims else size for dim, size in enumerate(self.value.sizes)]
+        out = kept(out or Value.fresh(sizes, self.value.dtype), self.value, dims)
+        self.emit.kernel(kernel, [out], [self.value])
+        return Term(self.emit, out)
+
+    def into(self, out: Value | None) -> None:
+        if out is not None:
+            copy(self.emit, out, self.value)

@@ -1,0 +1,112 @@
+// Softmax and its relatives, on lines.
+
+#include "lines.h"
+#include "math.h"
+
+namespace fastexec {
+namespace {
+
+template <typename T>
+constexpr T kInfinity = std::numeric_limits<T>::infinity();
+
+// It may miss a NaN, which the sum of exponentials then has.
+template <typename T>
+FASTEXEC_INLINE Vec<T> peak_of(const Line<T>& line, const T* x) {
+  return line.reduce(
+      -kInfinity<T>, [=](auto load, auto) { return load(x); }, [](auto a, auto b) { return a > b ? a : b; });
+}
+
+// The sum of exp(x - shift). The terms before the last vector go to `terms`, if that is given.
+template <typename T>
+FASTEXEC_INLINE Vec<T> sum_of_exponentials(const Line<T>& line, const T* x, Vec<T> shift, T* terms, Vec<T>& last) {
+  const auto is_inside = first_lanes<T>(line.tail);
+  last = exp(is_inside ? line.last([=](auto load, auto) { return load(x); }) - shift : splat(-kInfinity<T>));
+  Vec<T> sum = last;
+  constexpr Index kBlock = 64 * kLanes<T>;  // a vocabulary is too long for one running sum
+  for (Index start = 0, body = line.body; start < body; start += kBlock) {
+    Vec<T> partial{};
+    for (Index at = start; at < body && at < start + kBlock; at += kLanes<T>) {
+      const Vec<T> term = exp(load(x + at) - shift);
+      if (terms) store(terms + at, term);
+      partial += term;
+    }
+    sum += partial;
+  }
+  return line.joined(sum, [](auto a, auto b) { return a + b; });
+}
+
+// With a parameter that is not zero, a line that is all -inf gives zeros.
+struct Softmax {
+  static constexpr char kRoles[] = "oi";
+  static constexpr Index kWork = 10;
+
+  template <typename T>
+  static void apply(const Line<T>& line, T* const* operands) {
+    T *out = operands[0], *x = operands[1];
+    Vec<T> peak = peak_of(line, x), last;
+    if (line.parameter) peak = peak == -kInfinity<T> ? 0 : peak;
+    const Vec<T> sum = sum_of_exponentials(line, x, peak, out, last), scale = sum == 0 ? 0 : 1 / sum;
+    for (Index at = 0, body = line.body; at < body; at += kLanes<T>) store(out + at, load(out + at) * scale);
+    line.last([=](auto, auto store) { store(out, last * scale); });
+  }
+};
+
+struct LogSoftmax {
+  static constexpr char kRoles[] = "oi";
+  static constexpr Index kWork = 10;
+
+  template <typename T>
+  static void apply(const Line<T>& line, T* const* operands) {
+    T *out = operands[0], *x = operands[1];
+    Vec<T> last;
+    const Vec<T> peak = peak_of(line, x), log_sum = log(sum_of_exponentials<T>(line, x, peak, nullptr, last));
+    line.each([=](auto load, auto store) { store(out, load(x) - peak - log_sum); });
+  }
+};
+
+struct LogSumExp {
+  static constexpr char kRoles[] = "si";
+  static constexpr Index kWork = 10;
+
+  template <typename T>
+  static void apply(const Line<T>& line, T* const* operands) {
+    Vec<T> peak = peak_of(line, operands[1]), last;
+    peak = magnitude_of(peak) == kInfinity<T> ? 0 : peak;
+    line.set_statistic(operands[0], log(sum_of_exponentials<T>(line, operands[1], peak, nullptr, last)) + peak);
+  }
+};
+
+struct SoftmaxBackward {
+  static constexpr char kRoles[] = "oii";
+  static constexpr Index kWork = 4;
+
+  template <typename T>
+  static void apply(const Line<T>& line, T* const* operands) {
+    T *out = operands[0], *grad = operands[1], *y = operands[2];
+    const Vec<T> sum = line.sum([=](auto load, auto) { return load(grad) * load(y); });
+    line.each([=](auto load, auto store) { store(out, (load(grad) - sum) * load(y)); });
+  }
+};
+
+struct LogSoftmaxBackward {
+  static constexpr char kRoles[] = "oii";
+  static constexpr Index kWork = 10;
+
+  template <typename T>
+  static void apply(const Line<T>& line, T* const* operands) {
+    T *out = operands[0], *grad = operands[1], *y = operands[2];
+    const Vec<T> sum = line.sum([=](auto load, auto) { return load(grad); });
+    line.each([=](auto load, auto store) { store(out, load(grad) - exp(load(y)) * sum); });
+  }
+};
+
+const Registration kKernels[] = {
+    {"softmax", prepare_floating_lines<Softmax>},
+    {"log_softmax", prepare_floating_lines<LogSoftmax>},
+    {"logsumexp", prepare_floating_lines<LogSumExp>},
+    {"softmax_backward", prepare_floating_lines<SoftmaxBackward>},
+    {"log_softmax_backward", prepare_floating_lines<LogSoftmaxBackward>},
+};
+
+}  // namespace
+}  // namespace fastexec
