@@ -8,8 +8,8 @@ import torch
 
 from fastexec.graph.values import Number, Value
 from fastexec.passes.select import Emitter
-from fastexec.passes.table import HALVES, require
-from fastexec.passes.windows import converted, copy, kept
+from fastexec.passes.table import HALVES
+from fastexec.passes.windows import broadcast_sizes, converted, copy, kept
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,7 @@ class Term:
 
     def _step(self, name: str, *operands: Any) -> "Term":
         given = [self._operand(each) for each in operands]
-        shapes = [each.sizes for each in given if isinstance(each, Value)]
-        sizes = []
-        for dim in range(-max(map(len, shapes)), 0):
-            found = {shape[dim] for shape in shapes if len(shape) >= -dim} - {1}
-            require(len(found) <= 1)
-            sizes.append(found.pop() if found else 1)
+        sizes = broadcast_sizes(*(each for each in given if isinstance(each, Value)))
         return Term(self.emit, self.emit.step(name, Value.fresh(sizes, self.value.dtype), *given))
 
     def __add__(self, other: Any) -> "Term":

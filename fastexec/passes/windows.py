@@ -28,6 +28,15 @@ def axes(dims: int | Sequence[int] | None, ndim: int) -> list[int]:
     return found if ndim else []
 
 
+def broadcast_sizes(*values: Value) -> tuple[Size, ...]:
+    sizes = []
+    for dim in range(-max(each.ndim for each in values), 0):
+        found = {each.sizes[dim] for each in values if each.ndim >= -dim} - {1}
+        require(len(found) <= 1)
+        sizes.append(found.pop() if found else 1)
+    return tuple(sizes)
+
+
 def unsqueezed(value: Value, *dims: int) -> Value:
     sizes, strides = list(value.sizes), list(value.strides)
     for dim in sorted(dims):

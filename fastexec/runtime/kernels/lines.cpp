@@ -14,9 +14,9 @@ void put_positions(char* to, const T* from, const Patch& patch) {
 template <typename T>
 struct Lines : Kernel {
   struct Operand {
-    int slot;                 // among the function's operands
-    Index length, step;       // of one line
-    Index place;              // in scratch memory, or -1 if it is used where it lies
+    int slot;            // among the function's operands
+    Index length, step;  // of one line
+    Index place;         // in scratch memory, or -1 if it is used where it lies
     bool is_written;
     Staging<T> staging;
   };

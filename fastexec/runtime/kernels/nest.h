@@ -61,6 +61,15 @@ struct Nest {
     rank = last + 1;
   }
 
+  // After `join`. Returns its size.
+  Index remove_innermost() {
+    const Index size = axes[0].size;
+    count /= size;
+    std::copy(axes + 1, axes + rank--, axes);
+    join();
+    return size;
+  }
+
   // Calls visit(offsets, length) for each run of the innermost loop that lies in iterations [begin, end).
   template <typename Visit>
   void runs(Index begin, Index end, Visit visit) const {

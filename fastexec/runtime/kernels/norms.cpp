@@ -42,9 +42,8 @@ struct LayerNorm {
     line.set_statistic(operands[kMean], mean);
     line.set_statistic(operands[kScale], scale);
     if (weight && bias) {
-      line.each([=](auto load, auto store) {
-        store(out, multiply_add((load(x) - mean) * scale, load(weight), load(bias)));
-      });
+      line.each(
+          [=](auto load, auto store) { store(out, multiply_add((load(x) - mean) * scale, load(weight), load(bias))); });
     } else {
       line.each([=](auto load, auto store) {
         const Vec<T> plain = (load(x) - mean) * scale;

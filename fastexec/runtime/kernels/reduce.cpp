@@ -141,9 +141,9 @@ struct Reduction : Kernel {
       std::swap(inner, reduced.axes[1]);  // or each leaf would have too little to do
     }
     const Index item = size_of(in.dtype), result_step = outer.strides[1], term_step = inner.strides[0];
-    is_across = outer.size > 1 && (inner.size == 1 || result_step < term_step
-                                       ? result_step == item || outer.size >= kLanes<T>
-                                       : inner.size < 6 && outer.size >= kLanes<T>);
+    is_across =
+        outer.size > 1 && (inner.size == 1 || result_step < term_step ? result_step == item || outer.size >= kLanes<T>
+                                                                      : inner.size < 6 && outer.size >= kLanes<T>);
     is_staged = terms.converts || (is_across ? result_step != item : term_step != item && inner.size > 1);
     leaf = is_across ? across : along;
     longest_leaf = is_across ? kLeafAcross : kLeafAlong;

@@ -36,7 +36,9 @@ template <typename T, bool kIsLargest>
 void extreme(const Line<T>& line, T* const* operands) {
   using V = Vec<T>;
   const T* x = operands[2];
-  const auto beats = [](auto value, auto best) { return ~(kIsLargest ? value <= best : value >= best) & (best == best); };
+  const auto beats = [](auto value, auto best) {
+    return ~(kIsLargest ? value <= best : value >= best) & (best == best);
+  };
   const V first = line.statistic(x);
   V best = first, position{}, next{};
   if (!line.is_across) {
