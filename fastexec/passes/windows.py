@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -62,7 +63,7 @@ def as_lines(x: Value, dims: Sequence[int], emit: Emitter | None = None) -> Valu
     others = [dim for dim in range(x.ndim) if dim not in dims]
     long = [dim for dim in dims if x.sizes[dim] != 1]
     require(0 not in x.sizes)
-    if any(x.strides[a] != simplified(x.strides[b] * x.sizes[b]) for a, b in zip(long, long[1:], strict=False)):
+    if any(x.strides[a] != simplified(x.strides[b] * x.sizes[b]) for a, b in pairwise(long)):
         require(emit)
         assert emit is not None
         moved = x.permuted([*others, *dims])

@@ -143,7 +143,7 @@ def index_put(emit: Emitter, table: Value, indices: Any, values: Value, adds: bo
     first = indices[0]
     if len(indices) == 1 and first and first.dtype is torch.bool:
         require(not adds and values.ndim == 0 and values.dtype is table.dtype and not may_overlap(first, emit.out))
-        require(0 < first.ndim and first.sizes == table.sizes[: first.ndim])
+        require(first.ndim and first.sizes == table.sizes[: first.ndim])
         mask = unsqueezed(first, *range(first.ndim, table.ndim))
         op = aten.masked_fill_.Tensor if emit.call.written else aten.masked_fill.Tensor
         return emit.aten(op, emit.out, table, mask, values)

@@ -5,10 +5,15 @@
 namespace fastexec {
 namespace {
 
+constexpr Index kBlockBytes = 4096;  // of an operand, unless one line needs more
+constexpr Index kLongestAcross = 20;
+
 template <typename T>
 void put_positions(char* to, const T* from, const Patch& patch) {
-  const Index count = patch.rows * patch.columns;  // one of the two is 1
-  for (Index at = 0; at < count; ++at) write(to + at * patch.column_stride, static_cast<int64_t>(from[at]));
+  const Index pitch = round_up(patch.columns, kLanes<T>);
+  for (Index row = 0; row < patch.rows; ++row, to += patch.row_stride, from += pitch) {
+    for (Index at = 0; at < patch.columns; ++at) write(to + at * patch.column_stride, static_cast<int64_t>(from[at]));
+  }
 }
 
 template <typename T>
@@ -22,34 +27,32 @@ struct Lines : Kernel {
   };
 
   Line<T> line;
-  LineFunction<T> function;
+  void (*function)(const Line<T>&, const LineBlock&);
+  LineBlock blank{};
   Nest<kMostLineOperands> nest;
   Operand operands[kMostLineOperands];
   int count = 0;
-  Index part_bytes = 0;
+  Index part_bytes = 0, block_lines;
   Team team;
 
-  bool prepare(const Request& request, const char* roles, Index work_per_element) {
+  bool prepare(const Request& request, const char* roles) {
     const Index left_out = request.int_count ? request.ints[0] : 0;
     const Layout* input = nullptr;
     for (int slot = 0; roles[slot]; ++slot) {
-      if (!(line.is_given[slot] = !(left_out >> slot & 1))) {
-        if (roles[slot] >= 'a') return false;
-        continue;
-      }
+      if (roles[slot] < 'a' && left_out >> slot & 1) continue;
       if (count == request.operand_count) return false;
       if (roles[slot] == 'i' && !input) input = request.operands + count;
       operands[count++].slot = slot;
     }
     if (count != request.operand_count || input->rank == 0) return false;
     const int last = input->rank - 1;
-    line.length = input->sizes[last];
+    const Index length = line.length = input->sizes[last];
     line.parameter = request.float_count ? request.floats[0] : 0;
     for (int k = 0; k < count; ++k) {
       const Layout& layout = request.operands[k];
       Operand& operand = operands[k];
       const char role = roles[operand.slot] | 0x20;
-      operand.length = role == 'i' || role == 'o' ? line.length : 1;
+      operand.length = role == 'i' || role == 'o' ? length : 1;
       operand.step = byte_stride(layout, last);
       operand.is_written = role != 'i' && role != 'r';
       operand.staging = Staging<T>(layout.dtype);
@@ -63,63 +66,70 @@ struct Lines : Kernel {
       for (int k = 0; k < count; ++k) strides[k] = byte_stride(request.operands[k], dim);
       nest.add(input->sizes[dim], strides);
     }
-    if (line.length == 0) return false;
+    if (length == 0) return false;
     nest.follow(input - request.operands), nest.join();
-    const bool is_strided = input->strides[last] != 1;
-    line.is_across = line.length < 8 ? nest.axes[0].size >= 4 : is_strided && 2 * nest.axes[0].size >= kLanes<T>;
-    const Index lanes = line.is_across ? kLanes<T> : 1;
-    line.body = round_up(line.length * lanes, kLanes<T>) - kLanes<T>;
-    line.tail = line.length * lanes - line.body;
+    const Index lines = nest.axes[0].size;
+    // Transposing costs as much for each operand as a line's own sums and divisions cost once.
+    const bool is_short = length * count <= 2 * kLongestAcross && lines >= std::min<Index>(length + 2, kLanes<T>);
+    line.is_across = is_short || (input->strides[last] != 1 && 2 * lines >= kLanes<T>);
+    line.step = kLanes<T>, line.body = round_up(length, kLanes<T>) - kLanes<T>;
+    line.tail = line.is_across ? kLanes<T> : length - line.body;
+    const Index padded = line.is_across ? length : round_up(length, kLanes<T>), lanes = line.is_across ? kLanes<T> : 1;
+    const Index fitting = std::max<Index>(kBlockBytes / (padded * sizeof(T)), line.is_across ? 64 / sizeof(T) : 1);
+    block_lines = round_up(std::min(lines, fitting), lanes);
     for (int k = 0; k < count; ++k) {
       Operand& operand = operands[k];
       const bool is_contiguous = operand.length == 1 || operand.step == sizeof(T);
       operand.place = line.is_across || operand.staging.converts || !is_contiguous ? part_bytes : -1;
-      if (operand.place >= 0) part_bytes += round_up(operand.length * lanes * sizeof(T), 64);
+      if (operand.place >= 0) part_bytes += round_up(block_lines * (operand.length == 1 ? 1 : padded) * sizeof(T), 64);
+      const Index step = nest.axes[0].strides[k], pitch = operand.length == 1 ? 1 : step ? padded : 0;
+      blank.steps[operand.slot] = operand.place < 0 ? step : line.is_across ? kVectorBytes : pitch * sizeof(T);
     }
-    work = nest.count * line.length * work_per_element;
-    team = Team(request, nest.count > 1 && nest.count * line.length >= kWorkForThreads / 2);
+    work = 8 * nest.count * length;
+    team = Team(request, nest.count > 1 && nest.count * length >= kWorkForThreads / 2);
     scratch_bytes = team.parts * part_bytes;
     return true;
   }
 
-  void run_in_place(char* const* data, const Index* offsets, Index lines) const {
-    T* pointers[kMostLineOperands];
-    for (Index at = 0; at < lines; ++at) {
-      for (int k = 0; k < count; ++k) {
-        pointers[operands[k].slot] = reinterpret_cast<T*>(data[k] + offsets[k] + at * nest.axes[0].strides[k]);
-      }
-      function(line, pointers);
-    }
-  }
-
-  void run_staged(char* const* data, const Index* offsets, Index lines, char* scratch) const {
+  void run_block(char* const* starts, Index lines, char* scratch) const {
     const auto& steps = nest.axes[0].strides;
-    T* pointers[kMostLineOperands];
-    for (Index at = 0; at < lines; at += line.is_across ? kLanes<T> : 1) {
-      const auto start = [&](int k) { return data[k] + offsets[k] + at * steps[k]; };
-      const auto patch = [&](int k) {
-        const Operand& each = operands[k];
-        return line.is_across ? Patch{each.length, each.step, std::min(kLanes<T>, lines - at), steps[k]}
-                              : Patch{1, 0, each.length, each.step};
-      };
-      for (int k = 0; k < count; ++k) {
-        const Operand& each = operands[k];
-        pointers[each.slot] = reinterpret_cast<T*>(each.place < 0 ? start(k) : scratch + each.place);
-        const bool is_there = each.place < 0 || (at > 0 && steps[k] == 0);
-        if (!each.is_written && !is_there) each.staging.fetch(pointers[each.slot], start(k), patch(k));
-      }
-      function(line, pointers);
-      for (int k = 0; operands[k].is_written; ++k) {
-        if (operands[k].place >= 0) operands[k].staging.put(start(k), pointers[operands[k].slot], patch(k));
-      }
+    Line<T> shape = line;
+    LineBlock block = blank;
+    block.count = lines;
+    if (line.is_across) {
+      shape.step = round_up(lines, kLanes<T>), shape.body = (line.length - 1) * shape.step;
+      block.count = shape.step / kLanes<T>;
+    }
+    const auto patch = [&](int k) {
+      const Operand& each = operands[k];
+      if (line.is_across) return Patch{each.length, each.step, lines, steps[k]};
+      return each.length == 1 ? Patch{1, 0, lines, steps[k]}
+                              : Patch{steps[k] ? lines : 1, steps[k], each.length, each.step};
+    };
+    for (int k = 0; k < count; ++k) {
+      const Operand& each = operands[k];
+      char* start = block.starts[each.slot] = each.place < 0 ? starts[k] : scratch + each.place;
+      if (each.place >= 0 && !each.is_written) each.staging.fetch(reinterpret_cast<T*>(start), starts[k], patch(k));
+    }
+    function(shape, block);
+    for (int k = 0; operands[k].is_written; ++k) {
+      const Operand& each = operands[k];
+      if (each.place >= 0) each.staging.put(starts[k], reinterpret_cast<T*>(scratch + each.place), patch(k));
     }
   }
 
   bool run(char* const* data, char* scratch) const noexcept override {
+    if (nest.rank == 1 && team.parts == 1 && nest.count && (!part_bytes || nest.count <= block_lines)) {
+      run_block(data, nest.count, scratch);
+      return true;
+    }
     team.share(nest.count, [&](int part, Index begin, Index end) {
       nest.runs(begin, end, [&](const auto& offsets, Index lines) {
-        part_bytes ? run_staged(data, offsets.data(), lines, scratch + part * part_bytes)
-                   : run_in_place(data, offsets.data(), lines);
+        for (Index at = 0, most = part_bytes ? block_lines : lines; at < lines; at += most) {
+          char* starts[kMostLineOperands];
+          for (int k = 0; k < count; ++k) starts[k] = data[k] + offsets[k] + at * nest.axes[0].strides[k];
+          run_block(starts, std::min(most, lines - at), scratch + part * part_bytes);
+        }
       });
     });
     return true;
@@ -129,14 +139,18 @@ struct Lines : Kernel {
 }  // namespace
 
 template <typename T>
-std::unique_ptr<Kernel> prepare_lines(const Request& request, const char* roles, LineFunction<T> function, Index work) {
+std::unique_ptr<Kernel> prepare_lines(const Request& request, const char* roles,
+                                      void (*function)(const Line<T>&, const LineBlock&)) {
   std::unique_ptr<Lines<T>> kernel(new Lines<T>);
   kernel->function = function;
-  return kernel->prepare(request, roles, work) ? std::move(kernel) : nullptr;
+  return kernel->prepare(request, roles) ? std::move(kernel) : nullptr;
 }
 
-template std::unique_ptr<Kernel> prepare_lines(const Request&, const char*, LineFunction<float>, Index);
-template std::unique_ptr<Kernel> prepare_lines(const Request&, const char*, LineFunction<double>, Index);
-template std::unique_ptr<Kernel> prepare_lines(const Request&, const char*, LineFunction<int64_t>, Index);
+template std::unique_ptr<Kernel> prepare_lines(const Request&, const char*,
+                                               void (*)(const Line<float>&, const LineBlock&));
+template std::unique_ptr<Kernel> prepare_lines(const Request&, const char*,
+                                               void (*)(const Line<double>&, const LineBlock&));
+template std::unique_ptr<Kernel> prepare_lines(const Request&, const char*,
+                                               void (*)(const Line<int64_t>&, const LineBlock&));
 
 }  // namespace fastexec

@@ -19,7 +19,7 @@ void Move::run(char* to, const char* from, Index begin, Index end) const {
     with_copier(bytes, [&, steps = blocks.axes[0].strides](auto copy) {
       char* target = to + offsets[0];
       const char* source = from + offsets[1];
-      _Pragma("GCC unroll 4") for (Index at = 0; at < length; ++at, target += steps[0], source += steps[1]) {
+      for (; length; --length, target += steps[0], source += steps[1]) {
         copy(target, source);
       }
     });

@@ -7,25 +7,28 @@
 
 namespace fastexec {
 
+// For one to two times the size of a Piece.
+template <typename Piece>
+FASTEXEC_INLINE void copy_both_ends(char* to, const char* from, Index bytes) {
+  write(to, read<Piece>(from));
+  write(to + bytes - sizeof(Piece), read<Piece>(from + bytes - sizeof(Piece)));
+}
+
 // A short copy costs less than the call of memcpy.
 FASTEXEC_INLINE void copy_bytes(char* to, const char* from, Index bytes) {
-  const auto both_ends = [&]<typename Piece>(Piece) {
-    write(to, read<Piece>(from));
-    write(to + bytes - sizeof(Piece), read<Piece>(from + bytes - sizeof(Piece)));
-  };
   if (bytes >= kVectorBytes && bytes <= 512) {
     for (Index at = 0; at < bytes - kVectorBytes; at += kVectorBytes) write(to + at, read<Vec<char>>(from + at));
     write(to + bytes - kVectorBytes, read<Vec<char>>(from + bytes - kVectorBytes));
   } else if (bytes < 4 || bytes > 64) {
     std::memcpy(to, from, bytes);
   } else if (bytes <= 8) {
-    both_ends(uint32_t{});
+    copy_both_ends<uint32_t>(to, from, bytes);
   } else if (bytes <= 16) {
-    both_ends(uint64_t{});
+    copy_both_ends<uint64_t>(to, from, bytes);
   } else if (bytes <= 32) {
-    both_ends(Vec<char, 16>{});
+    copy_both_ends<Vec<char, 16>>(to, from, bytes);
   } else {
-    both_ends(Vec<char, 32>{});
+    copy_both_ends<Vec<char, 32>>(to, from, bytes);
   }
 }
 
@@ -36,6 +39,8 @@ FASTEXEC_INLINE void with_copier(Index bytes, Visit visit) {
   if (bytes == 8) return visit([](char* to, const char* from) { std::memcpy(to, from, 8); });
   if (bytes == 2) return visit([](char* to, const char* from) { std::memcpy(to, from, 2); });
   if (bytes == 1) return visit([](char* to, const char* from) { *to = *from; });
+  if (bytes > 8 && bytes <= 16)
+    return visit([bytes](char* to, const char* from) { copy_both_ends<uint64_t>(to, from, bytes); });
   visit([bytes](char* to, const char* from) { copy_bytes(to, from, bytes); });
 }
 

@@ -31,12 +31,11 @@ struct Moments {
 struct LayerNorm {
   enum { kOut, kMean, kScale, kX, kWeight, kBias };
   static constexpr char kRoles[] = "ossiII";
-  static constexpr Index kWork = 6;
 
   template <typename T>
   static void apply(const Line<T>& line, T* const* operands) {
     T *out = operands[kOut], *x = operands[kX];
-    const T *weight = line.optional(operands, kWeight), *bias = line.optional(operands, kBias);
+    const T *weight = operands[kWeight], *bias = operands[kBias];
     const Moments<T> moments(line, x);
     const Vec<T> mean = moments.mean, scale = 1 / root_of(line, moments.squares / T(line.length) + line.parameter);
     line.set_statistic(operands[kMean], mean);
@@ -57,12 +56,11 @@ struct LayerNorm {
 struct LayerNormBackward {
   enum { kOut, kTerms, kGrad, kX, kMean, kScale, kWeight };
   static constexpr char kRoles[] = "OOiirrI";
-  static constexpr Index kWork = 10;
 
   template <typename T>
   static void apply(const Line<T>& line, T* const* operands) {
-    T *out = line.optional(operands, kOut), *terms = line.optional(operands, kTerms);
-    const T *grad = operands[kGrad], *x = operands[kX], *weight = line.optional(operands, kWeight);
+    T *out = operands[kOut], *terms = operands[kTerms];
+    const T *grad = operands[kGrad], *x = operands[kX], *weight = operands[kWeight];
     const Vec<T> mean = line.statistic(operands[kMean]), scale = line.statistic(operands[kScale]);
     const auto plain = [=](auto load) { return (load(x) - mean) * scale; };
     const auto weighted = [=](auto load) { return weight ? load(grad) * load(weight) : load(grad); };
@@ -76,18 +74,22 @@ struct LayerNormBackward {
 
 // In double, as eager does. The parameter is the correction.
 template <bool kTakesRoot>
-void spread(const Line<double>& line, double* const* operands) {
-  const Moments<double> moments(line, operands[2]);
-  const Vec<double> variance = moments.squares / (line.length - line.parameter);
-  line.set_statistic(operands[0], kTakesRoot ? root_of(line, variance) : variance);
-  if (line.is_given[1]) line.set_statistic(operands[1], moments.mean);
-}
+struct Spread {
+  static constexpr char kRoles[] = "sSi";
+
+  static void apply(const Line<double>& line, double* const* operands) {
+    const Moments<double> moments(line, operands[2]);
+    const Vec<double> variance = moments.squares / (line.length - line.parameter);
+    line.set_statistic(operands[0], kTakesRoot ? root_of(line, variance) : variance);
+    if (operands[1]) line.set_statistic(operands[1], moments.mean);
+  }
+};
 
 const Registration kKernels[] = {
     {"layer_norm", prepare_floating_lines<LayerNorm>},
     {"layer_norm_backward", prepare_floating_lines<LayerNormBackward>},
-    {"var", [](const Request& request) { return prepare_lines<double>(request, "sSi", spread<false>, 8); }},
-    {"std", [](const Request& request) { return prepare_lines<double>(request, "sSi", spread<true>, 8); }},
+    {"var", prepare_lines<Spread<false>, double>},
+    {"std", prepare_lines<Spread<true>, double>},
 };
 
 }  // namespace

@@ -22,10 +22,10 @@ FASTEXEC_INLINE Vec<T> sum_of_exponentials(const Line<T>& line, const T* x, Vec<
   const auto is_inside = first_lanes<T>(line.tail);
   last = exp(is_inside ? line.last([=](auto load, auto) { return load(x); }) - shift : splat(-kInfinity<T>));
   Vec<T> sum = last;
-  constexpr Index kBlock = 64 * kLanes<T>;  // a vocabulary is too long for one running sum
-  for (Index start = 0, body = line.body; start < body; start += kBlock) {
+  const Index block = 64 * line.step;  // a vocabulary is too long for one running sum
+  for (Index start = 0; start < line.body; start += block) {
     Vec<T> partial{};
-    for (Index at = start; at < body && at < start + kBlock; at += kLanes<T>) {
+    for (Index at = start, end = std::min(start + block, line.body); at < end; at += line.step) {
       const Vec<T> term = exp(load(x + at) - shift);
       if (terms) store(terms + at, term);
       partial += term;
@@ -38,7 +38,6 @@ FASTEXEC_INLINE Vec<T> sum_of_exponentials(const Line<T>& line, const T* x, Vec<
 // With a parameter that is not zero, a line that is all -inf gives zeros.
 struct Softmax {
   static constexpr char kRoles[] = "oi";
-  static constexpr Index kWork = 10;
 
   template <typename T>
   static void apply(const Line<T>& line, T* const* operands) {
@@ -46,14 +45,13 @@ struct Softmax {
     Vec<T> peak = peak_of(line, x), last;
     if (line.parameter) peak = peak == -kInfinity<T> ? 0 : peak;
     const Vec<T> sum = sum_of_exponentials(line, x, peak, out, last), scale = sum == 0 ? 0 : 1 / sum;
-    for (Index at = 0, body = line.body; at < body; at += kLanes<T>) store(out + at, load(out + at) * scale);
+    for (Index at = 0; at < line.body; at += line.step) store(out + at, load(out + at) * scale);
     line.last([=](auto, auto store) { store(out, last * scale); });
   }
 };
 
 struct LogSoftmax {
   static constexpr char kRoles[] = "oi";
-  static constexpr Index kWork = 10;
 
   template <typename T>
   static void apply(const Line<T>& line, T* const* operands) {
@@ -66,7 +64,6 @@ struct LogSoftmax {
 
 struct LogSumExp {
   static constexpr char kRoles[] = "si";
-  static constexpr Index kWork = 10;
 
   template <typename T>
   static void apply(const Line<T>& line, T* const* operands) {
@@ -78,7 +75,6 @@ struct LogSumExp {
 
 struct SoftmaxBackward {
   static constexpr char kRoles[] = "oii";
-  static constexpr Index kWork = 4;
 
   template <typename T>
   static void apply(const Line<T>& line, T* const* operands) {
@@ -90,7 +86,6 @@ struct SoftmaxBackward {
 
 struct LogSoftmaxBackward {
   static constexpr char kRoles[] = "oii";
-  static constexpr Index kWork = 10;
 
   template <typename T>
   static void apply(const Line<T>& line, T* const* operands) {
