@@ -49,6 +49,13 @@ using Pack = void (*)(T* to, Index to_stride, const char* from, const Matrix& ma
 template <typename T>
 Pack<T> row_packer(DType dtype);
 
+// out = alpha * sums + beta * bias, as the problem has them. The bias has the dtype of `out`.
+template <typename T>
+using Finish = void (*)(const Problem&, char* out, const char* bias, const T* sums, Index sums_stride, Index rows, Index columns);
+
+template <typename T>
+Finish<T> finisher(DType dtype);
+
 // A few rows of a product, which are computed in registers, tile after tile: out = a @ b + addend.
 template <typename T>
 struct Sweep {
@@ -97,7 +104,6 @@ class Product {
 
  private:
   using SweepRows = void (*)(const Sweep<T>&, Index rows);
-  using Finish = void (*)(const Problem&, char* out, const char* bias, const T* sums, Index stride, Index, Index);
 
   void plan_inner_blocks();
   void plan_outer_blocks(bool packs_b);
@@ -144,7 +150,7 @@ class Product {
   Index tile_groups_;
   const SweepRows* sweeps_;
   Pack<T> pack_a_, pack_b_;  // null for what is read where it lies
-  Finish finish_;            // null if the tiles write to `out`
+  Finish<T> finish_;            // null if the tiles write to `out`
   Sweep<T> strides_;
   // From the outside in: a panel of rows, a strip of columns whose sums are kept, a slab of the depth for which a is
   // packed, a block of columns for which b is packed, and a band of the depth that is summed in registers.

@@ -64,7 +64,6 @@ void pack_quads(float* to, Index to_stride, const char* source, const Matrix& ma
   }
 }
 
-// out = alpha * sums + beta * bias, for what the tiles cannot write themselves. The bias has the dtype of `out`.
 template <typename S>
 void finish(const Problem& problem, char* target, const char* source, const Wide<S>* sums, Index stride, Index rows,
             Index columns) {

@@ -124,6 +124,11 @@ Pack<T> row_packer(DType dtype) {
 }
 
 template <typename T>
+Finish<T> finisher(DType dtype) {
+ return for_stored<T>(dtype, []<typename S>(S) { return &finish<S>; });
+}
+
+template <typename T>
 Product<T>::Product(Problem problem, bool b_is_cold) {
   const Extent given = problem.extent;
   settle(problem.out, given.rows, given.columns);
@@ -154,7 +159,7 @@ Product<T>::Product(Problem problem, bool b_is_cold) {
   if constexpr (std::is_same_v<T, float> && kQuads<T> > 1) {
     if (method_ == Method::kQuads) pack_a_ = for_stored<T>(p.a.dtype, []<typename S>(S) { return &pack_quads<S>; });
   }
-  finish_ = tiles_write_out<T>(p) ? nullptr : for_stored<T>(p.out.dtype, []<typename S>(S) { return &finish<S>; });
+  finish_ = tiles_write_out<T>(p) ? nullptr : finisher<T>(p.out.dtype);
   sweeps_ = for_stored<T>(packs_b ? kDTypeOf<T> : p.b.dtype, [&]<typename S>(S) { return sweeps_for<S>(method_); });
   is_outer ? plan_outer_blocks(packs_b) : plan_inner_blocks();
   is_one_block_ = !finish_ && !prefetches_ && panel_ == m && block_ == n && band_ == k;
@@ -293,6 +298,8 @@ template class Product<float>;
 template class Product<double>;
 template Pack<float> row_packer<float>(DType);
 template Pack<double> row_packer<double>(DType);
+template Finish<float> finisher<float>(DType);
+template Finish<double> finisher<double>(DType);
 
 Rival rival_for([[maybe_unused]] DType dtype) {
 #ifdef __AVX2__
