@@ -10,6 +10,9 @@ namespace fastexec::products {
 
 constexpr Index kCacheLine = 64;
 
+// Into L2 only: L1 can wait for few lines at a time, and the loads of a need those slots.
+FASTEXEC_INLINE void prefetch(const char* address) { __builtin_prefetch(address, 0, 2); }
+
 template <typename T>
 constexpr DType kDTypeOf = std::is_same_v<T, double> ? DType::kFloat64 : DType::kFloat32;
 
@@ -56,6 +59,26 @@ using Finish = void (*)(const Problem&, char* out, const char* bias, const T* su
 template <typename T>
 Finish<T> finisher(DType dtype);
 
+// Walks through runs of memory in order, a few cache lines at a time.
+struct Prefetcher {
+  const char *next = nullptr, *end = nullptr;
+  Index run = 0, stride = 0, lines = 0;
+
+  Prefetcher() = default;
+  // It covers `runs` of them in `turns` calls.
+  Prefetcher(const char* first, Index run_bytes, Index run_stride, Index runs, Index turns)
+      : next(first), end(first + run_bytes), run(run_bytes), stride(run_stride), lines(ceil_div(runs * ceil_div(run, kCacheLine), turns)) {}
+
+  FASTEXEC_INLINE void advance() {
+    const char* line = next;
+    for (Index left = lines; left > 0; --left) {
+      prefetch(line);
+      if ((line += kCacheLine) >= end) line = (end += stride) - run;
+    }
+    next = line;
+  }
+};
+
 // A few rows of a product, which are computed in registers, tile after tile: out = a @ b + addend.
 template <typename T>
 struct Sweep {
@@ -64,8 +87,16 @@ struct Sweep {
   const char* b;
   Index columns, depth;
   Index out_stride, addend_row_stride, addend_column_stride, a_row_stride, a_depth_stride, b_stride;
-  const char* ahead = nullptr;  // what to prefetch meanwhile
-  Index ahead_step = 0, ahead_count = 0;
+  Prefetcher* prefetcher = nullptr;  // for tiles with lanes along the columns
+  const char* ahead = nullptr;  // for the others, which prefetch here and move on by `ahead_step` with each step
+  Index ahead_step = 0;
+  Index spread = 0;  // if not 0, the columns of such a tile are this far apart, and there are this many tiles
+
+  void add_to_out() {
+    addend = out;
+    addend_row_stride = out_stride;
+    addend_column_stride = 1;
+  }
 };
 
 // Which dimension of the product the lanes of a vector run along.
@@ -109,6 +140,7 @@ class Product {
   void plan_outer_blocks(bool packs_b);
   void run_in_blocks(Addresses at, Extent extent, char* scratch) const;
   void run_block(Sweep<T> sweep, Extent block, const char* b, char* scratch) const;
+  void run_in_streams(Sweep<T> sweep, Extent block, const char* b) const;
 
   const T* left(const char* a, Index rows, Index depth, char* scratch) const {
     if (!pack_a_) return reinterpret_cast<const T*>(a);
@@ -145,7 +177,7 @@ class Product {
 
   Problem problem_;  // after flipping
   Method method_;
-  bool flipped_, is_one_block_, prefetches_;
+  bool flipped_, is_one_block_, prefetches_, streams_;
   int group_shift_;  // a vector of a holds 2 to the power of this many rows
   Index tile_groups_;
   const SweepRows* sweeps_;

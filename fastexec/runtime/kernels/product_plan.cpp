@@ -151,7 +151,7 @@ Product<T>::Product(Problem problem, bool b_is_cold) {
   tile_groups_ = is_outer ? kOuterRows : kInnerGroups;
   prefetches_ = (b_is_cold && !flipped_) || n * k * size_of(p.b.dtype) >= kStreamedBytes;
   // Large operands are packed even if they could be read where they lie: their strides may make them evict themselves.
-  const bool is_large = is_outer && m >= 96 && n * k * Index{sizeof(T)} >= 2 * kL1Bytes && n >= 128;
+  const bool is_large = is_outer && m >= n * k * Index{sizeof(T)} > 4 * kL2Bytes ? 32 : 96 && n * k * Index{sizeof(T)} >= 2 * kL1Bytes && n >= 128;
   const bool packs_a = choice.packs_a || (is_large && (k > 256 || p.a.column_stride != 1));
   const bool packs_b = choice.packs_b || is_large;
   pack_a_ = packs_a ? row_packer<T>(p.a.dtype) : nullptr;
@@ -159,10 +159,11 @@ Product<T>::Product(Problem problem, bool b_is_cold) {
   if constexpr (std::is_same_v<T, float> && kQuads<T> > 1) {
     if (method_ == Method::kQuads) pack_a_ = for_stored<T>(p.a.dtype, []<typename S>(S) { return &pack_quads<S>; });
   }
-  finish_ = tiles_write_out<T>(p) ? nullptr : finisher<T>(p.out.dtype);
+  finish_ = tiles_write_out<T>(p)  ? nullptr : finisher<T>(p.out.dtype);
   sweeps_ = for_stored<T>(packs_b ? kDTypeOf<T> : p.b.dtype, [&]<typename S>(S) { return sweeps_for<S>(method_); });
   is_outer ? plan_outer_blocks(packs_b) : plan_inner_blocks();
-  is_one_block_ = !finish_ && !prefetches_ && panel_ == m && block_ == n && band_ == k;
+  
+is_one_block_ = !finish_ && !prefetches_ && !streams_ && panel_ == m && block_ == n && band_ == k;
 
   // An odd number of cache lines from row to row spreads them over the sets of a cache.
   constexpr Index line = kCacheLine / sizeof(T);
@@ -188,14 +189,15 @@ void Product<T>::plan_inner_blocks() {
   constexpr Index size = sizeof(T);
   const auto [m, n, k] = problem_.extent;
   const Index tile_rows = tile_groups_ << group_shift_;
-  slab_ = piece_of(k, m <= tile_rows ? 16384 : 2048, 64);
+  streams_ = prefetches_ && !pack_b_ && m <= tile_rows && n >= 16 && (m <= 2 || n * k * size > 2 * kL2Bytes || n * k * size < kStreamedBytes);
+  slab_ = piece_of(k, streams_ ? 8 * kLongestSum : m <= tile_rows ? 16384 : 2048, 64);
   const bool is_small = m * k * size <= kL1Bytes;
   band_ = piece_of(slab_, is_small ? 4 * kLongestSum : (kL1Bytes + 2048) / size / std::min(m, tile_rows), 16);
   panel_ = m * k * size <= kL2Bytes ? m : piece_of(m, std::max<Index>(72, kL2Bytes / size / slab_), tile_rows);
   strip_ = finish_ && m * n * size > kL2Bytes ? piece_of(n, kL2Bytes / size / panel_, 64) : n;
-  const bool passes_once = m <= tile_rows && band_ == k && !pack_b_;
+  const bool passes_once = streams_ || (m <= tile_rows && band_ == k && !pack_b_);
   const bool fits = n * k * size <= (pack_b_ ? kL1Bytes : kStreamedBytes / 2);
-  block_ = passes_once || fits ? strip_ : std::min(strip_, std::max<Index>(16, 2 * kL1Bytes / size / slab_ / 8 * 8));
+  block_ = passes_once || fits ? strip_ : std::min(strip_, std::max<Index>(m > 96 ? 32 : 16, 2 * kL1Bytes / size / slab_ / 8 * 8));
   prefetches_ &= problem_.b.row_stride == 1 && problem_.b.column_stride == k && slab_ == k;
 }
 
@@ -203,8 +205,9 @@ template <typename T>
 void Product<T>::plan_outer_blocks(bool packs_b) {
   constexpr Index size = sizeof(T), tile_columns = kOuterVectors * kLanes<T>;
   const auto [m, n, k] = problem_.extent;
-  if (packs_b) {
-    // A block of b stays in L1 while a panel of a passes from L2.
+  streams_ = prefetches_ && !packs_b && m <= 3 && k <= 16384;
+ if (packs_b) {
+// A block of b stays in L1 while a panel of a passes from L2.
     band_ = slab_ = piece_of(k, 1024 / size, 16);
     panel_ = m * k * size <= kL2Bytes ? m : piece_of(m, kL2Bytes / size / slab_, kOuterRows);
     strip_ = finish_ && m * n * size > 4 * kL2Bytes ? piece_of(n, 4 * kL2Bytes / size / panel_, 64) : n;
@@ -217,7 +220,7 @@ void Product<T>::plan_outer_blocks(bool packs_b) {
   // Walking down a wide b would touch a new page at each step, so it is read in shallow bands, along its rows.
   const bool is_wide = n >= 128 && (prefetches_ || n * k * size > 2 * kL1Bytes) && k <= 16384;
   slab_ = pack_a_ ? piece_of(k, 2048, 64) : k;
-  band_ = piece_of(slab_, !is_wide ? kLongestSum / 2 : !prefetches_ || m > 12 ? 32 : m > 4 ? 16 : 8, 8);
+  band_ = piece_of(slab_, !is_wide ? kLongestSum / 2 : !prefetches_ || m > 12 ? 32 : m > 4 ? 16 : 8, 4);
   panel_ = pack_a_ || finish_ || band_ < k ? piece_of(m, 96, kOuterRows) : m;
   block_ = strip_ = piece_of(n, m <= 2 ? 4096 : m <= 12 ? 1024 : 512, 64);
 }
@@ -243,7 +246,8 @@ void Product<T>::run_in_blocks(Addresses at, Extent extent, char* scratch) const
           sweep.out = sums + column;
           sweep.addend = addend ? addend + column * sweep.addend_column_stride : nullptr;
           const Extent block{rows, std::min(block_, columns - column), depth};
-          run_block(sweep, block, at.b + p.b.bytes_to(k, first + column), scratch);
+          const char* b = at.b + p.b.bytes_to(k, first + column);
+ streams_ ? run_in_streams(sweep, block, b) : run_block(sweep, block, b, scratch);
         }
       }
       if (finish_) finish_(p, out, bias, sums, sweep.out_stride, rows, columns);
@@ -263,35 +267,67 @@ void Product<T>::run_block(Sweep<T> start, Extent block, const char* b, char* sc
   Index ahead_per_sweep = 0, ahead_per_band = 0;
   if (prefetches_ && !is_outer) {
     const Index width =
-        std::min(block.rows, tile_groups_ << group_shift_) <= (1 << group_shift_) || kRegisters > 16 ? 8 : 4;
-    const bool passes_once = sweeps == 1 && band_ >= block.depth && !pack_b_;
-    start.ahead = b + (passes_once ? std::max<Index>(8192, stored.bytes_to(0, 8)) : stored.bytes_to(0, block_));
+        inner_tile_width(((block.rows - 1) >> group_shift_) ? kInnerGroups : 1);
+    start.ahead = b + stored.bytes_to(0, block_);
     start.ahead_step = ceil_div(width * (kLanes<T> >> group_shift_) * size, sweeps);
     ahead_per_band = block.columns * band_ * size;
     ahead_per_sweep = ahead_per_band / sweeps;
-  } else if (prefetches_ && (!pack_b_ || stored.column_stride == 1)) {
-    start.ahead = b + (pack_b_ ? stored.bytes_to(0, block_) : stored.bytes_to(band_, 0));
-    start.ahead_step = stored.bytes_to(1, 0);
-    start.ahead_count = ceil_div(band_, sweeps);
-    ahead_per_band = band_ * start.ahead_step;
-    ahead_per_sweep = start.ahead_count * start.ahead_step;
-  } else if (prefetches_) {
-    start.ahead = b + stored.bytes_to(0, block_);
-    start.ahead_step = stored.bytes_to(0, 1);
-    start.ahead_count = std::min<Index>(block_, 64);
-    ahead_per_sweep = ceil_div(block.depth * size, sweeps);
   }
+  Prefetcher prefetcher;
+  if (prefetches_ && is_outer) start.prefetcher = &prefetcher;
+  const Index tiles = sweeps * ceil_div(block.columns, widest_tile(block.rows) * kLanes<T>);
   for (Index k = 0; k < block.depth; k += band_) {
+    if (start.prefetcher && stored.column_stride == 1) {
+      const char* next = b + (pack_b_ ? stored.bytes_to(0, block_) : stored.bytes_to(k + band_, 0));
+      prefetcher = {next, block.columns * size, stored.bytes_to(1, 0), band_, tiles};
+    } else if (start.prefetcher) {
+      prefetcher = {b + stored.bytes_to(0, block_), block.depth * size, stored.bytes_to(0, 1), block_, tiles};
+    }
     Sweep<T> sweep = start;
     sweep.depth = std::min(band_, block.depth - k);
     sweep_rows(sweep, block.rows, ahead_per_sweep);
     start.a += band_ * start.a_depth_stride << group_shift_;
     start.b += band_ * b_step;
     start.ahead += ahead_per_band;
-    start.addend = start.out;
-    start.addend_row_stride = start.out_stride;
-    start.addend_column_stride = 1;
+    start.add_to_out();
   }
+}
+
+// With few rows memory sets the time, and it is fastest when it serves several streams that lie far apart. An odd
+// distance keeps them out of each other's way in the cache.
+template <typename T>
+void Product<T>::run_in_streams(Sweep<T> start, Extent block, const char* b) const {
+  const bool is_outer = method_ == Method::kOuter;
+  const Index streams = is_outer ? 8 : inner_tile_width(((block.rows - 1) >> group_shift_) + 1);
+  const Index length = (is_outer ? block.depth : block.columns) / streams, gap = length ? (length - 1) | 1 : 0;
+  start.b = b;
+  start.columns = block.columns;
+  start.depth = block.depth;
+  if (is_outer) {
+    for (Index k = 0; k < gap; ++k) {
+      Sweep<T> sweep = start;
+      sweep.a += k * start.a_depth_stride;
+      sweep.b += problem_.b.bytes_to(k, 0);
+      sweep.depth = streams;
+      sweep.a_depth_stride *= gap;
+      sweep.b_stride *= gap;
+      sweep_rows(sweep, block.rows, 0);
+      start.add_to_out();
+    }
+    start.a += gap * streams * start.a_depth_stride;
+    start.b += problem_.b.bytes_to(gap * streams, 0);
+    start.depth -= gap * streams;
+  } else if (gap) {
+    Sweep<T> sweep = start;
+    sweep.spread = gap;
+    
+    sweep_rows(sweep, block.rows, 0);
+    start.out += gap * streams;
+    if (start.addend) start.addend += gap * streams * start.addend_column_stride;
+    start.b += problem_.b.bytes_to(0, gap * streams);
+    start.columns -= gap * streams;
+  }
+  if (start.depth && start.columns) sweep_rows(start, block.rows, 0);
 }
 
 template class Product<float>;

@@ -9,8 +9,11 @@ namespace fastexec::products {
 
 constexpr Index kOuterRows = 6, kOuterVectors = kRegisters / 8, kInnerGroups = 3;
 
-// Into L2 only: L1 can wait for few lines at a time, and the loads of a need those slots.
-FASTEXEC_INLINE void prefetch(const char* address) { __builtin_prefetch(address, 0, 2); }
+// In vectors, for lanes along the columns, and in columns, for lanes along the depth.
+constexpr Index widest_tile(Index rows) { return rows <= 2 ? 4 : kOuterVectors; }
+constexpr Index inner_tile_width(Index groups) { return groups * 9 < kRegisters ? 8 : 4; }
+
+
 
 // For a value with several uses: g++ would otherwise load it again in each, and loads are the scarcer resource.
 template <typename V>
@@ -27,11 +30,7 @@ FASTEXEC_INLINE void outer_tile(const Sweep<Wide<S>>& sweep, Index column) {
   const Index count = sweep.columns - column, row_stride = sweep.a_row_stride;
   const S* b = reinterpret_cast<const S*>(sweep.b) + column;
   const T* a = sweep.a;
-  for (Index run = 0; run < sweep.ahead_count; ++run) {
-    FASTEXEC_UNROLL for (Index byte = 0; byte < Vectors * kLanes<T> * Index{sizeof(S)}; byte += kCacheLine) {
-      prefetch(sweep.ahead + run * sweep.ahead_step + column * sizeof(S) + byte);
-    }
-  }
+  if (sweep.prefetcher) sweep.prefetcher->advance();
   Vec<T> sums[Rows][Vectors] = {};
   Index steps = sweep.depth;
   do {
@@ -72,13 +71,13 @@ FASTEXEC_INLINE void outer_tile(const Sweep<Wide<S>>& sweep, Index column) {
   }
 }
 
-// The rows of b are contiguous, and a has any strides. For each tile, `ahead_count` runs of its width are prefetched.
+// The rows of b are contiguous, and a has any strides. 
 template <typename S, Index Rows>
 void outer_sweep(const Sweep<Wide<S>>& sweep, Index) {
   constexpr Index lanes = kLanes<Wide<S>>;
   const Index columns = sweep.columns;
   Index column = 0;
-  if constexpr (Rows <= 2 || kOuterVectors == 4) {
+  if constexpr (widest_tile(Rows) == 4) {
     for (; column + 4 * lanes <= columns; column += 4 * lanes) outer_tile<S, Rows, 4, false>(sweep, column);
   }
   for (; column + 2 * lanes <= columns; column += 2 * lanes) outer_tile<S, Rows, 2, false>(sweep, column);
@@ -91,13 +90,14 @@ void outer_sweep(const Sweep<Wide<S>>& sweep, Index) {
   }
 }
 
-// The way out for tiles at the edge, and for an addend that is a column.
+// The way out for tiles that are at the edge or spread out, and for an addend that is a column.
 template <typename T>
 __attribute__((noinline)) void store_elements(const Sweep<T>& sweep, const T* tile, Index width, Index rows,
                                               Index first) {
-  for (Index row = 0; row < rows; ++row) {
-    for (Index column = first; column < std::min(first + width, sweep.columns); ++column) {
-      T sum = tile[row * width + column - first];
+ const Index gap = std::max<Index>(sweep.spread, 1);
+ for (Index row = 0; row < rows; ++row) {
+    for (Index j = 0, column = first; j < width && column < sweep.columns; ++j, column += gap) {
+      T sum = tile[row * width + j];
       if (sweep.addend) {
         sum += read<T>(sweep.addend + row * sweep.addend_row_stride + column * sweep.addend_column_stride);
       }
@@ -107,17 +107,17 @@ __attribute__((noinline)) void store_elements(const Sweep<T>& sweep, const T* ti
 }
 
 // The columns of b are contiguous. A vector of a has `Height` rows: one as it lies, or several that were packed.
-// Prefetching moves on by `ahead_step` with each step along the depth.
 template <typename S, Index Groups, Index Height>
 void inner_sweep(const Sweep<Wide<S>>& sweep, Index rows) {
   using T = Wide<S>;
-  constexpr Index width = Groups * 9 < kRegisters ? 8 : 4, step = kLanes<T> / Height;
+  constexpr Index width = inner_tile_width(Groups), step = kLanes<T> / Height, lead = Groups == 1 ? 384 : 1024;
   const Index group_stride = sweep.a_row_stride * Height, whole = sweep.depth / step * step, rest = sweep.depth - whole;
   const char* ahead = sweep.ahead;
-  for (Index column = 0; column < sweep.columns; column += width) {
+  const Index spread = sweep.spread, b_gap = std::max<Index>(spread, 1) * sweep.b_stride;
+ for (Index column = 0; column < (spread ? spread : sweep.columns); column += spread ? 1 : width) {
     const bool is_full = column + width <= sweep.columns;
     const S* b[width] = {reinterpret_cast<const S*>(sweep.b) + column * sweep.b_stride};
-    FASTEXEC_UNROLL for (Index j = 1; j < width; ++j) b[j] = b[j - 1] + sweep.b_stride;
+    FASTEXEC_UNROLL for (Index j = 1; j < width; ++j) b[j] = b[j - 1] + b_gap;
     if (!is_full) {
       FASTEXEC_UNROLL for (Index j = 1; j < width; ++j) b[j] = column + j < sweep.columns ? b[j] : b[0];
     }
@@ -143,8 +143,15 @@ void inner_sweep(const Sweep<Wide<S>>& sweep, Index rows) {
       }
     };
     if (rest) add(whole, std::true_type{});
-    if (ahead) {
-      for (Index k = 0; k < whole; k += step, ahead += sweep.ahead_step) {
+    if (spread) {
+      for (Index k = 0; k < whole; k += step) {
+        if (k * sizeof(S) % kCacheLine == 0 ) {
+          FASTEXEC_UNROLL for (const S* stream : b) __builtin_prefetch(reinterpret_cast<const char*>(stream + k) + lead);
+        }
+        add(k, std::false_type{});
+      }
+    } else if (ahead) {
+for (Index k = 0; k < whole; k += step, ahead += sweep.ahead_step) {
         FASTEXEC_UNROLL for (Index byte = 0; byte < width * step * Index{sizeof(S)}; byte += kCacheLine) {
           prefetch(ahead + byte);
         }
@@ -165,7 +172,7 @@ void inner_sweep(const Sweep<Wide<S>>& sweep, Index rows) {
         }
       }
     }
-    if (is_full && sweep.addend_column_stride) {
+    if (is_full && !spread && sweep.addend_column_stride) {
       T* out = sweep.out + column;
       const T* addend = sweep.addend;
       const Index out_stride = sweep.out_stride, addend_stride = sweep.addend_row_stride;
