@@ -151,7 +151,8 @@ Product<T>::Product(Problem problem, bool b_is_cold) {
   tile_groups_ = is_outer ? kOuterRows : kInnerGroups;
   prefetches_ = (b_is_cold && !flipped_) || n * k * size_of(p.b.dtype) >= kStreamedBytes;
   // Large operands are packed even if they could be read where they lie: their strides may make them evict themselves.
-  const bool is_large = is_outer && m >= n * k * Index{sizeof(T)} > 4 * kL2Bytes ? 32 : 96 && n * k * Index{sizeof(T)} >= 2 * kL1Bytes && n >= 128;
+  const Index b_bytes = n * k * sizeof(T);
+  const bool is_large = is_outer && n >= 128 && (b_bytes > 4 * kL2Bytes ? m >= 32 : m >= 96 && b_bytes >= 2 * kL1Bytes);
   const bool packs_a = choice.packs_a || (is_large && (k > 256 || p.a.column_stride != 1));
   const bool packs_b = choice.packs_b || is_large;
   pack_a_ = packs_a ? row_packer<T>(p.a.dtype) : nullptr;
