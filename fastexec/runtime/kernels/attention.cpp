@@ -133,15 +133,7 @@ class Attention final : public Kernel {
     char* out = out_.at(data[0], entry, head, first);
     mixing_.run({out, scratch, value_.at(data[4], entry, key_head)}, {count, width, keys}, scratch + product_offset_);
     // The last block has met every value, even those that the others left out.
-    return is_finite && !(sizes_.is_causal && is_last && blocks_ > 1 && !row_is_finite(out));
-  }
-
-  bool row_is_finite(const char* row) const {
-    return for_floating(sizes_.dtype, [&]<typename S>(S) {
-      const S* elements = reinterpret_cast<const S*>(row);
-      return std::all_of(elements, elements + sizes_.width,
-                         [](const S& each) { return std::isfinite(read_wide(&each)); });
-    });
+    return is_finite && !(sizes_.is_causal && is_last && blocks_ > 1 && !sizes_.row_is_finite(out));
   }
 
   // Both of these turn scores into weights and return the logsumexp. A NaN may be missing from the peak, but it reaches

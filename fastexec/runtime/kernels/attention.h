@@ -69,6 +69,13 @@ struct AttentionSizes {
     return queries <= 32 || keys <= (rival == Rival::kLevel ? 512 : size_of(dtype) == 2 ? 32768 : 2048);
   }
 
+  bool row_is_finite(const char* row) const {
+    return for_floating(dtype, [&]<typename S>(S) {
+      const S* elements = reinterpret_cast<const S*>(row);
+      return std::all_of(elements, elements + width, [](const S& each) { return std::isfinite(read_wide(&each)); });
+    });
+  }
+
  private:
   bool has(const Layout& each, Index heads, Index rows, int rank) const {
     return each.rank == rank && each.sizes[0] == batch && each.sizes[1] == key_heads * heads && each.sizes[2] == rows;

@@ -66,7 +66,8 @@ class AttentionBackward final : public Kernel {
     const auto of_keys = [&](Operand each) { return heads_[each].at(data[each], entry, key_head); };
     const auto bytes = [](T* space) { return reinterpret_cast<char*>(space); };
     const Index block = block_, count = std::min(block, sizes_.queries - first), width = sizes_.width;
-    const Index keys = sizes_.is_causal && accumulates_ ? std::min(sizes_.keys, first + count) : sizes_.keys;
+    const bool is_last = first + count == sizes_.queries;
+    const Index keys = sizes_.is_causal && !is_last ? std::min(sizes_.keys, first + count) : sizes_.keys;
     T *weights = reinterpret_cast<T*>(scratch), *grads = weights + keys * block;
     T *columns = grads + keys * block, *outs = columns + width * block;
     char* spare = scratch + product_offset_;
@@ -107,7 +108,8 @@ class AttentionBackward final : public Kernel {
     value_grads_.run({of_keys(kValueGrad), bytes(weights), of_queries(kOutGrad), of_keys(kValueGrad)}, by_keys, spare);
     key_grads_.run({of_keys(kKeyGrad), bytes(grads), of_queries(kQuery), of_keys(kKeyGrad)}, by_keys, spare);
     query_grads_.run({of_queries(kQueryGrad), bytes(grads), of_keys(kKey)}, {count, width, keys}, spare);
-    return true;
+    // The last block has met every key, even those that the others left out.
+    return !(sizes_.is_causal && is_last && first > 0) || sizes_.row_is_finite(of_queries(kQueryGrad));
   }
 
   AttentionSizes sizes_;

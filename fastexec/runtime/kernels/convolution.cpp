@@ -79,7 +79,8 @@ class Depthwise final : public Kernel, ConvolutionOperands {
  public:
   static Index effort_of(const ConvolutionSizes& sizes) {
     const Index pixels = sizes.down.inputs * sizes.across.inputs;
-    return sizes.batch * round_up(sizes.groups, kLanes<T>) * (sizes.positions() * (3 * sizes.depth() + 16) + 8 * pixels);
+    return sizes.batch * round_up(sizes.groups, kLanes<T>) *
+           (sizes.positions() * (3 * sizes.depth() + 16) + 8 * pixels);
   }
 
   Depthwise(const Request& request, const ConvolutionSizes& sizes)

@@ -62,8 +62,13 @@ struct ConvolutionSizes {
     const auto axis = [&](int at) {
       return Axis{x.sizes[2 + at], out.sizes[2 + at], weight.sizes[2 + at], ints[at], ints[2 + at], ints[4 + at]};
     };
-    const ConvolutionSizes sizes{
-        x.sizes[0], groups, weight.sizes[1], weight.sizes[0] / groups, axis(0), axis(1), !filters_are_dense(weight, false)};
+    const ConvolutionSizes sizes{x.sizes[0],
+                                 groups,
+                                 weight.sizes[1],
+                                 weight.sizes[0] / groups,
+                                 axis(0),
+                                 axis(1),
+                                 !filters_are_dense(weight, false)};
     const bool fit = out.sizes[0] == sizes.batch && x.sizes[1] == groups * sizes.channels &&
                      weight.sizes[0] == groups * sizes.filters && out.sizes[1] == weight.sizes[0];
     if (!fit || !sizes.down.is_valid() || !sizes.across.is_valid()) return {};
@@ -86,7 +91,7 @@ struct PaddedImage {
     row_step = (across.padding + width + std::max(across.padding, last ? 0 : kLanes<T>)) * pixel_step;
     channel_step = last ? 1 : rows * row_step;
     origin = down.padding * row_step + across.padding * pixel_step;
-    bytes = round_up((rows * row_step * (last ? 1 : channels) + 2 * kLanes<T>) * sizeof(T), kCacheLine);
+    bytes = round_up((rows * row_step * (last ? 1 : channels) + 2 * kLanes<T>)*sizeof(T), kCacheLine);
     has_padding = down.padding > 0 || across.padding > 0;
   }
 
@@ -138,7 +143,9 @@ struct Patches {
   }
 
   Index most_positions() const { return block_rows * block_columns; }
-  Matrix matrix() const { return sizes.channels_last ? Matrix{kDTypeOf<T>, 1, stride} : Matrix{kDTypeOf<T>, stride, 1}; }
+  Matrix matrix() const {
+    return sizes.channels_last ? Matrix{kDTypeOf<T>, 1, stride} : Matrix{kDTypeOf<T>, stride, 1};
+  }
   Index first_position(const Block& block) const { return block.row * sizes.across.outputs + block.column; }
 
   Block block(Index index) const {
@@ -194,7 +201,8 @@ struct Patches {
         for (Index column = 0; column < block.columns; ++column, patches += next) {
           for (Index i = 0; i < down.taps; ++i) {
             for (Index j = 0; j < runs; ++j) {
-              visit(patches + (i * runs + j) * length, padded + column * column_step + i * tap_down + j * tap_across, length);
+              visit(patches + (i * runs + j) * length, padded + column * column_step + i * tap_down + j * tap_across,
+                    length);
             }
           }
         }

@@ -58,8 +58,9 @@ class ConvolutionBackward final : public Kernel, BackwardOperands {
       for (Index at = 0; at < sum_count_; at += kLanes<T>) store(sums + at, load(sums + at) + load(others + at));
     }
     const Index filters = sizes.groups * sizes.filters, depth = sizes.depth();
-    if (has(kWeightGrad)) copy(data[places[kWeightGrad]], layouts[kWeightGrad].strides[0], 1, sums, depth, filters, depth);
-    if (has(kBiasGrad)) copy(data[places[kBiasGrad]], 0, layouts[kBiasGrad].strides[0], sums + filters * depth, 0, 1, filters);
+    if (has(kWeightGrad)) copy_filters(data[places[kWeightGrad]], sums);
+    if (has(kBiasGrad))
+      copy(data[places[kBiasGrad]], 0, layouts[kBiasGrad].strides[0], sums + filters * depth, 0, 1, filters);
     return true;
   }
 
@@ -67,6 +68,18 @@ class ConvolutionBackward final : public Kernel, BackwardOperands {
   void copy(char* to, Index row_stride, Index column_stride, const T* from, Index stride, Index rows,
             Index columns) const {
     finish_({{}, {kDTypeOf<T>, row_stride, column_stride}, {}, {}}, to, nullptr, from, stride, rows, columns);
+  }
+
+  // The gradient has the memory format of the input, which need not be that of the weight.
+  void copy_filters(char* to, const T* sums) const {
+    const ConvolutionSizes& sizes = patches_.sizes;
+    const Index depth = sizes.depth(), filters = sizes.groups * sizes.filters, stride = layouts[kWeightGrad].strides[0];
+    if (filters_are_dense(layouts[kWeightGrad], sizes.channels_last))
+      return copy(to, stride, 1, sums, depth, filters, depth);
+    const Index inner = sizes.channels_last ? sizes.channels : depth / sizes.channels, outer = depth / inner;
+    for (Index filter = 0; filter < filters; ++filter) {
+      copy(to + filter * stride * sizeof(T), 1, outer, sums + filter * depth, inner, outer, inner);
+    }
   }
 
   void add_image(char* const* data, Index entry, Index group, char* space) const {
@@ -122,7 +135,8 @@ class ConvolutionBackward final : public Kernel, BackwardOperands {
 };
 
 bool is_like(const Layout& first, const Layout& second) {
-  return first.dtype == second.dtype && std::equal(first.sizes, first.sizes + first.rank, second.sizes, second.sizes + second.rank);
+  return first.dtype == second.dtype &&
+         std::equal(first.sizes, first.sizes + first.rank, second.sizes, second.sizes + second.rank);
 }
 
 std::unique_ptr<Kernel> prepare_convolution_backward(const Request& request) {
@@ -139,9 +153,10 @@ std::unique_ptr<Kernel> prepare_convolution_backward(const Request& request) {
   forward.int_count = 7;
   const auto sizes = ConvolutionSizes::of(forward, out_grad, input, weight);
   if (!sizes || (given.has(kInputGrad) && !is_like(input_grad, input))) return {};
-  if (given.has(kWeightGrad) && !(is_like(weight_grad, weight) && filters_are_dense(weight_grad, sizes->channels_last))) {
-    return {};
-  }
+  const auto is_dense = [](const Layout& each) {
+    return filters_are_dense(each, false) || filters_are_dense(each, true);
+  };
+  if (given.has(kWeightGrad) && !(is_like(weight_grad, weight) && is_dense(weight_grad))) return {};
   if (given.has(kBiasGrad) && !is_like(bias_grad, Layout{input.dtype, 1, {weight.sizes[0]}, {}})) return {};
   if (!convolution_beats_aten(*sizes, input.dtype, sizes->effort())) return {};
   if (input.dtype == DType::kFloat32) return std::make_unique<ConvolutionBackward<float>>(request, given, *sizes);

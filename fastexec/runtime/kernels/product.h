@@ -54,7 +54,8 @@ Pack<T> row_packer(DType dtype);
 
 // out = alpha * sums + beta * bias, as the problem has them. The bias has the dtype of `out`.
 template <typename T>
-using Finish = void (*)(const Problem&, char* out, const char* bias, const T* sums, Index sums_stride, Index rows, Index columns);
+using Finish = void (*)(const Problem&, char* out, const char* bias, const T* sums, Index sums_stride, Index rows,
+                        Index columns);
 
 template <typename T>
 Finish<T> finisher(DType dtype);
@@ -67,7 +68,11 @@ struct Prefetcher {
   Prefetcher() = default;
   // It covers `runs` of them in `turns` calls.
   Prefetcher(const char* first, Index run_bytes, Index run_stride, Index runs, Index turns)
-      : next(first), end(first + run_bytes), run(run_bytes), stride(run_stride), lines(ceil_div(runs * ceil_div(run, kCacheLine), turns)) {}
+      : next(first),
+        end(first + run_bytes),
+        run(run_bytes),
+        stride(run_stride),
+        lines(ceil_div(runs * ceil_div(run, kCacheLine), turns)) {}
 
   FASTEXEC_INLINE void advance() {
     const char* line = next;
@@ -88,7 +93,7 @@ struct Sweep {
   Index columns, depth;
   Index out_stride, addend_row_stride, addend_column_stride, a_row_stride, a_depth_stride, b_stride;
   Prefetcher* prefetcher = nullptr;  // for tiles with lanes along the columns
-  const char* ahead = nullptr;  // for the others, which prefetch here and move on by `ahead_step` with each step
+  const char* ahead = nullptr;       // for the others, which prefetch here and move on by `ahead_step` with each step
   Index ahead_step = 0;
   Index spread = 0;  // if not 0, the columns of such a tile are this far apart, and there are this many tiles
 
@@ -182,7 +187,7 @@ class Product {
   Index tile_groups_;
   const SweepRows* sweeps_;
   Pack<T> pack_a_, pack_b_;  // null for what is read where it lies
-  Finish<T> finish_;            // null if the tiles write to `out`
+  Finish<T> finish_;         // null if the tiles write to `out`
   Sweep<T> strides_;
   // From the outside in: a panel of rows, a strip of columns whose sums are kept, a slab of the depth for which a is
   // packed, a block of columns for which b is packed, and a band of the depth that is summed in registers.

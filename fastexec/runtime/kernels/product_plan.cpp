@@ -125,7 +125,7 @@ Pack<T> row_packer(DType dtype) {
 
 template <typename T>
 Finish<T> finisher(DType dtype) {
- return for_stored<T>(dtype, []<typename S>(S) { return &finish<S>; });
+  return for_stored<T>(dtype, []<typename S>(S) { return &finish<S>; });
 }
 
 template <typename T>
@@ -160,11 +160,11 @@ Product<T>::Product(Problem problem, bool b_is_cold) {
   if constexpr (std::is_same_v<T, float> && kQuads<T> > 1) {
     if (method_ == Method::kQuads) pack_a_ = for_stored<T>(p.a.dtype, []<typename S>(S) { return &pack_quads<S>; });
   }
-  finish_ = tiles_write_out<T>(p)  ? nullptr : finisher<T>(p.out.dtype);
+  finish_ = tiles_write_out<T>(p) ? nullptr : finisher<T>(p.out.dtype);
   sweeps_ = for_stored<T>(packs_b ? kDTypeOf<T> : p.b.dtype, [&]<typename S>(S) { return sweeps_for<S>(method_); });
   is_outer ? plan_outer_blocks(packs_b) : plan_inner_blocks();
-  
-is_one_block_ = !finish_ && !prefetches_ && !streams_ && panel_ == m && block_ == n && band_ == k;
+
+  is_one_block_ = !finish_ && !prefetches_ && !streams_ && panel_ == m && block_ == n && band_ == k;
 
   // An odd number of cache lines from row to row spreads them over the sets of a cache.
   constexpr Index line = kCacheLine / sizeof(T);
@@ -190,7 +190,8 @@ void Product<T>::plan_inner_blocks() {
   constexpr Index size = sizeof(T);
   const auto [m, n, k] = problem_.extent;
   const Index tile_rows = tile_groups_ << group_shift_;
-  streams_ = prefetches_ && !pack_b_ && m <= tile_rows && n >= 16 && (m <= 2 || n * k * size > 2 * kL2Bytes || n * k * size < kStreamedBytes);
+  streams_ = prefetches_ && !pack_b_ && m <= tile_rows && n >= 16 &&
+             (m <= 2 || n * k * size > 2 * kL2Bytes || n * k * size < kStreamedBytes);
   slab_ = piece_of(k, streams_ ? 8 * kLongestSum : m <= tile_rows ? 16384 : 2048, 64);
   const bool is_small = m * k * size <= kL1Bytes;
   band_ = piece_of(slab_, is_small ? 4 * kLongestSum : (kL1Bytes + 2048) / size / std::min(m, tile_rows), 16);
@@ -198,7 +199,9 @@ void Product<T>::plan_inner_blocks() {
   strip_ = finish_ && m * n * size > kL2Bytes ? piece_of(n, kL2Bytes / size / panel_, 64) : n;
   const bool passes_once = streams_ || (m <= tile_rows && band_ == k && !pack_b_);
   const bool fits = n * k * size <= (pack_b_ ? kL1Bytes : kStreamedBytes / 2);
-  block_ = passes_once || fits ? strip_ : std::min(strip_, std::max<Index>(m > 96 ? 32 : 16, 2 * kL1Bytes / size / slab_ / 8 * 8));
+  block_ = passes_once || fits
+               ? strip_
+               : std::min(strip_, std::max<Index>(m > 96 ? 32 : 16, 2 * kL1Bytes / size / slab_ / 8 * 8));
   prefetches_ &= problem_.b.row_stride == 1 && problem_.b.column_stride == k && slab_ == k;
 }
 
@@ -207,8 +210,8 @@ void Product<T>::plan_outer_blocks(bool packs_b) {
   constexpr Index size = sizeof(T), tile_columns = kOuterVectors * kLanes<T>;
   const auto [m, n, k] = problem_.extent;
   streams_ = prefetches_ && !packs_b && m <= 3 && k <= 16384;
- if (packs_b) {
-// A block of b stays in L1 while a panel of a passes from L2.
+  if (packs_b) {
+    // A block of b stays in L1 while a panel of a passes from L2.
     band_ = slab_ = piece_of(k, 1024 / size, 16);
     panel_ = m * k * size <= kL2Bytes ? m : piece_of(m, kL2Bytes / size / slab_, kOuterRows);
     strip_ = finish_ && m * n * size > 4 * kL2Bytes ? piece_of(n, 4 * kL2Bytes / size / panel_, 64) : n;
@@ -248,7 +251,7 @@ void Product<T>::run_in_blocks(Addresses at, Extent extent, char* scratch) const
           sweep.addend = addend ? addend + column * sweep.addend_column_stride : nullptr;
           const Extent block{rows, std::min(block_, columns - column), depth};
           const char* b = at.b + p.b.bytes_to(k, first + column);
- streams_ ? run_in_streams(sweep, block, b) : run_block(sweep, block, b, scratch);
+          streams_ ? run_in_streams(sweep, block, b) : run_block(sweep, block, b, scratch);
         }
       }
       if (finish_) finish_(p, out, bias, sums, sweep.out_stride, rows, columns);
@@ -267,8 +270,7 @@ void Product<T>::run_block(Sweep<T> start, Extent block, const char* b, char* sc
   // Each sweep prefetches its share of what is read next, so that memory is busy all the time.
   Index ahead_per_sweep = 0, ahead_per_band = 0;
   if (prefetches_ && !is_outer) {
-    const Index width =
-        inner_tile_width(((block.rows - 1) >> group_shift_) ? kInnerGroups : 1);
+    const Index width = inner_tile_width(((block.rows - 1) >> group_shift_) ? kInnerGroups : 1);
     start.ahead = b + stored.bytes_to(0, block_);
     start.ahead_step = ceil_div(width * (kLanes<T> >> group_shift_) * size, sweeps);
     ahead_per_band = block.columns * band_ * size;
@@ -321,7 +323,7 @@ void Product<T>::run_in_streams(Sweep<T> start, Extent block, const char* b) con
   } else if (gap) {
     Sweep<T> sweep = start;
     sweep.spread = gap;
-    
+
     sweep_rows(sweep, block.rows, 0);
     start.out += gap * streams;
     if (start.addend) start.addend += gap * streams * start.addend_column_stride;

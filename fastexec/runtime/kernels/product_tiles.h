@@ -13,8 +13,6 @@ constexpr Index kOuterRows = 6, kOuterVectors = kRegisters / 8, kInnerGroups = 3
 constexpr Index widest_tile(Index rows) { return rows <= 2 ? 4 : kOuterVectors; }
 constexpr Index inner_tile_width(Index groups) { return groups * 9 < kRegisters ? 8 : 4; }
 
-
-
 // For a value with several uses: g++ would otherwise load it again in each, and loads are the scarcer resource.
 template <typename V>
 FASTEXEC_INLINE V in_register(V value) {
@@ -71,7 +69,7 @@ FASTEXEC_INLINE void outer_tile(const Sweep<Wide<S>>& sweep, Index column) {
   }
 }
 
-// The rows of b are contiguous, and a has any strides. 
+// The rows of b are contiguous, and a has any strides.
 template <typename S, Index Rows>
 void outer_sweep(const Sweep<Wide<S>>& sweep, Index) {
   constexpr Index lanes = kLanes<Wide<S>>;
@@ -94,8 +92,8 @@ void outer_sweep(const Sweep<Wide<S>>& sweep, Index) {
 template <typename T>
 __attribute__((noinline)) void store_elements(const Sweep<T>& sweep, const T* tile, Index width, Index rows,
                                               Index first) {
- const Index gap = std::max<Index>(sweep.spread, 1);
- for (Index row = 0; row < rows; ++row) {
+  const Index gap = std::max<Index>(sweep.spread, 1);
+  for (Index row = 0; row < rows; ++row) {
     for (Index j = 0, column = first; j < width && column < sweep.columns; ++j, column += gap) {
       T sum = tile[row * width + j];
       if (sweep.addend) {
@@ -114,7 +112,7 @@ void inner_sweep(const Sweep<Wide<S>>& sweep, Index rows) {
   const Index group_stride = sweep.a_row_stride * Height, whole = sweep.depth / step * step, rest = sweep.depth - whole;
   const char* ahead = sweep.ahead;
   const Index spread = sweep.spread, b_gap = std::max<Index>(spread, 1) * sweep.b_stride;
- for (Index column = 0; column < (spread ? spread : sweep.columns); column += spread ? 1 : width) {
+  for (Index column = 0; column < (spread ? spread : sweep.columns); column += spread ? 1 : width) {
     const bool is_full = column + width <= sweep.columns;
     const S* b[width] = {reinterpret_cast<const S*>(sweep.b) + column * sweep.b_stride};
     FASTEXEC_UNROLL for (Index j = 1; j < width; ++j) b[j] = b[j - 1] + b_gap;
@@ -145,13 +143,14 @@ void inner_sweep(const Sweep<Wide<S>>& sweep, Index rows) {
     if (rest) add(whole, std::true_type{});
     if (spread) {
       for (Index k = 0; k < whole; k += step) {
-        if (k * sizeof(S) % kCacheLine == 0 ) {
-          FASTEXEC_UNROLL for (const S* stream : b) __builtin_prefetch(reinterpret_cast<const char*>(stream + k) + lead);
+        if (k * sizeof(S) % kCacheLine == 0) {
+          FASTEXEC_UNROLL for (const S* stream : b)
+              __builtin_prefetch(reinterpret_cast<const char*>(stream + k) + lead);
         }
         add(k, std::false_type{});
       }
     } else if (ahead) {
-for (Index k = 0; k < whole; k += step, ahead += sweep.ahead_step) {
+      for (Index k = 0; k < whole; k += step, ahead += sweep.ahead_step) {
         FASTEXEC_UNROLL for (Index byte = 0; byte < width * step * Index{sizeof(S)}; byte += kCacheLine) {
           prefetch(ahead + byte);
         }
