@@ -91,18 +91,6 @@ def test_patching_torchs_tensor_class_is_not_noticed(monkeypatch):
     assert (jitted(torch.zeros(1)).item(), torch.zeros(1).sin().item()) == (0, 1)
 
 
-def test_a_distributions_complaint_is_shorter():
-    def fn(scale):
-        return torch.distributions.Normal(0.0, scale, validate_args=True).sample()
-
-    messages = []
-    for route in (fn, fastexec.jit(fn)):
-        with pytest.raises(ValueError, match="Expected") as caught:
-            route(-torch.ones(1))
-        messages.append(str(caught.value))
-    assert len(messages[1]) < len(messages[0])
-
-
 def test_the_profiler_does_not_see_inside_a_compiled_region():
     jitted, x = fastexec.jit(lambda x: x.sin() + 1, compile=True), torch.ones(3)
     jitted(x)

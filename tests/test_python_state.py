@@ -310,7 +310,7 @@ def test_aborted_trace_leaves_nothing_behind(jit):
         box.items.insert(0, x + 1)
         box.table.move_to_end("a")
         box.table[len(box.table)] = vars(box).pop("old", x * 3)
-        return x if x.sum() > 0 else -x
+        return repr(x)
 
     for _ in range(2):
         yield f(X), box, slotted.value, total, Slotted.calls
@@ -353,9 +353,9 @@ def stores_a_function(x, box=Box()):  # noqa: B008
     return x
 
 
-def branches_in_a_callee(x):
+def fails_in_a_callee(x):
     y = x + 1
-    return torch.nn.functional.relu(y if y.sum() else x)  # here
+    return torch.testing.assert_close(y, y)  # here
 
 
 def creates_a_class(x):
@@ -363,7 +363,7 @@ def creates_a_class(x):
     return y, namedtuple("Made", "a")(1).a  # here
 
 
-@pytest.mark.parametrize("function", [returns_a_function, stores_a_function, branches_in_a_callee, creates_a_class])
+@pytest.mark.parametrize("function", [returns_a_function, stores_a_function, fails_in_a_callee, creates_a_class])
 def test_fallback_names_the_users_line(function):
     with pytest.warns(fastexec.FallbackWarning, match="# here"):
         fastexec.jit(function)(X)

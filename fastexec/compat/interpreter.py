@@ -164,6 +164,13 @@ def open_context_managers(frame: Frame) -> list[types.CodeType]:
     ]
 
 
+def is_about_to_raise(frame: Frame) -> bool:
+    """Whether the frame's current instruction is part of a `raise` statement."""
+    later = (each.opname for each in light.instructions_of(frame.code) if each.offset >= frame.inst.offset)
+    ends = ("RAISE_VARARGS", "RETURN_", "POP_", "STORE_", "JUMP", "FOR_ITER", "YIELD_")
+    return next((name for name in later if name.startswith(ends)), "") == "RAISE_VARARGS"
+
+
 def may_return_true(code: types.CodeType) -> bool:
     instructions = light.instructions_of(code)
     returned = (

@@ -28,7 +28,6 @@ _NUMERIC = (torch.bool, torch.int64, torch.int32, torch.float32, torch.float64)
 
 def describe(
     function: Any,
-    kwargs: dict[str, Any],
     operands: list[torch.Tensor],
     versions: list[tuple[torch.Tensor, int]],
     results: list[torch.Tensor],
@@ -43,20 +42,16 @@ def describe(
             bumps[buffer] = max(bumps[buffer], torch_tensors.version_of(each) - version)
     is_view = not bumps and any(memory.buffer_of(each) in buffers for each in results)
     opaque |= seen.opaque or not _is_library_code(function)
-    # Eager reads a 0-dim index and returns a view, where a fake tensor is copied.
-    selects = name.strip("_") == "getitem" and any(not each.dim() for each in operands[1:])
     unexplained = not seen.ops and name != "data"
     layouts = [memory.value_of(each) for each in (results if seen.ops else operands)]
     # On fake tensors one_hot skips its range check.
-    irregular = name == "one_hot" or seen.irregular or selects or "out" in kwargs or unexplained
+    irregular = name == "one_hot" or seen.irregular or unexplained
     irregular |= any(each is None for each in layouts)
     touched = results + [each for each, buffer in zip(operands, buffers, strict=True) if buffer in seen.written]
     uses_grad = any(each.requires_grad for each in touched) and (modes.grad or not (is_view or bumps))
     obstacle = seen.obstacle
     if opaque or irregular:
         obstacle = "runs code of its own" if opaque else obstacle or "does more than fake tensors show"
-    elif name in ("tensor", "as_tensor") and operands and [each.shape for each in operands] != [results[0].shape]:
-        obstacle = "reads tensors one by one"
     nodes = None if obstacle else tuple(seen.nodes)
     return Facts(
         modes, tuple(bumps.items()), is_view, seen.random, opaque, irregular, seen.may_fail, uses_grad, nodes, obstacle

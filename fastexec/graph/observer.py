@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fastexec.compat import symbols, torch_ops
+from fastexec.compat.missing_fakes import FAKE_KERNELS
 from fastexec.compat.torch_tensors import FakeTensor, TorchDispatchMode
 from fastexec.graph.calls import leaves, map_leaves, name_of
 from fastexec.graph.fakes import Memory, size_of
@@ -56,7 +57,7 @@ class Observer(TorchDispatchMode):
         operands, numbers = map_leaves(self._operand, given), self.numbers
         if numbers:
             args, kwargs = map_leaves(_example, (args, kwargs))
-        result = torch_ops.declared_view(op)(*args, **kwargs)
+        result = (FAKE_KERNELS.get(op.name()) or torch_ops.declared_view(op))(*args, **kwargs)
         if op.namespace == "aten":
             self._note(op, given, written)
             self._add_node(op, operands, written, result)

@@ -14,8 +14,10 @@ import torch
 from fastexec.compat import symbols, torch_ops, torch_tensors
 from fastexec.compat import thunder_core as core
 from fastexec.errors import DATA_DEPENDENT_REMEDY, Untraceable
+from fastexec.graph import branches, equivalents
 from fastexec.graph.calls import (
     Facts,
+    TorchCall,
     known_layout,
     layout_of,
     layouts_in,
@@ -25,10 +27,12 @@ from fastexec.graph.calls import (
     name_of,
     set_layout,
 )
+from fastexec.graph.evaluation import Evaluation
 from fastexec.graph.facts import arithmetic, describe
 from fastexec.graph.fakes import Memory, NonLeaf, fake_like, obstacle
+from fastexec.graph.nodes import Check
 from fastexec.graph.observer import Observer
-from fastexec.graph.scalars import Scalar, concrete, example_of, fix_shaping_scalars
+from fastexec.graph.scalars import Scalar, TracedNumber, concrete, example_of, fix_shaping_scalars
 from fastexec.graph.values import NUMBER_DTYPES, Number
 from fastexec.source import Namespace
 from fastexec.state import Modes
@@ -43,23 +47,24 @@ _QUERIES = SIZE_QUERIES | {
     *("is_quantized", "is_nested", "result_type", "promote_types", "can_cast", "type", "broadcast_shapes"),
 }
 #: Calls that can be dropped when they hand back their argument.
-_CONVERSIONS = ("to", "type", "float", "double", "half", "bfloat16", "long", "int", "bool", "cpu", "cuda", "as_tensor")
+_CONVERSIONS: tuple[str, ...] = (
+    "to",
+    "type",
+    "float",
+    "double",
+    "half",
+    "bfloat16",
+    "long",
+    "int",
+    "bool",
+    "cpu",
+    "cuda",
+    "as_tensor",
+)
+_CONVERSIONS += ("type_as", "asarray", "flatten", "real", "conj", "resolve_conj", "resolve_neg", "positive", "__pos__")
+_CONVERSIONS += ("atleast_1d", "atleast_2d", "atleast_3d", "broadcast_tensors", "sum_to_size")
+_TAKES_NUMBER = "takes a number that changes"
 _FROM_NUMPY = (torch.from_numpy, torch.as_tensor, torch.tensor, torch.asarray)
-
-
-class TracedNumber(Scalar):
-    """A number that the trace computes, such as the result of `Tensor.item()`."""
-
-    def __init__(self, recorder: "Recorder", example: Any) -> None:
-        self._recorder, self.example = recorder, example
-
-    def concrete(self) -> Any:
-        raise self._recorder.fail(Untraceable("Python code depends on the value of a tensor", DATA_DEPENDENT_REMEDY))
-
-    def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
-        # Only the type matters, and examples of 1 cannot divide by zero.
-        kind = type(function(*(type(example_of(each))(1) for each in operands)))
-        return self._recorder.number(function, operands, kind)
 
 
 class Recorder:
@@ -72,6 +77,15 @@ class Recorder:
         self.default_device = default_device
         self.failure: Untraceable | None = None
         self.read_sizes = False
+        self.locate: Callable[[], tuple[str, int] | None] = lambda: None
+        #: The outcomes of the branches on data so far, and those that the first of them are to have.
+        self.decisions: list[int] = []
+        self.assumed: tuple[int, ...] = ()
+        #: Whether `x[i]` may be a copy if `i` changes, so that a program can do it. `finish` raises if that would show.
+        self.copies_items = False
+        self._copied_items: list[equivalents.CopiedItem] = []
+        self._evaluation = Evaluation()
+        self._in_scratch = 0
         self._names = Namespace(reserved=("torch", "thunder", "prims", "args", "kwargs", "module"))
         self._proxies: dict[int, core.Proxy] = {}
         self._fakes: dict[int, Any] = {}  # for values from outside
@@ -131,14 +145,17 @@ class Recorder:
     def scratch(self) -> Iterator[None]:
         """Forget the operations recorded in this block, and the tensors that they made."""
         length, proxies = len(self.body), dict(self._proxies)
+        self._in_scratch += 1
         try:
             yield
         finally:
+            self._in_scratch -= 1
             del self.body[length:]
             self._proxies = {id(self._fakes.get(id(value), value)): proxy for proxy, value in self.inputs} | proxies
 
     def finish(self, outputs: Sequence[Any], by: str) -> core.TraceCtx:
         returned = tuple(self.proxy(value) for value in outputs)
+        equivalents.require_unnoticed(self._copied_items, self.body, self.memory.inputs, returned)
         return core.assemble(self.trace, "computation", [proxy for proxy, _ in self.inputs], self.body, returned, by)
 
     def append(
@@ -147,6 +164,8 @@ class Recorder:
         bound_name = self._names.bind(function, "torch_" + (name or name_of(function)))
         if facts.nodes is not None:
             facts = dataclasses.replace(facts, layouts=layouts_in(args, kwargs, output))
+        else:
+            facts = dataclasses.replace(facts, location=self.locate())
         self.body.append(make_call(bound_name, function, facts, args, kwargs, output))
 
     def number(self, function: Callable[..., Any], args: tuple[Any, ...], kind: type) -> TracedNumber:
@@ -154,6 +173,50 @@ class Recorder:
         operands, output = map_leaves(self.proxy, args), self._number_proxy(result)
         self.append(function, arithmetic(function, operands, output), operands, {}, output)
         return result
+
+    def call_python(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        """Record a call that may read the memory of any tensor, and changes nothing. `result` stands for its result."""
+        facts = Facts(Modes.current(), irregular=True, may_fail=True, obstacle="computes with NumPy")
+        args, kwargs = map_leaves(self.proxy, (args, kwargs))
+        self.append(function, facts, args, kwargs, self._number_proxy(result))
+        self.read_sizes = True
+
+    def obstacle_to_branches(self) -> str | None:
+        """Why the trace so far could not be run ahead of time, or be undone."""
+        if self._in_scratch:
+            return "inside an autograd Function or a torch.func transform"
+        for bsym in self.body:
+            if not isinstance(bsym.sym, TorchCall):
+                return f"after another executor's operator {bsym.sym.name}"
+            if bsym.sym.facts.opaque and torch_ops.is_op_object(bsym.sym.function):
+                return f"after the op {bsym.sym.function}, whose effects cannot be undone"
+        written = branches.written_by(self.body)
+        for proxy, value in (each for each in self.inputs if branches.buffer_of(each[0]) in written):
+            with torch_tensors.DisableTorchFunction():
+                fake = self.stand_in(value)
+                if not fake.is_leaf or (fake.shape, fake.stride()) != (value.shape, value.stride()):
+                    return f"after changing the shape or the autograd history of {proxy.name}"
+        return None
+
+    def decide(self, number: TracedNumber, guess: int | None = None) -> Any:
+        """Commit the trace to the value that `number` has in this call, or to `guess`, and record the check of it."""
+        if type(number.example) not in (bool, int):
+            raise self.fail(
+                Untraceable("Python code needs the very value of a float in a tensor", DATA_DEPENDENT_REMEDY)
+            )
+        if where := self.obstacle_to_branches():
+            raise self.fail(Untraceable(f"it branches on the value of a tensor {where}", DATA_DEPENDENT_REMEDY))
+        label, proxy = len(self.decisions), self.proxy(number)
+        outcome = self.assumed[label] if label < len(self.assumed) else guess
+        try:
+            outcome = self._evaluation.value_of(proxy, self.inputs, self.body) if outcome is None else outcome
+        except Untraceable as failure:
+            raise self.fail(failure) from None
+        outcome = type(number.example)(outcome)
+        nodes = (Check(layout_of(proxy), outcome, label),) if abs(outcome) < 2**63 else None
+        self.append(branches.expect, Facts(may_fail=True, nodes=nodes), (proxy, outcome, label), {}, None)
+        self.decisions.append(outcome)
+        return outcome
 
     def _number_proxy(self, value: Any, name: str | None = None) -> core.Proxy:
         proxy = core.value_proxy(self.trace, name)
@@ -170,10 +233,14 @@ class Recorder:
         `run` makes the call opaque, and is what computes the fake result.
         """
         with torch_tensors.DisableTorchFunction():
+            if function is torch.Tensor.new and args[1:] and type(args[1]) is torch.Size:  # a tuple would be data
+                function = torch.Tensor.new_empty
             name = name_of(function)
             if self.default_device and kwargs.get("device") is None and torch_ops.takes_default_device(function):
                 kwargs = kwargs | {"device": self.default_device}
-            args, kwargs = map_leaves(self.stand_in, _fix_scalars(name, args, kwargs))
+            args, kwargs = map_leaves(
+                self.stand_in, equivalents.without_numpy(function, *_fix_scalars(name, args, kwargs))
+            )
             if name == "item":
                 return self._item(args[0])
             given = list(leaves((args, kwargs)))
@@ -182,7 +249,10 @@ class Recorder:
             operands = [each for each in given if isinstance(each, torch.Tensor)]
             counted = [(each, torch_tensors.version_of(each)) for each in operands if id(each) not in self._unversioned]
             numbers = [each for each in given if isinstance(each, Scalar)]
-            result, seen = self._observe(run or applier(function), (args, kwargs), operands, numbers, run is None)
+            if run is None:
+                result, seen = self._observe_torch(function, args, kwargs, operands, numbers)
+            else:
+                result, seen = self._observe(run, (args, kwargs), operands, numbers, is_torchs=False)
             tensors = [each for each in leaves(result) if isinstance(each, torch.Tensor)]
             if result is NotImplemented:
                 return result
@@ -191,14 +261,48 @@ class Recorder:
             if any(not isinstance(each, torch.Tensor | None) for each in leaves(result)):
                 raise self.fail(Untraceable(f"{name}() turns a tensor into a Python value", DATA_DEPENDENT_REMEDY))
             # What these return depends on sizes and strides in ways that later code can see.
-            self.read_sizes |= "squeeze" in name or name == "contiguous" or "memory_format" in kwargs
-            returns_operand = any(result is each for each in operands) and not seen.ops
+            self.read_sizes |= "squeeze" in name or "memory_format" in kwargs
+            self.read_sizes |= name in ("contiguous", "broadcast_tensors", "sum_to_size")
+            returns_operand = bool(tensors) and not seen.ops and set(map(id, tensors)) <= set(map(id, operands))
             if not (returns_operand and run is None and self._is_no_op(name, result)):
-                facts = describe(function, kwargs, operands, counted, tensors, seen, run is not None)
+                facts = describe(function, operands, counted, tensors, seen, run is not None)
                 if facts.is_view and (name == "data" or name.startswith("unsafe_") or not counted):
                     self._unversioned.update(map(id, tensors))
                 self._record(function, facts, args, kwargs, result, renames=returns_operand and name == "contiguous")
             return _map_result(self.original, result)
+
+    def _observe_torch(
+        self, function: Any, args: Any, kwargs: Any, operands: list[torch.Tensor], numbers: list[Scalar]
+    ) -> tuple[Any, Observer]:
+        name, equivalent = name_of(function), equivalents.literal(function, args, kwargs)
+        selects, reads = equivalents.selects(name, args), name.strip("_") == "getitem"
+        if selects and (not reads or (self.copies_items and not self._in_scratch)):
+            with self.fake_mode:
+                equivalent = equivalents.item_access(name, args)
+        shapes = [each.shape for each in leaves(kwargs.get("out")) if each is not None]
+        run = equivalent or (equivalents.some_item(args[1]) if selects and reads else applier(function))
+        result, seen = self._observe(run, (args, kwargs), operands, numbers, is_torchs=bool(equivalent) or not selects)
+        seen.irregular |= shapes != [each.shape for each in leaves(kwargs.get("out")) if each is not None]
+        if equivalent and reads:
+            item, whole = map(self.memory.buffer_of, (result, args[0]))
+            self._copied_items.append(equivalents.CopiedItem(item, whole, len(self.body)))
+        elif equivalent is None:
+            # Eager reads a 0-dim index and takes a view, where fakes take a copy.
+            seen.irregular |= reads and any(not each.dim() for each in operands[1:])
+            if (
+                name in ("tensor", "as_tensor", "asarray")
+                and operands
+                and not any(each is operands[0] for each in args)
+            ):
+                seen.refuse("reads tensors one by one")
+            if numbers and seen.obstacle == _TAKES_NUMBER:
+                args, kwargs = map_leaves(self._stored, (args, kwargs))
+                if node := equivalents.with_numbers(name, seen, args, kwargs, len(numbers)):
+                    seen.nodes, seen.obstacle = [node], ""
+        return result, seen
+
+    def _stored(self, value: Any) -> Any:
+        return known_layout(self.proxy(value)) if isinstance(value, Scalar) else value
 
     def _observe(
         self, function: Any, arguments: Any, operands: list[torch.Tensor], numbers: list[Scalar], is_torchs: bool
@@ -219,11 +323,11 @@ class Recorder:
                 result, seen = run(symbolic)
                 if seen.numbers >= {layout_of(self.proxy(each)) for each in numbers}:
                     return result, seen
-                seen.refuse("takes a number that changes")
+                seen.refuse(_TAKES_NUMBER)
                 if result is not NotImplemented:
                     return result, seen
         result, seen = run(example_of)
-        seen.refuse("takes a number that changes")
+        seen.refuse(_TAKES_NUMBER)
         return result, seen
 
     def call_symbol(self, symbol: core.Symbol, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -335,5 +439,6 @@ def _map_result(function: Callable[[Any], Any], result: Any) -> Any:
 
 
 def _fix_scalars(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    sizes = {"size": map_leaves(concrete, kwargs["size"])} if "size" in kwargs else {}
     kept = fix_shaping_scalars(name, args, lambda value: map_leaves(concrete, value))
-    return map_leaves(concrete, (args, kwargs)) if kept is None else (kept, kwargs)
+    return map_leaves(concrete, (args, kwargs)) if kept is None else (kept, kwargs | sizes)

@@ -1,13 +1,17 @@
 """Python numbers whose value is known only when the trace runs."""
 
+import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy
 
+if TYPE_CHECKING:
+    from fastexec.graph.recorder import Recorder
+
 #: The types of number that can be an input of a trace.
-NUMBER_TYPES = (int, float, numpy.float64, numpy.float32, numpy.int64)
+NUMBER_TYPES = (int, float, numpy.float64, numpy.float32, numpy.int64, numpy.int32)
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod")
 _COMPARISONS = ("lt", "le", "eq", "ne", "gt", "ge")
 _NEED_THE_VALUE = ("index", "int", "float", "hash", "round", "floor", "ceil", "trunc", "format", "str", "repr")
@@ -42,6 +46,56 @@ class Scalar:
 
     def __abs__(self) -> Any:
         return self.compute(operator.abs, self)
+
+
+class TracedNumber(Scalar):
+    """A number that the trace computes, such as the result of `Tensor.item()`."""
+
+    def __init__(self, recorder: "Recorder", example: Any) -> None:
+        self._recorder, self.example = recorder, example
+        self._outcome: Any = None
+
+    def concrete(self) -> Any:
+        if self._outcome is None:
+            kind = type(self.example)
+            plain = bool if kind is numpy.bool_ else int if issubclass(kind, numpy.integer) else kind
+            self._outcome = kind(self._recorder.decide(self if plain is kind else self.compute(plain, self)))
+        return self._outcome
+
+    def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
+        # Only the type matters, and examples of 1 cannot divide by zero.
+        kind = type(function(*(type(example_of(each))(1) for each in operands)))
+        return self._recorder.number(function, operands, kind)
+
+    def compute_any(self, function: Callable[..., Any], *operands: Any) -> Any:
+        kinds = {type(example_of(each)) for each in operands}
+        if function in (min, max) and len(operands) > 1:
+            if len(kinds) == 1:
+                return self.compute(function, *operands)
+            return function(operands)  # whose comparisons are branches
+        if function in (pow, operator.pow) and len(operands) == 2:
+            base, exponent = operands
+            is_whole = isinstance(exponent, float) and exponent.is_integer()
+            if kinds <= {int, bool}:
+                return self.compute(function, *operands) if exponent >= 0 else (base * 1.0) ** exponent
+            if is_whole or isinstance(example_of(exponent), int) or not base < 0:  # else the power is complex
+                return self.compute(function, *operands)
+        elif function in _TESTS_OF_FLOATS:
+            return _TESTS_OF_FLOATS[function](*operands)
+        elif function is round or function in _PLAIN_MATH:
+            return self.compute(function, *operands)
+        return super().compute_any(function, *operands)
+
+
+_TESTS_OF_FLOATS: dict[Any, Callable[..., Any]] = {
+    math.isnan: lambda number: number != number,
+    math.isinf: lambda number: abs(number) == math.inf,
+    math.isfinite: lambda number: abs(number) < math.inf,
+}
+_PLAIN_MATH = frozenset(
+    getattr(math, name)
+    for name in "sqrt exp log log2 log10 log1p expm1 sin cos tan tanh atan atan2 hypot pow fabs floor ceil".split()  # noqa: SIM905
+)
 
 
 def example_of(value: Any) -> Any:
@@ -86,6 +140,8 @@ _POINTWISE = frozenset(
         *(*_ARITHMETIC, *_COMPARISONS, "div", "true_divide", "rsub", "pow", "remainder", "fmod", "lerp", "fill"),
         *("clamp", "clip", "clamp_min", "clamp_max", "addcmul", "addcdiv", "masked_fill", "where", "leaky_relu"),
         *("tensor", "as_tensor", "scalar_tensor", "full_like", "new_tensor", "item"),
+        *("maximum", "minimum", "addmm", "addmv", "addr", "baddbmm", "nan_to_num", "normal", "uniform"),
+        *("fused_adam", "fused_adamw", "fused_sgd", "fused_adagrad"),
         *("batch_norm", "elu", "softplus", "hardtanh", "threshold"),
         *(prefix + name for prefix in "ri" for name in (*_ARITHMETIC, "div", "pow")),
     )
@@ -94,7 +150,9 @@ _POINTWISE = frozenset(
 
 def fix_shaping_scalars(name: str, args: tuple[Any, ...], fix: Callable[[Any], Any]) -> tuple[Any, ...] | None:
     """Apply `fix` to the arguments of the call `name` that decide shapes; None means that all of them may."""
-    if name.strip("_") in _POINTWISE or name in ("normal_", "uniform_"):
+    if name in ("randint", "randint_like", "random_", "normal"):
+        return tuple(fix(each) if isinstance(each, (tuple, list)) else each for each in args)
+    if name.strip("_").removeprefix("foreach_") in _POINTWISE:
         return args
     if (name, len(args)) in (("full", 2), ("new_full", 3)):
         return (*fix(args[:-1]), args[-1])

@@ -10,10 +10,11 @@ from typing import Any
 from fastexec.codegen.lean import write_function
 from fastexec.compat import thunder_core as core
 from fastexec.errors import Untraceable
+from fastexec.graph.branches import undoing
 from fastexec.graph.calls import UNKNOWN, facts_of, leaves, make_call
 from fastexec.state import Modes
 from fastexec.thunder.derivatives import require_lowerable
-from fastexec.thunder.fusion import callable_of, fuse, sole_region
+from fastexec.thunder.fusion import callable_of, fuse, is_compiled_region, sole_region
 from fastexec.thunder.link import Link
 from fastexec.thunder.partition import inputs_of, names_in, outputs_of, split_off_views, without_dead_code
 from fastexec.thunder.regions import Region
@@ -55,7 +56,7 @@ def build(trace: core.TraceCtx, ambient: Modes, settings: Settings) -> Built:
         try:
             built = _through_dispatcher(trace, len(conversions), ambient, settings)
             built.traces[:0] = traces
-            return built
+            return _undoing(built, trace)
         except Warning:  # one that the user made an error
             raise
         except Exception as error:  # whatever it is, the plain callable will run right or raise eager's error
@@ -65,7 +66,22 @@ def build(trace: core.TraceCtx, ambient: Modes, settings: Settings) -> Built:
     traces += [fused, *settings.post_optimise(fused)]
     make_profiled = functools.partial(callable_of, traces[-1], ambient, name_regions=True)
     function = callable_of(traces[-1], ambient)
-    return Built(function, traces, make_profiled=make_profiled, note=note, sole_region=sole_region(traces[-1]))
+    built = Built(function, traces, make_profiled=make_profiled, note=note, sole_region=sole_region(traces[-1]))
+    return _undoing(built, traces[-1])
+
+
+def _undoing(built: Built, trace: core.TraceCtx) -> Built:
+    """A program undoes its own effects when a check fails, and this does the rest."""
+
+    def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
+        return undoing(function, trace.args, core.body_of(trace), spared=is_compiled_region)
+
+    function = wrap(built.function)
+    if function is built.function:
+        return built
+    inner = [built.function, *built.inner_functions]
+    changes: Any = {"make_profiled": lambda: wrap(built.profiled), "sole_region": None, "inner_functions": inner}
+    return dataclasses.replace(built, function=function, **changes)
 
 
 def _stages(body: list[core.BoundSymbol], output: Any) -> list[list[core.BoundSymbol]]:

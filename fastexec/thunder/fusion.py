@@ -86,6 +86,11 @@ def _region_of(bsym: core.BoundSymbol) -> Region | None:
     return function if isinstance(function, Region) else None
 
 
+def is_compiled_region(bsym: core.BoundSymbol) -> bool:
+    region = _region_of(bsym)
+    return region is not None and region.is_compiled
+
+
 def _named(region: Region) -> Callable[..., Any]:
     """`executor` shows each operation to the profiler, as eager does."""
 

@@ -1,5 +1,6 @@
 """Traces one call. Whether or not that works, the user's objects and torch's state end as they began."""
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from fastexec.errors import Untraceable
 from fastexec.frontend.python.results import ResultWriter
 from fastexec.frontend.python.tracer import Language, Tracer
 from fastexec.graph.calls import facts_of
+from fastexec.graph.equivalents import NeedsViews
+from fastexec.graph.evaluation import FailsOnData
 from fastexec.graph.fakes import private_saved_tensors
 from fastexec.guards import records
 from fastexec.guards.emit import GuardWriter
@@ -30,6 +33,7 @@ class Traced:
     needs: list[Source]  # what `finish` reads
     reruns_on_error: bool  # if the trace raises, only the original function knows what happens next
     fits_any_size: bool
+    decisions: tuple[int, ...]  # the outcomes of its branches on data, in order
 
 
 @dataclass
@@ -37,6 +41,7 @@ class Failed:
     error: Untraceable
     location: tuple[str, int] | None
     may_be_users_error: bool  # eager might raise too
+    decisions: tuple[int, ...] = ()  # the path on which it failed
 
 
 def capture(
@@ -49,32 +54,52 @@ def capture(
     default_device: torch.device | None,
     language: Language,
     log: list[Any] | None,
+    assumed: tuple[int, ...] = (),
 ) -> tuple[list[records.Guard], Traced | Failed]:
-    """The guards of a failed trace hold just for calls that would fail in the same way."""
+    """The guards of a failed trace hold just for calls that would fail in the same way.
+
+    The first branches on data go as `assumed`, and the others as the arguments decide.
+    """
     if not TRACING.met:
         return [], Failed(Untraceable("this torch lacks what tracing needs", "use a supported torch"), None, False)
-    tracer, before = Tracer(varies, default_device, language), Snapshot()
-    state = records.StateIs(records.STATE, records.GlobalState.current())
+
+    def attempt(copies_items: bool) -> tuple[list[records.Guard], Traced | Failed]:
+        tracer = Tracer(varies, default_device, language)
+        tracer.recorder.assumed, tracer.recorder.copies_items = assumed, copies_items
+        return _trace(tracer, function, args, kwargs, writer, log)
+
+    with contextlib.suppress(NeedsViews):
+        return attempt(copies_items=True)
+    return attempt(copies_items=False)
+
+
+def _trace(
+    tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], writer: GuardWriter, log: Any
+) -> tuple[list[records.Guard], Traced | Failed]:
+    before, state = Snapshot(), records.StateIs(records.STATE, records.GlobalState.current())
     outcome: Traced | Failed
     try:
         with private_saved_tensors():
             result = tracer.run(function, *_read_arguments(tracer, function, args, kwargs), log)
         outcome = _finish(tracer, result, writer, before)
+    except NeedsViews:
+        raise
     except (interpreter.Abort, Untraceable) as error:
-        failure = tracer.recorder.failure or (error if isinstance(error, Untraceable) else Untraceable(str(error)))
-        outcome = Failed(_detached(failure), tracer.location, tracer.may_be_users_error)
+        outcome = _failed(tracer, error if isinstance(error, Untraceable) else Untraceable(str(error)), False)
     except Exception as error:
-        failure = Untraceable(f"tracing it raised {type(error).__name__}: {error}")
-        outcome = Failed(_detached(tracer.recorder.failure or failure), tracer.location, True)
+        outcome = _failed(tracer, Untraceable(f"tracing it raised {type(error).__name__}: {error}"), True)
     finally:
         tracer.writes.roll_back()
         before.restore()
     return [*tracer.reads.guards.values(), *tracer.reads.distinctness(), state], outcome
 
 
-def _detached(failure: Untraceable) -> Untraceable:
-    """A copy without the traceback, whose frames hold the arguments."""
-    return type(failure)(failure.cause, failure.remedy)
+def _failed(tracer: Tracer, error: Untraceable, has_raised: bool) -> Failed:
+    """With a copy of the failure, since the frames of its traceback hold the arguments."""
+    failure = tracer.recorder.failure or error
+    cause = f"{failure.cause}, inside {tracer.culprit}()" if tracer.culprit else failure.cause
+    is_users = has_raised or tracer.may_be_users_error or isinstance(failure, FailsOnData)
+    return Failed(type(failure)(cause, failure.remedy), tracer.location, is_users, tuple(tracer.recorder.decisions))
 
 
 def _read_arguments(
@@ -140,5 +165,6 @@ def _finish(tracer: Tracer, result: Any, writer: GuardWriter, before: Snapshot) 
         [*results.lines, f"return {returned}"],
         results.sources,
         reruns_on_error=repeatable and (tracer.catches_errors or bool(steps)),
-        fits_any_size=not recorder.read_sizes,
+        fits_any_size=not (recorder.read_sizes or recorder.decisions),
+        decisions=tuple(recorder.decisions),
     )

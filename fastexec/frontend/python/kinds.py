@@ -6,17 +6,19 @@ import types
 from collections import OrderedDict, defaultdict, deque
 from typing import Any
 
+import numpy
 import torch
 
 from fastexec.compat import torch_ops, torch_tensors
 from fastexec.compat.thunder_core import Symbol
 
+NUMPY_FUNCTION = type(numpy.prod)
 _ATOMS = (
     *(type(None), bool, type(...), type(NotImplemented), type, enum.Enum, re.Pattern, Symbol),
     *(torch.dtype, torch.layout, torch.memory_format, torch.qscheme, property, staticmethod, classmethod),
     *(types.ModuleType, types.CodeType, types.UnionType, types.GenericAlias, types.MethodDescriptorType),
     *(types.WrapperDescriptorType, types.GetSetDescriptorType, types.MemberDescriptorType),
-    types.ClassMethodDescriptorType,
+    *(types.ClassMethodDescriptorType, numpy.ufunc, NUMPY_FUNCTION),
 )
 _VALUES = (int, float, complex, str, bytes, range, torch.device, torch.Size, torch.finfo, torch.iinfo)
 MAPPINGS = (OrderedDict, defaultdict, dict, types.MappingProxyType)
@@ -35,7 +37,7 @@ def is_atom(value: Any) -> bool:
         owner = type(value.__self__)  # of a pybind11 function, it is a record of pybind11's
         is_pybind = owner.__name__.startswith(("pybind", "PyCapsule"))
         return is_pybind or issubclass(owner, (type, types.ModuleType, type(None)))
-    return issubclass(kind, _ATOMS) or kind.__name__ == "ufunc" or torch_ops.is_op_object(value)
+    return issubclass(kind, _ATOMS) or torch_ops.is_op_object(value)
 
 
 def is_value(value: Any) -> bool:

@@ -18,6 +18,7 @@ from fastexec.compat.interpreter import INTERNAL_GLOBALS
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import kinds
 from fastexec.frontend.python.reads import MISSING
+from fastexec.graph.recorder import is_array
 from fastexec.graph.scalars import Scalar, concrete, is_number
 
 if TYPE_CHECKING:
@@ -48,6 +49,17 @@ _CALLBACKS: dict[Any, int] = {
     **dict.fromkeys((map, filter, functools.reduce, itertools.starmap, itertools.filterfalse), 0),
     **{itertools.takewhile: 0, itertools.dropwhile: 0, itertools.accumulate: 1, itertools.groupby: 1},
 }
+_MATH_ON_OBJECTS = (
+    math.prod,
+    math.fsum,
+    math.dist,
+    math.factorial,
+    math.gcd,
+    math.lcm,
+    math.comb,
+    math.perm,
+    math.isqrt,
+)
 _STORES_ARGUMENTS = (functools.partial, types.SimpleNamespace, types.MethodType, types.CellType, slice)
 _TRUSTED_FILES = (INTERNAL_GLOBALS["__file__"], "/enum.py", "<frozen abc>", "/torch/_tensor.py", "/typing.py")
 _OURS = __name__.partition(".")[0] + "."
@@ -65,7 +77,7 @@ def _is_pure(function: Any) -> bool:
     if owner is None:
         changes_operand = function.__name__.startswith(("iconcat", "insort", "_abc_register"))
         in_pure_module = getattr(function, "__module__", None) in _PURE_MODULES and not changes_operand
-        return function in _PURE_FUNCTIONS or in_pure_module or type(function).__name__ == "ufunc"
+        return function in _PURE_FUNCTIONS or in_pure_module
     if function.__name__ in _IMPURE_METHODS:
         return False
     if owner in _PURE_TYPES or issubclass(owner, (BaseException, tuple)) or owner.__module__ == "itertools":
@@ -77,14 +89,22 @@ def _is_pure(function: Any) -> bool:
     return bool(is_view) or is_numpy
 
 
-def call_native(tracer: "Tracer", function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _public_name(function: Any) -> str:
     name = getattr(function, "__qualname__", None) or getattr(function, "__name__", type(function).__name__)
+    return name.rpartition(".")[2] if name.startswith(("pybind", "PyCapsule")) else name
+
+
+def call_native(tracer: "Tracer", function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = _public_name(function)
     if not _is_pure(function):
         raise Untraceable(f"it calls {name}(), whose effects a trace cannot repeat")
     if function in _STORES_ARGUMENTS or (_owner_of(function) in _STORES_ARGUMENTS and function.__name__ == "__new__"):
         return function(*args, **kwargs)
+    is_math = getattr(function, "__module__", None) == "math"
+    if is_math and function not in _MATH_ON_OBJECTS:
+        args = tuple(tracer.call(float, each) if kinds.is_tensor(each) else each for each in args)
     scalar = next((each for each in args if isinstance(each, Scalar)), None)
-    is_arithmetic = function in (min, max, round, divmod) or getattr(function, "__module__", None) == "math"
+    is_arithmetic = is_math or function in (min, max, round, divmod)
     if scalar is not None and is_arithmetic and not kwargs and all(map(is_number, args)):
         return scalar.compute_any(function, *args)
     args, kwargs = tuple(map(concrete, args)), {key: concrete(value) for key, value in kwargs.items()}
@@ -119,6 +139,8 @@ def guard_argument(tracer: "Tracer", value: Any, name: str, moves: bool = False)
     for each in (value,) if moves else tracer.reads.read_deep(value, compare=True):
         source = tracer.reads.source_of(each)
         is_opaque = not (kinds.is_constant(each) or kinds.is_tensor(each) or kinds.container_base(each))
+        if is_opaque and not moves and (type(each).__module__ == "numpy" or type(each) is memoryview):
+            raise Untraceable(f"{name}() is given a NumPy array", "use NumPy's or torch's function")
         if kinds.built_in_base(type(each)) in (int, float, str):  # an instance of a subclass keeps its value
             if source is not None:
                 tracer.reads.pin(each)
@@ -165,7 +187,11 @@ def _as_plain_iterable(tracer: "Tracer", value: Any) -> Any:
     method = tracer.class_attribute(tracer.type_of(value), "__iter__")
     if method is MISSING:
         method = tracer.class_attribute(tracer.type_of(value), "__getitem__")
-    return tracer.iterate(value) if isinstance(method, types.FunctionType) else value
+    if isinstance(method, types.FunctionType) or is_array(value):
+        return tracer.iterate(value)
+    if type(value).__module__ == "numpy" or type(value) is memoryview:
+        raise Untraceable(f"it iterates over a {type(value).__name__}")
+    return value
 
 
 def _interpreted(tracer: "Tracer", callback: Any, name: str, moves: bool) -> Callable[..., Any]:

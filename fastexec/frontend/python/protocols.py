@@ -10,8 +10,8 @@ import torch
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import attributes, containers, kinds
 from fastexec.frontend.python.reads import MISSING
-from fastexec.graph.recorder import TracedNumber
-from fastexec.graph.scalars import Scalar, concrete, example_of, is_number
+from fastexec.graph.recorder import is_array
+from fastexec.graph.scalars import Scalar, TracedNumber, concrete, example_of, is_number
 from fastexec.guards.records import exactly
 
 if TYPE_CHECKING:
@@ -33,6 +33,11 @@ def _try(tracer: "Tracer", receiver: Any, name: str, *args: Any) -> Any:
 def binary(tracer: "Tracer", name: str, left: Any, right: Any, in_place: bool = False) -> Any:
     """`name` is that of an arithmetic or comparison method, without its underscores."""
     if is_number(left) and is_number(right):
+        if traced := [each for each in (left, right) if isinstance(each, TracedNumber)]:
+            tracer.note_exception_handlers()
+            # A complex power would end in an error in any of torch's optimizers, so its base needs no check.
+            if name == "pow" and isinstance(example_of(left), float) and tracer.is_inside("torch.optim."):
+                return traced[0].compute(operator.pow, left, right)
         return getattr(operator, f"__{name}__")(left, right)
     reflected = _MIRRORED.get(name, f"r{name}")
     attempts = [(left, name, right), (right, reflected, left)]
@@ -40,7 +45,7 @@ def binary(tracer: "Tracer", name: str, left: Any, right: Any, in_place: bool = 
     overrides = getattr(right_type, f"__{reflected}__", None) is not getattr(left_type, f"__{reflected}__", None)
     if left_type is not right_type and issubclass(right_type, left_type) and overrides:
         attempts.reverse()
-    elif kinds.is_tensor(right) and (is_number(left) or kinds.is_value(left)):
+    elif (kinds.is_tensor(right) or is_array(right)) and (is_number(left) or kinds.is_value(left)):
         del attempts[0]
     elif (kinds.is_tensor(left) or left_type in (list, tuple)) and _is_users_object(tracer, right):
         del attempts[0]  # these leave an operand that they do not know to its own method
@@ -76,7 +81,7 @@ def is_same(tracer: "Tracer", left: Any, right: Any) -> bool:
 
 
 def truth(tracer: "Tracer", value: Any = False) -> bool:
-    if value is None or is_number(value):
+    if value is None or isinstance(value, Scalar) or is_number(value):
         return bool(value)
     if type(value) in kinds.CONTAINERS:
         return tracer.reads.read_truth(value)
@@ -169,6 +174,8 @@ def _to_number(kind: type) -> Callable[..., Any]:
         if len(args) == 1 and kinds.is_tensor(args[0]):
             tracer.note_exception_handlers()
             return tracer.recorder.number(kind, args, kind)
+        if len(args) == 1 and is_array(args[0]):
+            return tracer.special(args[0], f"__{kind.__name__}__")
         if len(args) == 1 and isinstance(args[0], Scalar):
             return args[0].compute(kind, args[0])
         return tracer.native(kind, args, kwargs)
@@ -179,7 +186,7 @@ def _to_number(kind: type) -> Callable[..., Any]:
 def _to_text(function: Any, *methods: str) -> Callable[..., Any]:
     def convert(tracer: "Tracer", *args: Any, **kwargs: Any) -> Any:
         if args and (kinds.is_tensor(args[0]) or isinstance(args[0], TracedNumber)):
-            raise Untraceable("it turns a tensor into text")
+            raise Untraceable("it turns a tensor into text", "return the value, and print or log it outside")
         for name in methods if args and not kinds.is_constant(args[0]) else ():
             if isinstance(tracer.class_attribute(tracer.type_of(args[0]), name), types.FunctionType):
                 return tracer.special(args[0], name, *((*args[1:], "")[:1] if name == "__format__" else ()))
@@ -241,6 +248,7 @@ BUILTINS: dict[Any, Callable[..., Any]] = {
     ),
     object.__ne__: lambda tracer, left, right: _negated(tracer, _try(tracer, left, "__eq__", right)),
     type.__instancecheck__: lambda tracer, cls, value: type.__subclasscheck__(cls, tracer.type_of(value)),
+    types.FunctionType.__get__: lambda tracer, function, *owner: function.__get__(*owner),
     type: _type,
     isinstance: _isinstance,
     callable: lambda tracer, value: callable(value),

@@ -15,7 +15,7 @@ from fastexec.compat import torch_modules
 from fastexec.compat.thunder_core import is_jitted_object
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import kinds
-from fastexec.graph.scalars import NUMBER_TYPES, Scalar, concrete, example_of, is_number
+from fastexec.graph.scalars import NUMBER_TYPES, Scalar, TracedNumber, concrete, example_of, is_number
 from fastexec.guards import records
 from fastexec.guards.records import Guard, keys_of
 from fastexec.guards.sources import Attribute, Call, Fixed, Item, Source, item_source
@@ -42,8 +42,9 @@ class VaryingNumber(Scalar):
         return self.compute_any(function, *operands) if other is None else other.compute(function, *operands)
 
     def compute_any(self, function: Callable[..., Any], *operands: Any) -> Any:
-        scalars = [each for each in operands if isinstance(each, Scalar)]
-        steps = 1 + sum(each.steps if isinstance(each, VaryingNumber) else _LONGEST_DERIVATION for each in scalars)
+        if other := [each for each in operands if isinstance(each, TracedNumber)]:
+            return other[0].compute_any(function, *operands)
+        steps = 1 + sum(each.steps for each in operands if isinstance(each, VaryingNumber))
         try:
             example = function(*map(example_of, operands)) if steps <= _LONGEST_DERIVATION else None
         except (ArithmeticError, ValueError):
@@ -51,7 +52,7 @@ class VaryingNumber(Scalar):
         if not is_number(example):
             return function(*map(concrete, operands))
         sources = [each.source if isinstance(each, VaryingNumber) else Fixed(each, repr(each)) for each in operands]
-        return VaryingNumber(self._reads, Call(function, *sources), example, steps)
+        return self._reads.varying(Call(function, *sources), example, steps)
 
     def compare(self, function: Callable[..., Any], *operands: Any) -> Any:
         result = self.compute(function, *operands)
@@ -63,6 +64,7 @@ class Reads:
         self.guards: dict[Hashable, Guard] = {}
         self._varies = varies
         self._known: dict[int, tuple[Any, Source]] = {}
+        self._numbers: dict[Source, VaryingNumber] = {}
         self._class_dicts: dict[type, Any] = {}
         self._read_whole: set[int] = set()
         self._identity_matters: set[int] = set()
@@ -97,15 +99,20 @@ class Reads:
         if first != source:
             self.add(records.Same(source, first))
 
-    def read(self, value: Any, source: Source) -> Any:
+    def varying(self, source: Source, example: Any, steps: int = 0) -> VaryingNumber:
+        if source not in self._numbers:
+            self._numbers[source] = VaryingNumber(self, source, example, steps)
+        return self._numbers[source]
+
+    def read(self, value: Any, source: Source, will_vary: bool = False) -> Any:
         """Guard `value`, and return what the traced code is to see of it."""
-        if type(value) in NUMBER_TYPES and self._varies(source):
-            return VaryingNumber(self, source, value)
+        if type(value) in NUMBER_TYPES and (will_vary or self._varies(source)):
+            return self.varying(source, value)
         if type(value) is not tuple:
             self.track(value, source)
             return value
         self._guard_tuple(value, source)
-        items = tuple(self.read(item, Item(source, index)) for index, item in enumerate(value))
+        items = tuple(self.read(item, Item(source, index), will_vary) for index, item in enumerate(value))
         return value if all(map(operator.is_, items, value)) else items
 
     def _guard_tuple(self, value: tuple[Any, ...], source: Source) -> None:
@@ -187,7 +194,7 @@ class Reads:
         if kinds.is_tensor(key):
             label = f"{source.label}[{self._known[id(key)][1].label if id(key) in self._known else 'a tensor'}]"
         if value is not MISSING:
-            return self.read(value, item_source(mapping, source, key, label))
+            return self.read(value, item_source(mapping, source, key, label), _is_scheduled(mapping, key))
         if type(mapping) is base:
             self.add(records.Has(source, False, key))
         else:
@@ -332,6 +339,13 @@ _PARTS: dict[type, tuple[str, ...]] = {
     types.MethodWrapperType: ("__name__", "__self__"),
     slice: ("start", "stop", "step"),
 }
+
+
+def _is_scheduled(mapping: Any, key: Hashable) -> bool:
+    """Whether this is a number of an optimizer's parameter group that schedulers change."""
+    if type(mapping) is not dict or type(key) is not str or "params" not in mapping:
+        return False
+    return key == "lr" or (key in ("momentum", "betas") and "max_momentum" in mapping)
 
 
 def concrete_key(key: Any) -> Any:

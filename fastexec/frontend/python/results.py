@@ -5,6 +5,8 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import kinds
 from fastexec.frontend.python.reads import VaryingNumber, contents_of
@@ -49,7 +51,9 @@ class ResultWriter:
         if source is not None:
             self.sources.append(source)
             return self._name_for(source)
-        if kinds.is_tensor(value) or isinstance(value, Scalar):
+        if (tensor := self._tracer.arrays.waiting_tensor(value)) is not None:
+            return self._assign(value, self._call(torch.Tensor.numpy, tensor))
+        if kinds.is_tensor(value) or isinstance(value, Scalar) or self._tracer.recorder.knows(value):
             self._tracer.recorder.stand_in(value)
             name = self._made[id(value)] = self._names.fresh("output")
             self.outputs[name] = value

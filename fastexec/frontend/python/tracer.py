@@ -9,14 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
+import numpy
 import torch
 
 from fastexec.compat import dynamo, interpreter, torch_ops, torch_tensors
 from fastexec.compat import thunder_core as core
 from fastexec.errors import NeedsThunder, Untraceable
 from fastexec.frontend.python import (
+    arrays,
     attributes,
     containers,
+    control,
     kinds,
     lookasides,
     native,
@@ -37,6 +40,7 @@ _LIBRARIES = tuple(f"{Path(each).parent}{os.sep}" for each in (torch.__file__, c
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _BUILT_IN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _REPLACEMENTS = protocols.BUILTINS | standard_library.LOOKASIDES | lookasides.LOOKASIDES | optimizers.LOOKASIDES
+_REPLACEMENTS |= arrays.LOOKASIDES | control.LOOKASIDES
 _ATTRIBUTE_METHODS = {"__getattribute__": object.__getattribute__, "__setattr__": object.__setattr__}
 
 Location = tuple[str, int] | None
@@ -58,6 +62,8 @@ class Tracer:
         self.reads = Reads(varies)
         self.writes = Writes(self.reads)
         self.recorder = operators.GuardingRecorder(self, default_device)
+        self.recorder.locate = lambda: self.location
+        self.arrays = arrays.Arrays(self)
         self.written_slots: set[tuple[int, str]] = set()
         self.catches_errors = False
         self.may_be_users_error = False
@@ -69,6 +75,9 @@ class Tracer:
         #: What the call has set context variables to, and the default devices that its open blocks replaced.
         self.context_values: dict[Any, Any] = {}
         self.outer_devices: list[torch.device | None] = []
+        #: The function of a library that the user's line was calling when the trace failed.
+        self.culprit: str | None = None
+        self._has_given_up = False
         self._language = language
         self._instructions = 0
         self._handled_places: set[tuple[types.CodeType, int]] = set()
@@ -78,18 +87,36 @@ class Tracer:
             return interpreter.interpret(function, args, kwargs, on_call=self.call, on_opcode=self._on_opcode, log=log)
 
     def give_up(self, failure: Untraceable, may_be_users_error: bool = False) -> NoReturn:
-        if self.recorder.failure is None:
-            self.may_be_users_error = may_be_users_error
+        if not self._has_given_up:
+            self._has_given_up, frames = True, interpreter.frames()
+            # What an exception's message is made of need not be traceable.
+            self.may_be_users_error = may_be_users_error or any(map(interpreter.is_about_to_raise, frames))
+            self._blame(frames)
         self.recorder.fail(failure)
-        for frame in interpreter.frames():
-            self._note_location(frame)
         raise interpreter.Abort
+
+    def _blame(self, frames: list[interpreter.Frame]) -> None:
+        """Find the user's line, which is outside installed packages if any is, and the function that it calls."""
+        frames = [each for each in frames if each.globals is not interpreter.INTERNAL_GLOBALS]
+        users = [at for at, each in enumerate(frames) if _is_users(each.code.co_filename)]
+        users = [at for at in users if frames[at].code.co_filename != "<string>"] or users
+        users = [at for at in users if "-packages" not in frames[at].code.co_filename] or users
+        if not users:
+            return
+        self._note_location(frames[users[-1]])
+        called = (each for each in frames[users[-1] + 1 :] if not each.qualname.endswith("__call__"))
+        self.culprit = next((each.qualname for each in called if not _is_plumbing(each.qualname)), None)
 
     def _note_location(self, frame: interpreter.Frame) -> None:
         filename = frame.code.co_filename
         is_generated = filename == "<string>" and self.location is not None and self.location[0] != filename
         if _is_users(filename) and not is_generated and frame.positions and frame.positions.lineno:
             self.location = filename, frame.positions.lineno
+
+    def is_inside(self, package: str) -> bool:
+        return (
+            str(interpreter.frames()[-1].globals.get("__name__")).startswith(package) if interpreter.frames() else False
+        )
 
     def note_exception_handlers(self) -> None:
         for frame in (*interpreter.frames(), *self.suspended.values()):
@@ -184,7 +211,9 @@ class Tracer:
             return operators.call_symbol(self, function, args, kwargs)
         if issubclass(kind, type):
             return self._construct(function, args, kwargs)
-        if issubclass(kind, _BUILT_IN) or kind.__name__ == "ufunc":
+        if kind is numpy.ufunc:
+            return self.arrays.call(function, *args, **kwargs)
+        if issubclass(kind, _BUILT_IN) or kind is kinds.NUMPY_FUNCTION:
             return self._call_built_in(function, args, kwargs)
         if core.is_jitted_object(function):
             self.reads.pin(function)
@@ -274,6 +303,10 @@ def _unbound(method: Any) -> Any:
         if isinstance(found, _BUILT_IN[1:]) and found.__get__(receiver, base) == method:
             return found
     raise Untraceable(f"it calls {method.__qualname__}(), whose effects a trace cannot repeat")
+
+
+def _is_plumbing(qualname: str) -> bool:
+    return qualname.endswith(("_call_impl", "<locals>.inner"))
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,0 +1,103 @@
+"""Branches on data. A trace follows one path, checks each outcome, and undoes what it did if one differs."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from fastexec.compat import thunder_core as core
+from fastexec.compat.optimizers import set_versions
+from fastexec.compat.torch_tensors import version_of
+from fastexec.errors import Mismatch
+from fastexec.graph.calls import TorchCall, facts_of, known_layout, leaves, name_of, tensors_in
+from fastexec.graph.values import Buffer
+
+
+def expect(value: int, expected: int, label: int) -> None:
+    if value != expected:
+        raise Mismatch(label, value)
+
+
+def is_check(bsym: core.BoundSymbol) -> bool:
+    return isinstance(bsym.sym, TorchCall) and bsym.sym.function is expect
+
+
+def calls_in(body: Iterable[core.BoundSymbol]) -> Iterator[core.BoundSymbol]:
+    """Our calls, also from inside regions."""
+    for bsym in body:
+        if bsym.subsymbols:
+            yield from calls_in(bsym.subsymbols)
+        elif isinstance(bsym.sym, TorchCall):
+            yield bsym
+
+
+def written_by(calls: Iterable[core.BoundSymbol]) -> set[Buffer]:
+    return {buffer for bsym in calls for buffer, _ in facts_of(bsym).writes}
+
+
+def buffer_of(proxy: core.Proxy) -> Buffer | None:
+    return (layout := known_layout(proxy)) and layout.buffer
+
+
+def generators_of(calls: Iterable[core.BoundSymbol]) -> list[torch.Generator]:
+    found: list[torch.Generator] = []
+    for bsym in (each for each in calls if facts_of(each).random):
+        found += [each for each in leaves((bsym.args, bsym.kwargs)) if isinstance(each, torch.Generator)]
+        for proxy in tensors_in((*bsym.flat_proxy_args, *bsym.flat_proxy_outs)):
+            device = core.describe_proxy(proxy)[2]
+            if device.type == "cpu":
+                found.append(torch.default_generator)
+            elif device.type != "meta":
+                found.append(torch.get_device_module(device).default_generators[device.index])
+    return list({id(each): each for each in found}.values())
+
+
+def undoing(
+    function: Callable[..., Any], inputs: Sequence[core.Proxy], body: Sequence[core.BoundSymbol], spared: Any = None
+) -> Callable[..., Any]:
+    """Make `function`, which runs `body`, leave no mark when a check fails.
+
+    `spared` tells the operations that undo their own effects, which is enough for the one with the last check.
+    """
+    last = max((at for at, bsym in enumerate(body) if any(map(is_check, calls_in([bsym])))), default=None)
+    if last is None:
+        return function
+    calls = [] if spared and spared(body[last]) else list(calls_in([body[last]]))
+    while calls and not is_check(calls[-1]):
+        calls.pop()
+    calls[:0] = calls_in(body[:last])
+    buffers, generators = written_by(calls), generators_of(calls)
+    flagged = {bsym.args[0].name for bsym in calls if "requires_grad" in name_of(bsym.sym.function)}
+    written = [at for at, proxy in enumerate(inputs) if buffer_of(proxy) in buffers]
+    switched = [at for at, proxy in enumerate(inputs) if proxy.name in flagged]
+    if not (written or switched or generators):
+        return function
+
+    @functools.wraps(function, assigned=(), updated=())
+    def undoable(*values: Any) -> Any:
+        tensors = [values[at] for at in written]
+        copies, versions = [_elements(each).clone() for each in tensors], list(map(version_of, tensors))
+        states, flags = [each.get_state() for each in generators], [values[at].requires_grad for at in switched]
+        try:
+            return function(*values)
+        except Mismatch:
+            for tensor, copy in zip(tensors, copies, strict=True):
+                with torch.inference_mode(tensor.is_inference()):
+                    _elements(tensor).copy_(copy)
+            set_versions(tensors, versions)
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+            for at, flag in zip(switched, flags, strict=True):
+                values[at].requires_grad_(flag)
+            raise
+
+    return undoable
+
+
+def _elements(tensor: torch.Tensor) -> torch.Tensor:
+    """A view that can be written to, even if `tensor` is expanded."""
+    strides = tensor.stride()
+    if 0 not in strides:
+        return tensor.detach()
+    return tensor.detach()[tuple(slice(None if stride else 1) for stride in strides)]
