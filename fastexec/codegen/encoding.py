@@ -28,14 +28,17 @@ Data = dict[str, list[Any]]
 
 
 class _Sizes:
-    def __init__(self, inputs: list[Value], symbol_of: dict[Value, Size]) -> None:
+    def __init__(self, inputs: list[Value]) -> None:
         self.rows: list[list[Any]] = []
         self._places: dict[Any, int] = {}
         self._symbols: dict[Size, tuple[str, int, int]] = {}
+        numbers = {at: each.size for at, each in enumerate(inputs) if type(each) is Number and each.size is not None}
         for at, value in enumerate(inputs):
-            for kind, sizes in (("stride", value.strides), ("size", value.sizes), ("number", [symbol_of.get(value)])):
+            for kind, sizes in (("stride", value.strides), ("size", value.sizes), ("number", [numbers.get(at)])):
                 found = {size: (kind, at, dim) for dim, size in enumerate(sizes) if isinstance(size, sympy.Symbol)}
                 self._symbols.update(found)
+        #: That each input which stands for a size has its value.
+        self.conditions = [self._row("==", self._row("number", at, 0), self(size)) for at, size in numbers.items()]
 
     def __call__(self, size: Size) -> int:
         place = self._places.get(size)
@@ -62,14 +65,14 @@ class _Sizes:
 
 class Encoder:
     def __init__(self, graph: Graph) -> None:
-        self._sizes = _Sizes(graph.inputs, graph.symbols)
+        self._sizes = _Sizes(graph.inputs)
         self._buffers: dict[Buffer, int] = {}
         self._windows: dict[Value, int] = {}
         #: What the program is given when it is loaded, since it is no data.
         self.generators: list[torch.Generator] = []
         self.data: Data = {"sizes": self._sizes.rows, "buffers": [], "windows": []}
         self.data["inputs"] = self._all(graph.inputs)
-        self.data["conditions"] = list(map(self._sizes, graph.conditions))
+        self.data["conditions"] = [*self._sizes.conditions, *map(self._sizes, graph.conditions)]
         self.data["instructions"] = list(map(self._instruction, graph.nodes))
         self.data["outputs"] = self._all(graph.outputs)
 

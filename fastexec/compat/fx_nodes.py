@@ -36,13 +36,15 @@ def is_assertion(function: Any) -> bool:
     return getattr(function, "__name__", "").startswith(("_assert", "_check", "sym_constrain_range"))
 
 
-def varying_inputs(graph: torch.fx.GraphModule) -> list[int]:
-    """The positions of the inputs whose value or sizes Dynamo left symbolic."""
+def varying_inputs(graph: torch.fx.GraphModule) -> dict[int, dict[Any, str]]:
+    """By position, the inputs that Dynamo left symbolic, with the name of each size, stride or value that is."""
 
-    def is_symbolic(value: Any) -> bool:
+    def names(value: Any) -> dict[Any, str]:
+        numbers: dict[Any, Any] = {0: value}
         if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested:
-            return any(type(number) is not int for number in (*value.shape, *value.stride()))
-        return isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool, type(None)))
+            numbers = dict(enumerate(value.shape)) | {("stride", dim): each for dim, each in enumerate(value.stride())}
+        symbolic = (torch.SymInt, torch.SymFloat, torch.SymBool, type(None))
+        return {place: str(each) for place, each in numbers.items() if isinstance(each, symbolic)}
 
-    placeholders = graph.graph.find_nodes(op="placeholder")
-    return [position for position, node in enumerate(placeholders) if is_symbolic(node.meta.get("example_value"))]
+    found = (names(node.meta.get("example_value")) for node in graph.graph.find_nodes(op="placeholder"))
+    return {position: each for position, each in enumerate(found) if each}

@@ -4,6 +4,11 @@ from typing import Any
 
 import torch
 
+from fastexec.compat.probe import Needs
+
+VARYING = Needs("each set of sizes gets a program of its own")
+_Source = VARYING("torch._dynamo.source:ConstantSource")
+_DYNAMIC = VARYING("torch.fx.experimental.symbolic_shapes:DimDynamic.DYNAMIC")
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -40,6 +45,30 @@ def stood_for(number: Any) -> _StandIn | None:
 def expression_of(number: Any) -> Any:
     """The sympy expression of a symbolic number, or None if it depends on data."""
     return number.node.expr if number.node.has_hint() else None
+
+
+def new_size(fake_mode: Any, hint: int, name: str) -> torch.SymInt:
+    """A size of at least 2, which is `hint` in the call that is being recorded."""
+    shapes = fake_mode.shape_env
+    return shapes.create_symintnode(shapes.create_symbol(hint, _Source(name), _DYNAMIC), hint=hint)
+
+
+def hint_of(size: torch.SymInt) -> int:
+    return int(size.node.hint)
+
+
+def copy_of(size: torch.SymInt) -> torch.SymInt:
+    return torch.SymInt(size.node)
+
+
+def original_expression(size: torch.SymInt) -> Any:
+    """Its symbol, even if a condition has since made it equal to something else."""
+    return size.node._expr
+
+
+def conditions_of(fake_mode: Any) -> list[Any]:
+    """All that torch's code has assumed of the symbols."""
+    return [guard.expr for guard in fake_mode.shape_env.guards]
 
 
 def operation_of(size: Any) -> tuple[str | None, tuple[Any, ...]]:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,10 +15,15 @@ from fastexec.graph.calls import UNKNOWN, TorchCall, leaves, make_call, map_leav
 from fastexec.graph.fakes import private_saved_tensors
 from fastexec.graph.recorder import Recorder
 from fastexec.graph.scalars import Scalar
+from fastexec.graph.sizes import SizedRecorder
 from fastexec.source import Namespace
 from fastexec.state import Modes, Snapshot
 
-_SYMBOLIC_ARITHMETIC = (torch.sym_float, torch.sym_int, torch.sym_max, torch.sym_min, torch.sym_not, torch.sym_sum)
+#: Dynamo's functions of sizes, each with Python's own, which a Scalar knows.
+_SYMBOLIC_ARITHMETIC: dict[Any, Any] = {
+    **{torch.sym_float: float, torch.sym_int: int, torch.sym_max: max, torch.sym_min: min},
+    **{torch.sym_not: operator.not_, torch.sym_sum: sum},
+}
 
 
 def from_fx(module: torch.fx.GraphModule) -> core.TraceCtx:
@@ -66,9 +71,14 @@ def call_method(receiver: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(receiver, name)(*args, **kwargs)
 
 
-def specialise(generic: core.TraceCtx, inputs: Sequence[Any]) -> tuple[core.TraceCtx, list[int]]:
-    """Record `generic` for these inputs. Returns the trace and the positions of the inputs that it takes."""
-    recorder, before = Recorder(default_device()), Snapshot()
+def specialise(
+    generic: core.TraceCtx, inputs: Sequence[Any], varying: Mapping[int, Mapping[Any, Any]]
+) -> tuple[core.TraceCtx, list[int], SizedRecorder]:
+    """Record `generic` for inputs like these, but for the sizes in `varying`, which is by position.
+
+    Returns the trace, the positions of the inputs that it takes, and the recorder, which knows its conditions.
+    """
+    recorder, before = SizedRecorder(default_device()), Snapshot()
     values: dict[str, Any] = {}
 
     def read(each: Any) -> Any:
@@ -76,17 +86,23 @@ def specialise(generic: core.TraceCtx, inputs: Sequence[Any]) -> tuple[core.Trac
 
     try:
         with without_function_modes(), private_saved_tensors():
-            positions = [position for position, value in enumerate(inputs) if isinstance(value, torch.Tensor)]
-            if len({id(inputs[position]) for position in positions}) != len(positions):
+            tensors = [id(value) for value in inputs if isinstance(value, torch.Tensor)]
+            if len(set(tensors)) != len(tensors):
                 raise Untraceable("one tensor is passed twice")
-            for proxy, value in zip(generic.args, inputs, strict=True):
-                values[proxy.name] = recorder.add_input(value, proxy.name) if isinstance(value, torch.Tensor) else value
+            positions = [at for at, value in enumerate(inputs) if isinstance(value, torch.Tensor) or at in varying]
+            values = {proxy.name: value for proxy, value in zip(generic.args, inputs, strict=True)}
+            for at in positions:
+                if not isinstance(inputs[at], torch.Tensor) and type(inputs[at]) is not int:
+                    raise Untraceable(f"an input of type {type(inputs[at]).__name__} changes")
+                name = generic.args[at].name
+                values[name] = recorder.add_input(inputs[at], name, varying.get(at))
             for bsym in core.body_of(generic):
                 function = bsym.sym.function if isinstance(bsym.sym, TorchCall) else core.implementation_of(bsym)
                 _assign(values, bsym.output, _evaluate(recorder, function, *map_leaves(read, (bsym.args, bsym.kwargs))))
             if recorder.failure or before.modes != Modes.current():
                 raise recorder.failure or Untraceable("it leaves a mode switched")
-            return recorder.finish(map_leaves(read, generic.output), "fastexec, for one set of shapes"), positions
+            by = f"fastexec, for {'sizes that vary' if varying else 'one set of shapes'}"
+            return recorder.finish(map_leaves(read, generic.output), by), positions, recorder
     finally:
         for value in reversed(values.values()):
             torch_state.close_inference_mode(value)
@@ -109,6 +125,12 @@ def _evaluate(recorder: Recorder, function: Any, args: tuple[Any, ...], kwargs: 
     if function is call_method and isinstance(args[0], torch.Tensor):
         return recorder.call(getattr(torch.Tensor, args[1]), (args[0], *args[2:]), kwargs)
     is_python = module in ("_operator", math.__name__, "builtins") or function in _SYMBOLIC_ARITHMETIC
+    if is_python and (scalar := next((each for each in args if isinstance(each, Scalar)), None)) is not None:
+        function = _SYMBOLIC_ARITHMETIC.get(function, function)
+        if function in (float, int):
+            return scalar.compute(function, *args)
+        if function in (min, max) or module == math.__name__:
+            return scalar.compute_any(function, *args)
     if (is_python and not has_tensor) or isinstance(function, operator.attrgetter) or fx_nodes.switches_mode(function):
         return function(*args, **kwargs)
     if function is call_method or fx_nodes.changes_dispatch(function):

@@ -117,5 +117,4 @@ class Graph:
     inputs: list[Value]
     nodes: list[Node]
     outputs: list[Value]  # each on a buffer of its own, which the graph makes
-    symbols: dict[Value, Size] = field(default_factory=dict)  # the size that each integer input stands for
     conditions: list[Size] = field(default_factory=list)  # on the sizes, under which it was recorded

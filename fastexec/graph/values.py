@@ -1,5 +1,6 @@
 """What the operations of a graph read and write: strided windows on buffers. A view is no operation, only a window."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,8 +19,11 @@ def is_static(*sizes: Size) -> bool:
 
 def simplified(size: Size) -> Size:
     """The one form of a computed size, in which equal polynomials are `==`."""
-    if type(size) is int:
-        return size
+    return size if type(size) is int else _expanded(size)
+
+
+@functools.lru_cache(maxsize=4096)
+def _expanded(size: sympy.Expr) -> Size:
     size = sympy.expand(size)
     return int(size) if size.is_Integer else size
 
@@ -122,6 +126,12 @@ class Value:
 @dataclass(frozen=True, slots=True)
 class Number(Value):
     """A Python float, int or bool that is known only when the graph runs. It is stored as a 0-dim value."""
+
+    size: Size | None = None  # what it equals, if it is a size
+
+    @classmethod
+    def of_size(cls, size: Size) -> Self:
+        return replace(cls.fresh((), torch.int64), size=size)
 
 
 NUMBER_DTYPES = {float: torch.float64, int: torch.int64, bool: torch.bool}
