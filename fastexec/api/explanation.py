@@ -1,18 +1,24 @@
-"""`fastexec.explain`: what was compiled, why, and at what cost. Nothing here runs on a hit."""
+"""`fastexec.explain`: how calls were served, why, and at what cost. Nothing here runs on a hit."""
 
 import textwrap
 import types
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from fastexec.api.backend import GRAPHS, Graph
 from fastexec.compat import dynamo
 from fastexec.compat.thunder_core import thunder
 from fastexec.entry.stats import Stats
+from fastexec.graph.calls import TorchCall, facts_of
 from fastexec.source import source_of
 from fastexec.thunder.build import Built
 from fastexec.thunder.fusion import regions_in
+from fastexec.thunder.regions import Region
+from fastexec.thunder.settings import Settings
+
+_MOST_ITEMS, _LONGEST_ITEM = 6, 300  # of a section of the summary
 
 
 class Explanation(str):
@@ -22,82 +28,138 @@ class Explanation(str):
         return str(self)
 
 
-def explain(jitted: Any) -> str:
-    """Report on what `fastexec.jit`, `thunder.jit`, `thunder.compile`, `thunderfx` or `torch.compile` returned."""
-    stats = thunder.compile_stats(jitted)
-    if isinstance(stats, Stats) and not any(dynamo.backends_of(jitted)):
-        return Explanation("\n".join(_explain_jitted(stats)))
-    backends = list(dynamo.backends_of(jitted))
-    if not backends:
+@dataclass
+class _Subject:
+    """What either front end has to tell."""
+
+    heading: list[str]
+    served: int
+    builds: list[tuple[str, Built]]  # each with what it is for
+    settings: list[Settings]
+    misses: Sequence[str]
+    fallbacks: int = 0
+    fallback_reasons: Sequence[str] = field(default_factory=list)
+
+
+def explain(jitted: Any, source: bool = False) -> str:
+    """Report on what `fastexec.jit`, `thunder.jit`, `thunder.compile`, `thunderfx` or `torch.compile` returned.
+
+    It takes one screen. With `source`, nothing is cut short, and the guards, programs and generated functions follow.
+    """
+    stats, backends = thunder.compile_stats(jitted), list(dynamo.backends_of(jitted))
+    if isinstance(stats, Stats) and not backends:
+        subjects = [_of_jitted(stats)]
+    elif backends:
+        graphs = [graph for graph in GRAPHS.values() if any(graph.owner is each for each in backends)]
+        # Dynamo lets a later torch.compile of the same code use the graphs of an earlier one.
+        graphs = graphs or [graph for graph in GRAPHS.values() if graph.code is dynamo.code_of(jitted) is not None]
+        parts = map(thunder.compile_stats, dynamo.jitted_parts(backends))
+        subjects = [_of_graphs(graphs), *(_of_jitted(each) for each in parts if isinstance(each, Stats))]
+    else:
         raise TypeError(
             f"Expected a function or module that runs on one of fastexec's executors or backends; got {jitted!r:.80}. "
             "Pass what fastexec.jit or torch.compile(backend='fastexec') returned."
         )
-    graphs = [graph for graph in GRAPHS.values() if any(graph.owner is each for each in backends)]
-    # Dynamo lets a later torch.compile of the same code use the graphs of an earlier one.
-    graphs = graphs or [graph for graph in GRAPHS.values() if graph.code is dynamo.code_of(jitted) is not None]
-    lines = _explain_graphs(graphs)
-    for function in dynamo.jitted_parts(backends):
-        if isinstance(thunder.compile_stats(function), Stats):
-            lines += ["", *_explain_jitted(thunder.compile_stats(function))]
-    return Explanation("\n".join(lines))
+    return Explanation("\n\n".join("\n".join(_report(each, source)) for each in subjects))
 
 
-def _section(title: str, items: Iterable[str]) -> list[str]:
-    lines = [textwrap.indent(item.rstrip(), "  ") for item in items]
-    return ["", f"{title}:", *lines] if lines else []
-
-
-def _times(seconds: Mapping[str, float]) -> list[str]:
-    return _section("Compile time", (f"{stage}: {value:.3f} s" for stage, value in seconds.items()))
-
-
-def _explain_built(built: Built) -> list[str]:
-    regions = regions_in([*built.traces, *built.backward_traces])
-    lines = [f"note: {built.note}"] * bool(built.note)
-    lines += [f"region {each.name}: {each.status}" for each in regions]
-    functions = [built.function, *built.inner_functions]
-    lines += [source_of(each) for each in functions if isinstance(each, types.FunctionType)]
-    return lines + [f"{each.name} compiles to:\n{each.source}" for each in regions if each.source]
-
-
-def _explain_jitted(stats: Stats) -> list[str]:
-    jitted = stats.jitted()
+def _of_jitted(stats: Stats) -> _Subject:
+    jitted, fallbacks = stats.jitted(), stats.counters.fallbacks
+    counts = f"hits: {stats.cache_hits}, misses: {stats.cache_misses}"
     if jitted is None:
-        return [f"Runs on Thunder's own entry: hits: {stats.cache_hits}, misses: {stats.cache_misses}"]
-    entries = [entry for table in jitted.tables.values() for entry in table.entries]
+        return _Subject([f"Runs on Thunder's own entry: {counts}"], stats.calls, [], [], [])
+    entries = [entry for table in jitted.tables.values() for entry in table.entries if entry.report]
     settings = jitted.pipeline.settings
-    counts = f"entries: {len(entries)}, hits: {stats.cache_hits}, misses: {stats.cache_misses}"
-    lines = [
-        f"{jitted.name}, on the executor {settings.executor.name}",
-        f"{counts}, fallbacks: {stats.counters.fallbacks}",
+    heading = [f"{jitted.name}, on the executor {settings.executor.name}"]
+    heading.append(f"entries: {len(entries)}, {counts}, fallbacks: {fallbacks}")
+    builds = [(entry.describe(), entry.report.built) for entry in entries]
+    # The call whose trace failed ran the original function too.
+    fallbacks = stats.calls - stats.counters.served
+    return _Subject(
+        heading, stats.counters.served, builds, [settings], stats.miss_reasons, fallbacks, stats.fallback_reasons
+    )
+
+
+def _of_graphs(graphs: Sequence[Graph]) -> _Subject:
+    calls = sum(graph.calls for graph in graphs)
+    # The first call of a graph may build nothing, yet Dynamo missed.
+    misses = sum(max(graph.builds, 1) for graph in graphs)
+    builds = [
+        (f"{graph.code.co_name if graph.code else 'a graph'}, for {kind}", variant.built)
+        for graph in graphs
+        for variant in graph.variants
+        for kind in ["any shape" if variant.admits or variant is graph.generic else "fixed shapes"]
     ]
-    lines += _section("Misses", stats.miss_reasons)
-    lines += _section("Fallbacks", stats.fallback_reasons)
-    lines += _times(settings.seconds)
-    for number, entry in enumerate(entries, start=1):
-        assert entry.report is not None
-        lines += _section(f"Entry {number}", [source_of(entry.function), *_explain_built(entry.report.built)])
-    return lines
-
-
-def _explain_graphs(graphs: Sequence[Graph]) -> list[str]:
-    calls, seconds = sum(graph.calls for graph in graphs), Counter[str]()
-    # The first call of a graph with changing shapes builds nothing more, yet Dynamo missed.
-    misses = sum(graph.builds + bool(graph.generic_calls) for graph in graphs)
-    builds = [(graph, built) for graph in graphs for built in graph.builds_in_use()]
-    lines = [f"graphs from Dynamo: {len(graphs)}", f"entries: {len(builds)}, hits: {calls - misses}, misses: {misses}"]
+    heading = [
+        f"graphs from Dynamo: {len(graphs)}",
+        f"entries: {len(builds)}, hits: {calls - misses}, misses: {misses}",
+    ]
     reasons = [
-        reason for code in dict.fromkeys(each.code for each in graphs) for reason in dynamo.recompile_reasons(code)
+        each for code in dict.fromkeys(graph.code for graph in graphs) for each in dynamo.recompile_reasons(code)
     ]
-    hot = [f"specialised for {key}" for graph in graphs for key in graph.specialised if key is not None]
-    lines += _section("Misses", ["nothing was cached yet"] * bool(graphs) + reasons + hot)
-    for graph in graphs:
-        seconds.update(graph.settings.seconds)
-    lines += _times(seconds)
-    for number, (graph, built) in enumerate(builds, start=1):
-        kind = "any shape" if built is graph.generic else "fixed shapes"
-        lines += _section(
-            f"Entry {number}, of {graph.code.co_name if graph.code else 'a graph'}, for {kind}", _explain_built(built)
-        )
+    reasons += [f"specialised for {key}" for graph in graphs for key in graph.specialised if key]
+    return _Subject(
+        heading, calls, builds, [each.settings for each in graphs], ["nothing was cached yet"] * bool(graphs) + reasons
+    )
+
+
+def _report(subject: _Subject, in_full: bool) -> list[str]:
+    def section(title: str, items: Iterable[str]) -> list[str]:
+        shown = [each.rstrip() for each in dict.fromkeys(items)]
+        if not in_full:
+            hidden = [f"({len(shown) - _MOST_ITEMS} more)"] * (len(shown) > _MOST_ITEMS)
+            shown = hidden + [textwrap.shorten(each, _LONGEST_ITEM) for each in shown[-_MOST_ITEMS:]]
+        return ["", f"{title}:", *(textwrap.indent(each, "  ") for each in shown)] if shown else []
+
+    builds = [built for _, built in subject.builds]
+    regions = [region for built in builds for region in _regions(built)]
+    dispatched = Counter(name for region in regions if region.program for name in region.program.dispatched)
+    seconds = sum((Counter(each.seconds) for each in subject.settings), Counter[str]())
+    lines = [*subject.heading, _calls(subject)]
+    lines += section("What to change", _advice(subject.settings, builds, regions))
+    lines += section("Fallbacks", subject.fallback_reasons)
+    lines += section("Regions", map(_describe, regions))
+    counted = ", ".join(f"{name} ({count})" for name, count in dispatched.most_common())
+    lines += section("Dispatcher calls inside programs", [counted] * bool(counted))
+    lines += section("Misses", subject.misses)
+    lines += section("Compile time", (f"{stage}: {value:.3f} s" for stage, value in seconds.items()))
+    if not in_full:
+        return [*lines, "", "explain(..., source=True) adds the guards, the programs and the generated functions."]
+    for number, (purpose, built) in enumerate(subject.builds, start=1):
+        functions = [each for each in (built.function, *built.inner_functions) if isinstance(each, types.FunctionType)]
+        sources = [*map(source_of, functions), *(region.source for region in _regions(built))]
+        lines += section(f"Entry {number}", filter(None, [purpose, *sources]))
     return lines
+
+
+def _regions(built: Built) -> list[Region]:
+    return regions_in([*built.traces, *built.backward_traces])
+
+
+def _calls(subject: _Subject) -> str:
+    """A call counts as served by the first of these that ran any of its regions."""
+    native = compiled = 0
+    for _, built in subject.builds:
+        regions = regions_in(built.traces)
+        by_programs = max((each.program.calls for each in regions if each.program), default=0)
+        native += by_programs
+        compiled += 0 if by_programs else max((each.compiled_calls for each in regions), default=0)
+    lean = max(subject.served - native - compiled, 0)
+    return f"calls: {native} natively, {compiled} by torch.compile, {lean} lean, {subject.fallbacks} by fallback"
+
+
+def _describe(region: Region) -> str:
+    text = f"region {region.name}: {len(region.calls)} operations, {region.status}"
+    reasons = region.declined.reasons
+    return text + f"; calls that ran lean: {reasons.total()} ({'; '.join(reasons)})" * bool(reasons)
+
+
+def _advice(settings: Sequence[Settings], builds: Sequence[Built], regions: Sequence[Region]) -> Iterator[str]:
+    for bsym in (bsym for region in regions for bsym in region.calls if isinstance(bsym.sym, TorchCall)):
+        facts = facts_of(bsym)
+        if facts.nodes is None and facts.obstacle and not facts.is_view:
+            place = ", at {}:{}".format(*facts.location) if facts.location else ""
+            yield f"{bsym.sym.name.removeprefix('torch_')}() runs from Python, since it {facts.obstacle}{place}"
+    yield from (built.note for built in builds if built.note)
+    for cause, remedy in (item for each in settings for item in each.slow_paths.items()):
+        yield cause + f". To avoid this, {remedy}" * bool(remedy)

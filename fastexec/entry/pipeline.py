@@ -54,7 +54,8 @@ class Pipeline:
         prologue, twins = self._prologue(trace, values)
         if any_size:
             return Report(
-                Built(ShapeCache(trace, settings, range(len(values)), at_once=True), traces), [prologue]
+                Built(ShapeCache(trace, settings, dict.fromkeys(range(len(values)), {}), at_once=True), traces),
+                [prologue],
             ), False
         if self._is_ours_alone(trace):
             return Report(build(trace, ambient, settings), [prologue]), False

@@ -14,7 +14,7 @@ from fastexec.graph.calls import Facts, layout_of, leaves, map_leaves, name_of, 
 from fastexec.graph.fakes import size_of
 from fastexec.graph.nodes import Arithmetic, Graph
 from fastexec.graph.recorder import SIZE_QUERIES, Recorder, applier
-from fastexec.graph.scalars import Scalar, TracedNumber, concrete
+from fastexec.graph.scalars import Scalar, concrete, example_of
 from fastexec.graph.values import Number, Value
 
 #: The functions of integers that stay sizes, each with its form for symbols.
@@ -39,7 +39,9 @@ class TracedSize(Scalar, torch.SymInt):  # type: ignore[misc]
             if function in (operator.floordiv, operator.mod) and not operands[1] > 0:
                 return function(*map(concrete, operands))
             return self._recorder.size(function, operands, {}, _OF_SIZES[function](*map(_symbol, operands)))
-        return TracedNumber(self._recorder, self.example).compute(function, *operands)
+        return self._recorder.number(
+            function, operands, type(function(*(type(example_of(each))(1) for each in operands)))
+        )
 
     def compute_any(self, function: Callable[..., Any], *operands: Any) -> Any:
         if function in (min, max) and len(operands) == 2 and _are_sizes(operands):
@@ -159,7 +161,9 @@ class SizedRecorder(Recorder):
         if name_of(function) in SIZE_QUERIES and run is None and args:
             with torch_tensors.DisableTorchFunction():
                 args, kwargs = map_leaves(lambda each: self.stand_in(concrete(each)), (args, kwargs))
-                result = args[0].size(0) if name_of(function).strip("_") == "len" else applier(function)(*args, **kwargs)
+                result = (
+                    args[0].size(0) if name_of(function).strip("_") == "len" else applier(function)(*args, **kwargs)
+                )
             is_symbolic = any(isinstance(each, torch.SymInt) for each in leaves(result))
             return self.size(function, args, kwargs, result) if is_symbolic else result
         return super().call(function, *map_leaves(_symbol, (args, kwargs)), run)

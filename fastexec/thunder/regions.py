@@ -76,6 +76,10 @@ class Region:
         return self.function(*inputs)
 
     @property
+    def calls(self) -> list[core.BoundSymbol]:
+        return core.body_of(self.trace)
+
+    @property
     def is_compiled(self) -> bool:
         return self.engine is not Engine.LEAN
 
