@@ -97,7 +97,7 @@ FOR_NUMBERS = {
 FOR_INTEGERS = {
     **named("bitwise_and bitwise_or bitwise_xor maximum minimum"),
     **of_first(named("bitwise_not sign square")),
-    "alpha": lambda x, y: torch.sub(x, y, alpha=3),
+    "alpha": lambda x, y: torch.add(x, y, alpha=3),
     "by a constant": lambda x, _: torch.div(x, 7, rounding_mode="trunc") + x // 3 + x % 5 + x.fmod(9),
     "clamp by tensors": lambda x, y: x.clamp(y, y + 9),
 }
@@ -324,7 +324,7 @@ def test_foreach_operators():
         squares = torch._foreach_pow(gradients, 2)
         torch._foreach_addcmul_(squares, gradients, gradients, 0.001)
         torch._foreach_div_(squares, [2.0, 3.0, 4.0])
-        torch._foreach_add_(squares, gradients[1][0].abs())
+        torch._foreach_mul_(squares, gradients[1][0].abs())
         torch._foreach_clamp_min_(squares, 0.5)
         torch._foreach_addcdiv_(parameters, means, squares, [-0.1, -0.2, -0.3])
         torch._foreach_sub_(parameters, parameters, alpha=0.25)
