@@ -1,11 +1,13 @@
 """The private sides of autograd's Functions and nodes."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from fastexec.compat.probe import Needs, probe
+from fastexec.compat.probe import TRACING, Needs, probe
 
 _EARLY_FREES = Needs("saved tensors are freed later")
 _keeps_graph = _EARLY_FREES("torch._C._autograd:_get_current_graph_task_keep_graph")
@@ -13,6 +15,50 @@ _EARLY_FREES("torch._C:_FunctionBase.maybe_clear_saved_tensors")
 _c_apply = probe("torch._C:_FunctionBase.apply", without="linking to autograd costs more")
 _BelowAutograd = probe("torch._C:_AutoDispatchBelowADInplaceOrView", without="backward passes track their views")
 probe("torch._C:_functions.MulBackward0._raw_saved_self", without="several outputs are not joined in one backward pass")
+_defer_hooks = TRACING("torch._C._autograd:_saved_tensors_hooks_set_tracing")
+_top_hooks = TRACING("torch._C._autograd:_top_saved_tensors_default_hooks")
+_AccumulateGrad = TRACING.class_at("torch._C:_functions.AccumulateGrad")
+TRACING("torch:Tensor._backward_hooks")
+TRACING("torch:Tensor._post_accumulate_grad_hooks")
+
+#: The attributes of a tensor that hold its hooks, each None or a dict.
+HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+#: Questions whose answer is true while something expects to see autograd at work, with its name.
+WATCHERS: dict[Callable[[], Any], str] = {
+    functools.partial(_top_hooks or bool, True): "hooks on saved tensors",
+    torch.is_anomaly_enabled: "anomaly detection",
+}
+
+
+@contextlib.contextmanager
+def private_saved_tensors() -> Iterator[None]:
+    """Keep fakes from the user's saved-tensor hooks, such as those of activation checkpointing."""
+    before = _defer_hooks(True)
+    try:
+        yield
+    finally:
+        _defer_hooks(before)
+
+
+def is_accumulator(node: Any) -> bool:
+    return isinstance(node, _AccumulateGrad)
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name.removeprefix("_raw") for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def complaint_of(node: Any) -> str | None:
+    """What running `node` would raise, if what it saved was freed or overwritten."""
+    try:
+        for name in (
+            ["saved_tensors"] if isinstance(node, torch.autograd.function.FunctionCtx) else _saved_names(type(node))
+        ):
+            getattr(node, name)
+    except RuntimeError as error:
+        return str(error)
+    return None
 
 
 def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

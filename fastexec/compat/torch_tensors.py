@@ -16,7 +16,6 @@ DisableTorchFunction = TRACING("torch._C:DisableTorchFunction")
 TensorBase: Any = TRACING("torch._C:TensorBase") or torch.Tensor
 _FakeTensorMode = TRACING("torch._subclasses.fake_tensor:FakeTensorMode")
 TRACING("torch:Tensor._version")
-TRACING("torch:Tensor._is_zerotensor")
 TRACING("torch:UntypedStorage._cdata")
 
 #: A tensor's private attributes that tell of its history, which a fake does not share.
@@ -54,7 +53,7 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 def is_lazy(tensor: torch.Tensor) -> bool:
     """Whether its memory does not hold its values as they are."""
-    return tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor() or tensor.is_quantized
+    return tensor.is_conj() or tensor.is_neg() or tensor.is_quantized
 
 
 def version_of(tensor: torch.Tensor) -> int:

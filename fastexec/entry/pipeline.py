@@ -36,7 +36,12 @@ class Pipeline:
     @property
     def language(self) -> Language:
         is_shared = self.is_shared
-        return Language(self.data.executor_lookasides, lambda each: is_shared and _is_wrapper_with_symbol(each))
+        return Language(
+            self.data.executor_lookasides,
+            lambda each: is_shared and _is_wrapper_with_symbol(each),
+            exact=not self.settings.executor.compiles,
+            native=self.settings.options.native,
+        )
 
     @property
     def changes_meaning(self) -> bool:

@@ -9,10 +9,10 @@ import torch
 
 from fastexec.compat import fx_nodes, torch_ops, torch_state, torch_tensors
 from fastexec.compat import thunder_core as core
+from fastexec.compat.torch_autograd import private_saved_tensors
 from fastexec.compat.torch_state import default_device, without_function_modes
 from fastexec.errors import Untraceable
 from fastexec.graph.calls import UNKNOWN, TorchCall, leaves, make_call, map_leaves, name_of
-from fastexec.graph.fakes import private_saved_tensors
 from fastexec.graph.recorder import Recorder
 from fastexec.graph.scalars import Scalar
 from fastexec.graph.sizes import SizedRecorder

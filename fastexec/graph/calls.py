@@ -1,6 +1,6 @@
 """The operations of our traces: calls of torch's own functions, with what is known about each."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from fastexec.compat.thunder_core import (
     describe_proxy,
 )
 from fastexec.compat.torch_ops import OpOverload
-from fastexec.graph.nodes import Node
+from fastexec.graph.nodes import Bump, Node
 from fastexec.graph.values import Buffer, Value
 from fastexec.state import Modes
 
@@ -57,6 +57,19 @@ class Facts:
 
 
 UNKNOWN = Facts(opaque=True, irregular=True)
+
+
+def joined(parts: Sequence[Facts], modes: Modes) -> Facts:
+    """The facts of one call that makes these in turn, and whose results have no graph."""
+    nodes: list[Node] = []
+    for part in parts:
+        written = {each.buffer: each for node in part.nodes or () for each in node.writes} if part.writes else {}
+        nodes += [*(part.nodes or ()), *(Bump(written[key], times) for key, times in part.writes if times and written)]
+    obstacle = next((part.obstacle for part in parts if part.nodes is None), "")
+    writes = tuple({buffer: 0 for part in parts for buffer, _ in part.writes}.items())  # the nodes have the bumps
+    names = ("random", "opaque", "irregular", "may_fail")
+    flags: Any = {name: any(getattr(part, name) for part in parts) for name in names}
+    return Facts(modes, writes, nodes=None if obstacle else tuple(nodes), obstacle=obstacle, **flags)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -81,6 +81,6 @@ def _is_library_code(function: Any) -> bool:
     if isinstance(function, types.FunctionType):
         package = function.__module__.partition(".")[0]
         named = "<" not in function.__qualname__ or function.__module__ == "torch.nn.functional"
-        return package in ("torch", "thunder") and named
+        return package in ("torch", "thunder", "fastexec") and named
     descriptors = (types.GetSetDescriptorType, types.MethodDescriptorType, types.WrapperDescriptorType)
     return isinstance(function, (types.BuiltinFunctionType, *descriptors))

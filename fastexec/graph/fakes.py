@@ -1,18 +1,17 @@
-"""Fake tensors that stand in for the user's, and what keeps them out of the user's sight."""
+"""Fake tensors that stand in for the user's, and the memory behind them."""
 
-import contextlib
-from collections.abc import Iterator
+import weakref
 from typing import Any
 
 import torch
 
-from fastexec.compat import symbols, torch_tensors
+from fastexec.compat import symbols, torch_func, torch_tensors
 from fastexec.compat import thunder_core as core
 from fastexec.errors import Untraceable
 from fastexec.graph.values import Buffer, Size, Value, simplified
 
 
-class NonLeaf(torch.autograd.Function):
+class _NonLeaf(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
         return torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device=leaf.device)
@@ -20,6 +19,19 @@ class NonLeaf(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
         return grad
+
+
+def non_leaf(leaf: torch.Tensor, obstacle: str = "") -> torch.Tensor:
+    """A fake whose true history is unknown. `obstacle` names what made it, unless it comes from outside."""
+    fake = _NonLeaf.apply(leaf)
+    vars(leaf)["origin"] = obstacle or weakref.ref(fake)
+    return fake
+
+
+def origin_of(leaf: torch.Tensor) -> torch.Tensor | str:
+    """What a leaf of the fakes' graph stands for."""
+    origin = vars(leaf).get("origin", leaf)
+    return origin() if isinstance(origin, weakref.ref) else origin
 
 
 def obstacle(real: torch.Tensor) -> Untraceable | None:
@@ -33,10 +45,10 @@ def obstacle(real: torch.Tensor) -> Untraceable | None:
 
 def fake_like(real: torch.Tensor, fake_mode: Any) -> torch.Tensor:
     device = core.traced_device(real)
-    with torch.inference_mode(real.is_inference()), torch.enable_grad(), fake_mode:
+    with torch_func.outside_transforms(), torch.inference_mode(real.is_inference()), torch.enable_grad(), fake_mode:
         fake = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=device)
         fake.requires_grad_(real.requires_grad)
-        return fake if real.is_leaf else NonLeaf.apply(fake)
+        return fake if real.is_leaf else non_leaf(fake)
 
 
 def size_of(number: Any) -> Size | None:
@@ -55,7 +67,7 @@ class Memory:
         self._buffers: dict[int, tuple[Buffer, Any]] = {}  # with the storage, whose id must not be reused
 
     def buffer_of(self, fake: torch.Tensor) -> Buffer:
-        key = torch_tensors.storage_id(fake)
+        key = torch_tensors.storage_id(fake := torch_func.unwrapped(fake))
         if key not in self._buffers:
             storage = fake.untyped_storage()
             self._buffers[key] = Buffer(size_of(storage.nbytes()), fake.device), storage
@@ -63,6 +75,7 @@ class Memory:
 
     def value_of(self, fake: torch.Tensor) -> Value | None:
         """None unless the tensor is just a window, of sizes that do not depend on data."""
+        fake = torch_func.unwrapped(fake)
         if fake.layout is not torch.strided or fake.is_nested or torch_tensors.is_lazy(fake):
             return None
         sizes, strides = tuple(map(size_of, fake.shape)), tuple(map(size_of, fake.stride()))
@@ -70,17 +83,3 @@ class Memory:
         if any(each is None for each in (*sizes, *strides, offset, buffer.nbytes)):
             return None
         return Value(buffer, fake.dtype, sizes, strides, offset)
-
-
-@contextlib.contextmanager
-def private_saved_tensors() -> Iterator[None]:
-    """Keep fakes from the user's saved-tensor hooks, such as those of activation checkpointing."""
-
-    def unpack(saved: tuple[torch.Tensor, int]) -> torch.Tensor:
-        # Hooks switch autograd's own test off.
-        if torch_tensors.version_of(saved[0]) != saved[1]:
-            raise Untraceable("a tensor that backward needs is modified in place")
-        return saved[0]
-
-    with torch.autograd.graph.saved_tensors_hooks(lambda each: (each, torch_tensors.version_of(each)), unpack):
-        yield

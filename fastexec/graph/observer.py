@@ -61,7 +61,7 @@ class Observer(TorchDispatchMode):
         if op.namespace == "aten":
             self._note(op, given, written)
             self._add_node(op, operands, written, result)
-        else:
+        elif op.namespace != "prims" or not all(getattr(each, "is_meta", False) for each in leaves(result)):
             self.opaque = True
         return result
 
@@ -103,11 +103,16 @@ class Observer(TorchDispatchMode):
     def _add_node(self, op: Any, operands: tuple[Any, ...], written: list[torch.Tensor], result: Any) -> None:
         tensors = [] if result is None else list(leaves(result))
         if not all(isinstance(each, torch.Tensor | None) for each in tensors):
-            return self.refuse("reads a tensor's value")
+            is_about_sizes = name_of(op) in ("is_same_size", "_has_same_storage_numel")
+            return None if is_about_sizes else self.refuse("reads a tensor's value")
         results, targets = tuple(map(self._operand, tensors)), tuple(map(self._operand, written))
         if op is aten.lift_fresh.default:
             op = aten.clone.default
             operands = (*operands, None)
+        elif name_of(op) == "_efficientzerotensor":  # forward-mode derivatives use these, and meta tensors for shapes
+            op = aten.zeros.default
+        elif tensors and all(each is not None and each.is_meta for each in tensors):
+            return None
         elif torch_ops.declared_view(op).is_view or torch.Tag.inplace_view in op.tags:
             if any(isinstance(each, Value) for each in leaves(operands[1:])):
                 self.refuse("takes a number that changes")

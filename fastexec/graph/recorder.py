@@ -29,8 +29,8 @@ from fastexec.graph.calls import (
 )
 from fastexec.graph.evaluation import Evaluation
 from fastexec.graph.facts import arithmetic, describe
-from fastexec.graph.fakes import Memory, NonLeaf, fake_like, obstacle
 from fastexec.graph.nodes import Check
+from fastexec.graph.fakes import Memory, fake_like, non_leaf, obstacle
 from fastexec.graph.observer import Observer
 from fastexec.graph.scalars import Scalar, TracedNumber, concrete, example_of, fix_shaping_scalars
 from fastexec.graph.values import NUMBER_DTYPES, Number
@@ -346,7 +346,7 @@ class Recorder:
             with self.fake_mode:
                 fake = layout_of(proxy).empty()
                 if torch.is_grad_enabled() and fake.is_floating_point() and any(t.requires_grad for t in operands):
-                    fake = NonLeaf.apply(fake.requires_grad_())
+                    fake = non_leaf(fake.requires_grad_(), "another executor's operator")
             core.set_requires_grad(proxy, fake.requires_grad)
             self.alias(fake, proxy)
             return fake

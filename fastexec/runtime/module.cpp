@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "call.h"
+#include "leaves.h"
 
 namespace fastexec {
 namespace {
@@ -69,6 +70,7 @@ std::vector<int> dispatched(const Program& program) {
 PYBIND11_MODULE(fastexec_runtime, module) {
   using namespace fastexec;
   mismatch_class = py::object(py::module::import("fastexec.errors").attr("Mismatch")).release().ptr();
+  if (PyModule_AddFunctions(module.ptr(), leaf_functions) < 0) throw py::error_already_set();
   py::class_<Program>(module, "Program", py::module_local())
       .def(py::init([](const py::dict& data, const std::string& kernels, std::vector<at::Generator> generators) {
         const c10::InferenceMode ordinary_constants(false);

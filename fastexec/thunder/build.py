@@ -13,6 +13,7 @@ from fastexec.errors import Untraceable
 from fastexec.graph.branches import undoing
 from fastexec.graph.calls import UNKNOWN, facts_of, leaves, make_call
 from fastexec.state import Modes
+from fastexec.thunder.closure import without_needless_autograd
 from fastexec.thunder.derivatives import require_lowerable
 from fastexec.thunder.fusion import callable_of, fuse, is_compiled_region, sole_region
 from fastexec.thunder.link import Link
@@ -46,6 +47,8 @@ def build(trace: core.TraceCtx, ambient: Modes, settings: Settings) -> Built:
     traces = [trace]
     body = without_dead_code(core.body_of(trace), names_in(leaves(trace.output)))
     trace = core.with_body(trace, body, "dead code elimination")
+    trace, _ = without_needless_autograd(trace, ambient)
+    body = core.body_of(trace)
     facts = [facts_of(bsym) for bsym in body]
     trains = any(each.uses_grad for each in facts)
     conversions, body = numbers_as_tensors(trace) if trains else ([], body)

@@ -13,9 +13,9 @@ import torch
 from fastexec.codegen.lean import write_function
 from fastexec.compat import thunder_core as core
 from fastexec.compat import torch_autograd, torch_tensors
+from fastexec.compat.torch_autograd import private_saved_tensors
 from fastexec.errors import Untraceable
 from fastexec.graph.calls import facts_of, layout_of, make_call, name_of
-from fastexec.graph.fakes import private_saved_tensors
 from fastexec.graph.recorder import Recorder
 from fastexec.graph.values import Value
 from fastexec.state import Modes, no_autocast

@@ -216,6 +216,9 @@ def set_attribute(tracer: "Tracer", owner: Any, name: str, value: Any = MISSING)
 
 def default_set(tracer: "Tracer", owner: Any, name: str, value: Any = MISSING) -> None:
     cls, values = tracer.type_of(owner), () if value is MISSING else (value,)
+    if issubclass(cls, torch.Tensor) and name in ("grad", "data", "requires_grad") and (values or name == "grad"):
+        getattr(tracer.gradients, f"set_{name}")(tracer.recorder.original(owner), *values)
+        return
     if issubclass(cls, (torch.Tensor, threading.local)) or name in ("__class__", "__dict__"):
         raise Untraceable(f"it assigns to the attribute {name} of a {cls.__name__}")
     found = class_attribute(tracer, cls, name)

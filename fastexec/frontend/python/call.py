@@ -11,13 +11,13 @@ import torch
 from fastexec.compat import interpreter
 from fastexec.compat import thunder_core as core
 from fastexec.compat.probe import TRACING
+from fastexec.compat.torch_autograd import private_saved_tensors
 from fastexec.errors import Untraceable
 from fastexec.frontend.python.results import ResultWriter
 from fastexec.frontend.python.tracer import Language, Tracer
 from fastexec.graph.calls import facts_of
 from fastexec.graph.equivalents import NeedsViews
 from fastexec.graph.evaluation import FailsOnData
-from fastexec.graph.fakes import private_saved_tensors
 from fastexec.guards import records
 from fastexec.guards.emit import GuardWriter
 from fastexec.guards.sources import ARGS, KWARGS, Call, Item, Source

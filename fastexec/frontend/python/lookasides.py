@@ -8,7 +8,7 @@ import torch
 
 from fastexec.compat import dynamo, interpreter, state_functions, torch_modules, torch_ops, torch_state, torch_tensors
 from fastexec.errors import Untraceable
-from fastexec.frontend.python import attributes, kinds, operators
+from fastexec.frontend.python import attributes, functions, gradients, kinds, operators, transforms
 from fastexec.frontend.python.reads import MISSING
 from fastexec.graph.scalars import concrete
 from fastexec.guards import records
@@ -91,22 +91,6 @@ def _exit_device(tracer: "Tracer", device: torch.device, *error: Any) -> None:
     tracer.recorder.default_device = tracer.outer_devices.pop()
 
 
-def _is_all_true(tracer: "Tracer", valid: torch.Tensor) -> Any:
-    """A distribution that validates its arguments raises or goes on, so the trace checks and goes on."""
-    frame = interpreter.frames()[-1]
-    if not frame.globals["__name__"].startswith("torch.distributions."):
-        return operators.record(tracer, torch_ops.is_all_true, (valid,), {})
-    tracer.note_exception_handlers()
-    tracer.recorder.number(validate, (valid,), bool)
-    return True
-
-
-def validate(valid: torch.Tensor) -> bool:
-    if not valid.all():
-        raise ValueError("Expected the parameters and values of a distribution to satisfy its constraints")
-    return True
-
-
 def _is_capturing(tracer: "Tracer") -> Any:
     ask = query if torch.cuda.is_available() else for_real
     return ask(torch.cuda.is_current_stream_capturing)(tracer)
@@ -137,7 +121,6 @@ LOOKASIDES: dict[Any, Callable[..., Any]] = {
     torch.cuda.is_current_stream_capturing: _is_capturing,
     torch.device.__enter__: _enter_device,
     torch.device.__exit__: _exit_device,
-    torch_ops.is_all_true: _is_all_true,
     torch.inference_mode.__enter__: _enter_inference_mode,
     torch.inference_mode.__exit__: lambda tracer, block, *error: torch_state.close_inference_mode(block),
     torch.clear_autocast_cache: _answer(None),
@@ -145,9 +128,9 @@ LOOKASIDES: dict[Any, Callable[..., Any]] = {
     torch.get_default_device: lambda tracer: tracer.recorder.default_device or torch.device("cpu"),
     torch.Tensor.__hash__: lambda tracer, tensor: tracer.call(id, tensor),
     torch.Tensor.__repr__: _refuse("it turns a tensor into text"),
-    torch.Tensor.backward: _refuse("it calls backward()"),
-    torch.autograd.grad: _refuse("it calls torch.autograd.grad()"),
+    **gradients.LOOKASIDES,
+    **transforms.LOOKASIDES,
     torch.compile: _refuse("it calls torch.compile()"),
 }
 if hasattr(torch.autograd.Function.apply, "__func__"):
-    LOOKASIDES[torch.autograd.Function.apply.__func__] = operators.apply_function
+    LOOKASIDES[torch.autograd.Function.apply.__func__] = functions.apply_function

@@ -1,18 +1,21 @@
-"""Hands torch's operators, tensor properties and custom autograd Functions to the recorder."""
+"""Hands torch's operators and the properties of tensors to the recorder."""
 
+import contextlib
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fastexec import ops
-from fastexec.compat import torch_autograd, torch_ops, torch_tensors
+from fastexec.compat import symbols, torch_ops, torch_tensors
+from fastexec.compat import thunder_core as core
 from fastexec.errors import NeedsThunder, Untraceable
 from fastexec.frontend.python import kinds
 from fastexec.frontend.python.reads import VaryingNumber
-from fastexec.graph.calls import leaves, map_leaves, name_of
-from fastexec.graph.fakes import NonLeaf
+from fastexec.graph import differentiation
+from fastexec.graph.calls import Facts, leaves, map_leaves, name_of
 from fastexec.graph.recorder import Recorder, is_array
 from fastexec.graph.scalars import Scalar, concrete
 from fastexec.guards import records
@@ -22,8 +25,8 @@ if TYPE_CHECKING:
     from fastexec.frontend.python.tracer import Tracer
 
 # A fake tensor has no answer to these, so for a tensor from outside they are asked again on each call.
-_ASKED_EACH_CALL = ("grad", "is_leaf", "storage_offset", "is_pinned", "is_shared")
-_UNKNOWN_INSIDE = (*_ASKED_EACH_CALL, *torch_tensors.HISTORY, "grad_fn", "backward", "register_hook")
+_ASKED_EACH_CALL = ("is_leaf", "retains_grad", "storage_offset", "is_pinned", "is_shared")
+_UNKNOWN_INSIDE = (*_ASKED_EACH_CALL, *torch_tensors.HISTORY, "grad_fn", "register_hook")
 
 
 class GuardingRecorder(Recorder):
@@ -46,8 +49,29 @@ class GuardingRecorder(Recorder):
         elif kinds.is_tensor(value):
             with torch_tensors.DisableTorchFunction():
                 reads.add(records.TensorIs(source, records.TensorFacts.of(value)))
-        self.add_input(value, source.label)
+        with torch_tensors.DisableTorchFunction():
+            self.add_input(value, source.label)
         self.sources.append(source)
+
+    def adopt(self, fake: torch.Tensor, anew: bool = False) -> core.Proxy:
+        """The proxy of a fake that no recorded call has made."""
+        return self._new_proxy(fake) if anew or id(fake) not in self._proxies else self.proxy_of_fake(fake)
+
+    def proxy_of_fake(self, fake: torch.Tensor) -> core.Proxy:
+        return self._proxies[id(fake)]
+
+    def rebind(self, tensor: torch.Tensor, fake: torch.Tensor) -> None:
+        self._link(tensor, fake)
+
+    def _record(self, function: Any, facts: Facts, args: Any, kwargs: Any, result: Any, renames: bool) -> None:
+        if function is differentiation.set_requires_grad:
+            facts, renames = replace(facts, uses_grad=result.requires_grad), True
+        elif function in differentiation.BACKWARD_PASSES:
+            facts = replace(facts, uses_grad=True, may_fail=True, is_view=False)
+        super()._record(function, facts, args, kwargs, result, renames)
+
+    def finish(self, outputs: Sequence[Any], by: str) -> core.TraceCtx:
+        return super().finish(self._tracer.gradients.settle(outputs), by)
 
 
 class RecordingMode(torch.overrides.TorchFunctionMode):
@@ -78,7 +102,9 @@ def record(
 ) -> Any:
     reads, name = tracer.reads, name_of(function)
     if name in _UNKNOWN_INSIDE and args and kinds.is_tensor(args[0]):
-        return _ask_outside(tracer, function, name, args[0])
+        return ask_outside(tracer, function, name, args[0])
+    if function is torch.Tensor.grad:
+        return tracer.gradients.grad_of(tracer.recorder.original(args[0]))
     reads.read_deep((args, tuple(kwargs.values())))
     for leaf in leaves((args, kwargs)):
         if not (kinds.is_tensor(leaf) or isinstance(leaf, Scalar) or is_array(leaf) or kinds.is_constant(leaf)):
@@ -88,13 +114,22 @@ def record(
     if torch_ops.is_operator(function) and torch_ops.is_op_object(function):
         function = _resolve_op(tracer, function)
     tracer.note_exception_handlers()
-    try:
+    with failing_on_fakes(tracer, name_of(function)):
         return tracer.recorder.call(function, args, kwargs, run)
+
+
+@contextlib.contextmanager
+def failing_on_fakes(tracer: "Tracer", name: str) -> Iterator[None]:
+    try:
+        yield
     except Untraceable:
         raise
+    except symbols.NeedsValue:
+        remedy = "keep that number in a tensor"
+        raise Untraceable(f"a derivative in {name}() computes with a number that changes", remedy) from None
     except Exception as error:
         # The traced code must not catch it: real tensors might not have raised it.
-        limit = torch_tensors.limit_of_fakes(error, name_of(function))
+        limit = torch_tensors.limit_of_fakes(error, name)
         summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}"
         tracer.give_up(
             limit or Untraceable(f"{name}() fails on fake tensors ({summary})"), may_be_users_error=not limit
@@ -117,53 +152,28 @@ def _resolve_op(tracer: "Tracer", op: Any) -> Any:
     return current
 
 
-def _ask_outside(tracer: "Tracer", function: Any, name: str, tensor: torch.Tensor) -> Any:
-    source = tracer.reads.source_of(tensor)
+def ask_outside(tracer: "Tracer", function: Any, name: str, tensor: torch.Tensor) -> Any:
+    recorder = tracer.recorder
+    source = tracer.reads.source_of(tensor := recorder.original(tensor))
     with torch_tensors.DisableTorchFunction():
-        if source is None and name == "is_leaf":
-            return tensor.is_leaf
-        if source is None or name not in _ASKED_EACH_CALL:
+        if name in ("is_leaf", "retains_grad", "grad_fn"):
+            fake = recorder.stand_in(tensor)
+            # Unless it needed a gradient when it came, all of its history is the trace's.
+            if source is None or not tensor.requires_grad:
+                if name == "grad_fn" and not fake.is_leaf:
+                    raise Untraceable("it uses Tensor.grad_fn")
+                return getattr(fake, name)
+            if name == "grad_fn" and tracer.reads.read(tensor.is_leaf, Attribute(source, "is_leaf")):
+                return None
+        if (
+            source is None
+            or name not in _ASKED_EACH_CALL
+            or (name != "is_leaf" and tracer.gradients.has_other_data(tensor))
+        ):
             raise Untraceable(f"it uses Tensor.{name}")
         if isinstance(function, types.GetSetDescriptorType):
             return tracer.reads.read(getattr(tensor, name), Attribute(source, name))
         return tracer.reads.read(function(tensor), Call(function, source))
-
-
-def apply_function(tracer: "Tracer", cls: Any, *args: Any, **kwargs: Any) -> Any:
-    """A custom autograd Function runs as it is on each call. Its forward is traced only for shapes and guards."""
-    recorder = tracer.recorder
-
-    def run(*fakes: Any, **keywords: Any) -> Any:
-        needs_grad = [kinds.is_tensor(each) and each.requires_grad and torch.is_grad_enabled() for each in fakes]
-        ctx: Any = torch.autograd.function.FunctionCtx()
-        ctx.needs_input_grad = tuple(needs_grad)
-        forward, effects = tracer.call(getattr, cls, "forward"), len(tracer.writes.effects)
-        reads_of_writes, given = tracer.reads.reads_of_writes, map_leaves(id, (fakes, keywords))
-        with recorder.scratch(), torch.no_grad():
-            if torch_autograd.has_separate_context_setup(cls):
-                outputs = tracer.call(forward, *fakes, **keywords)
-                tracer.call(tracer.call(getattr, cls, "setup_context"), ctx, fakes, outputs)
-            else:
-                outputs = tracer.call(forward, ctx, *fakes, **keywords)
-            outputs = map_leaves(recorder.stand_in, outputs)
-        if len(tracer.writes.effects) > effects or map_leaves(id, (fakes, keywords)) != given:
-            raise Untraceable(f"{cls.__name__}.forward changes Python state")
-        if tracer.reads.reads_of_writes > reads_of_writes:  # a call replays its writes after the operations
-            raise Untraceable(f"{cls.__name__}.forward reads Python state that the function changed before")
-        unchanged = {
-            id(recorder.stand_in(each) if recorder.knows(each) else each) for each in torch_autograd.marked_outputs(ctx)
-        }
-
-        def output(each: Any) -> Any:
-            if not kinds.is_tensor(each) or id(each) in unchanged:
-                return each
-            if any(needs_grad) and (each.is_floating_point() or each.is_complex()):
-                return NonLeaf.apply(each.detach().requires_grad_())
-            return each.detach()
-
-        return map_leaves(output, outputs)
-
-    return record(tracer, cls.apply, args, kwargs, run)
 
 
 def call_symbol(tracer: "Tracer", symbol: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

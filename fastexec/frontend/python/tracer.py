@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import numpy
 import torch
 
-from fastexec.compat import dynamo, interpreter, torch_ops, torch_tensors
+from fastexec.compat import dynamo, interpreter, torch_func, torch_ops, torch_tensors
 from fastexec.compat import thunder_core as core
 from fastexec.errors import NeedsThunder, Untraceable
 from fastexec.frontend.python import (
@@ -20,6 +20,7 @@ from fastexec.frontend.python import (
     attributes,
     containers,
     control,
+    gradients,
     kinds,
     lookasides,
     native,
@@ -27,6 +28,7 @@ from fastexec.frontend.python import (
     optimizers,
     protocols,
     standard_library,
+    transforms,
 )
 from fastexec.frontend.python.opcodes import HANDLERS
 from fastexec.frontend.python.reads import MISSING, Reads
@@ -53,6 +55,9 @@ class Language:
     lookasides: dict[Any, Any]
     #: Functions of torch that are recorded whole, because Thunder has a symbol for them that someone may want.
     keeps_whole: Callable[[Any], bool]
+    #: Whether the executor promises eager's very bits, and whether it may use the native library.
+    exact: bool = True
+    native: bool = False
 
 
 class Tracer:
@@ -64,6 +69,7 @@ class Tracer:
         self.recorder = operators.GuardingRecorder(self, default_device)
         self.recorder.locate = lambda: self.location
         self.arrays = arrays.Arrays(self)
+        self.gradients = gradients.Gradients(self)
         self.written_slots: set[tuple[int, str]] = set()
         self.catches_errors = False
         self.may_be_users_error = False
@@ -78,7 +84,7 @@ class Tracer:
         #: The function of a library that the user's line was calling when the trace failed.
         self.culprit: str | None = None
         self._has_given_up = False
-        self._language = language
+        self.language = language
         self._instructions = 0
         self._handled_places: set[tuple[types.CodeType, int]] = set()
 
@@ -193,16 +199,16 @@ class Tracer:
         if issubclass(kind, (types.BuiltinMethodType, types.MethodWrapperType)) and not kinds.is_atom(function):
             return self._call(_unbound(function), (function.__self__, *args), kwargs)
         if kind is types.FunctionType or kinds.is_atom(function):
-            if function in self._language.lookasides:
+            if function in self.language.lookasides:
                 self.reads.pin(function)
-                self.reads.adopt(self._language.lookasides[function], "lookaside")
-                return self._call(self._language.lookasides[function], args, kwargs)
+                self.reads.adopt(self.language.lookasides[function], "lookaside")
+                return self._call(self.language.lookasides[function], args, kwargs)
             if kind is types.WrapperDescriptorType:
                 function = _ATTRIBUTE_METHODS.get(function.__name__, function)
             if replacement := _REPLACEMENTS.get(function):
                 self.reads.pin(function)
                 return replacement(self, *args, **kwargs)
-            if torch_ops.is_operator(function) or self._language.keeps_whole(function):
+            if torch_ops.is_operator(function) or self.language.keeps_whole(function):
                 self.reads.pin(function)
                 return operators.record(self, function, args, kwargs)
         if kind is types.FunctionType:
@@ -268,6 +274,8 @@ class Tracer:
         if core.is_jitted(function):
             self.reads.pin(function)
             return self._call_jitted(function, args, kwargs)
+        if function.__code__ in torch_func.CLOSURES:
+            return transforms.call_closure(self, function, args, kwargs)
         source = self.reads.source_of(function)
         if source is not None:
             if function.__code__ in standard_library.QUERY_CLOSURES:

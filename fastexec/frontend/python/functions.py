@@ -1,0 +1,146 @@
+"""Custom autograd Functions. One that is seen to hold only calls of torch can be part of a program."""
+
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fastexec.compat import interpreter, torch_autograd
+from fastexec.errors import Untraceable
+from fastexec.frontend.python import kinds, operators
+from fastexec.graph.calls import facts_of, leaves, map_leaves
+from fastexec.graph.fakes import non_leaf
+from fastexec.graph.scalars import Scalar
+from fastexec.guards import records
+
+if TYPE_CHECKING:
+    from fastexec.frontend.python.tracer import Tracer
+
+
+def apply_function(tracer: "Tracer", cls: Any, *args: Any, **kwargs: Any) -> Any:
+    """The lean callable runs the Function as it is. Its Python is interpreted only for shapes and guards."""
+    recorder, plain = tracer.recorder, list[list[records.Guard]]()
+    obstacle = f"the autograd Function {cls.__name__}, which does more than to call torch on its arguments"
+
+    def run(*fakes: Any, **keywords: Any) -> Any:
+        needs_grad = [kinds.is_tensor(each) and each.requires_grad and torch.is_grad_enabled() for each in fakes]
+        ctx: Any = torch.autograd.function.FunctionCtx()
+        ctx.needs_input_grad = tuple(needs_grad)
+        outputs, is_plain = _forward(tracer, cls, ctx, fakes, keywords)
+        if is_plain and not any(isinstance(each, Scalar) for each in leaves((args, kwargs))):
+            guards = _backward_guards(tracer, cls, ctx, outputs) if any(needs_grad) else []
+            plain.extend([guards] * (guards is not None))
+        unchanged = {
+            id(recorder.stand_in(each) if recorder.knows(each) else each) for each in torch_autograd.marked_outputs(ctx)
+        }
+
+        def output(each: Any) -> Any:
+            if not kinds.is_tensor(each) or id(each) in unchanged:
+                return each
+            if any(needs_grad) and (each.is_floating_point() or each.is_complex()):
+                return non_leaf(each.detach().requires_grad_(), obstacle)
+            return each.detach()
+
+        return map_leaves(output, outputs)
+
+    result = operators.record(tracer, cls.apply, args, kwargs, run)
+    if not plain:
+        return result
+    recorder.body.pop()
+    for guard in plain[0]:
+        tracer.reads.add(guard)
+    conditions = [each for each in plain[0] if not _is_about_code(each)]
+    tracer.gradients.conditions += conditions
+    return operators.record(tracer, _as_library_code(cls, bool(conditions)), args, kwargs)
+
+
+def _forward(tracer: "Tracer", cls: Any, ctx: Any, fakes: Any, keywords: Any) -> tuple[Any, bool]:
+    """The outputs, and whether running it again on fakes would show all that it does."""
+    recorder, reads = tracer.recorder, tracer.reads
+    forward, effects, start = tracer.call(getattr, cls, "forward"), len(tracer.writes.effects), len(recorder.body)
+    reads_of_writes, given = reads.reads_of_writes, map_leaves(id, (fakes, keywords))
+    passed = [recorder.proxy(each) for each in leaves((fakes, keywords)) if kinds.is_tensor(each)]
+    with recorder.scratch(), torch.no_grad():
+        if torch_autograd.has_separate_context_setup(cls):
+            outputs = tracer.call(forward, *fakes, **keywords)
+            tracer.call(tracer.call(getattr, cls, "setup_context"), ctx, fakes, outputs)
+        else:
+            outputs = tracer.call(forward, ctx, *fakes, **keywords)
+        kept = list(leaves((outputs, vars(ctx))))
+        is_plain = _is_closed(recorder.body[start:], passed)
+        is_plain &= all(
+            kinds.is_constant(each) or (kinds.is_tensor(each) and not reads.source_of(each)) for each in kept
+        )
+        is_plain &= all(kinds.is_constant(each) or kinds.is_tensor(each) for each in leaves((fakes, keywords)))
+        outputs = map_leaves(recorder.stand_in, outputs)
+    if len(tracer.writes.effects) > effects or map_leaves(id, (fakes, keywords)) != given:
+        raise Untraceable(f"{cls.__name__}.forward changes Python state")
+    if reads.reads_of_writes > reads_of_writes:  # a call replays its writes after the operations
+        raise Untraceable(f"{cls.__name__}.forward reads Python state that the function changed before")
+    return outputs, is_plain
+
+
+def _is_closed(body: list[Any], given: list[Any]) -> bool:
+    """Whether these calls are all torch's own, take no other tensors than `given`, and write to none of those."""
+    known, own = {each.name for each in given}, set()
+    for bsym in body:
+        facts = facts_of(bsym)
+        if (not facts.nodes and not facts.is_view) or facts.nodes is None:
+            return False
+        if any(each.name not in known for each in bsym.flat_proxy_args):
+            return False
+        if any(buffer not in own for buffer, _ in facts.writes) or not all(hasattr(each, "op") for each in facts.nodes):
+            return False
+        known.update(each.name for each in bsym.flat_proxy_outs)
+        own.update(each.buffer for node in facts.nodes for each in node.writes)
+    return True
+
+
+def _backward_guards(tracer: "Tracer", cls: Any, ctx: Any, outputs: Any) -> list[records.Guard] | None:
+    """What its backward depends on, or None if that does more than to call torch.
+
+    Eager does not run it now, so a tracer of its own looks into it, whose failure is not the trace's.
+    """
+    other = type(tracer)(lambda source: False, tracer.recorder.default_device, tracer.language)
+    other.recorder.fake_mode = tracer.recorder.fake_mode
+    grads = [torch.empty_like(each) if kinds.is_tensor(each) else None for each in leaves(outputs)]
+    ctx.saved_tensors = getattr(ctx, "to_save", ())
+    given = [other.recorder.adopt(each) for each in leaves((grads, vars(ctx))) if kinds.is_tensor(each)]
+    other.reads.adopt(_run_backward, "backward")
+    try:
+        with torch.no_grad():
+            found = other.run(_run_backward, (cls, ctx, grads), {}, None)
+    except (interpreter.Abort, Exception):  # the Function then runs as it is, and raises what it must
+        return None
+    finally:
+        other.writes.roll_back()
+    is_plain = not (other.writes.effects or other.recorder.failure) and _is_closed(other.recorder.body, given)
+    is_plain &= all(
+        each is None or (kinds.is_tensor(each) and not other.reads.source_of(each)) for each in leaves(found)
+    )
+    return list(other.reads.guards.values()) if is_plain else None
+
+
+def _run_backward(cls: Any, ctx: Any, grads: list[Any]) -> Any:
+    return cls.backward(ctx, *grads)
+
+
+def _is_about_code(guard: records.Guard) -> bool:
+    """Whether it only says which functions are called, which nobody changes between a forward and a backward pass."""
+    if type(guard) is records.Is:
+        return (
+            callable(guard.expected)
+            or isinstance(guard.expected, (types.ModuleType, types.CodeType, staticmethod, property))
+            or guard.source.label.endswith("__defaults__")
+        )
+    return type(guard) in (records.Has, records.TypeIs)
+
+
+def _as_library_code(cls: Any, reads_state: bool) -> Callable[..., Any]:
+    def apply(*args: Any, **kwargs: Any) -> Any:
+        return cls.apply(*args, **kwargs)
+
+    apply.__name__ = apply.__qualname__ = f"apply_{cls.__name__}"
+    vars(apply)["backward_reads_state"] = reads_state
+    return apply

@@ -1,0 +1,274 @@
+"""Backward passes inside the function, and the attributes of tensors that go with them.
+
+`.grad`, `.data` and `requires_grad` are Python state: the trace keeps track of them, and the entry assigns them last.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fastexec.compat import torch_autograd, torch_tensors
+from fastexec.errors import Untraceable
+from fastexec.frontend.python import kinds, leaf_guards, operators
+from fastexec.graph import differentiation
+from fastexec.graph.calls import Facts
+from fastexec.graph.differentiation import history, leaves_behind
+from fastexec.graph.fakes import origin_of
+from fastexec.graph.scalars import concrete
+from fastexec.guards import records
+from fastexec.guards.sources import Attribute, Call, Fetch
+from fastexec.state import Modes, Step
+
+if TYPE_CHECKING:
+    from fastexec.frontend.python.tracer import Tracer
+
+_OUTSIDE = "pass a leaf tensor, or compute it inside the function"
+_HANDS_OVER = "tells autograd of a result"
+
+
+class Gradients:
+    """Its methods take tensors as the traced code sees them: real ones from outside, and fakes."""
+
+    def __init__(self, tracer: "Tracer") -> None:
+        self._tracer, self._recorder = tracer, tracer.recorder
+        self._grads: dict[int, torch.Tensor | None] = {}  # those that the trace has set
+        self._assignments: dict[tuple[int, str], Step] = {}
+        self._has_run = False
+        self._retained: dict[int, torch.Tensor] = {}
+        self._swapped: dict[int, list[torch.Tensor]] = {}  # the fakes that have stood for a tensor, in turn
+        #: What must still hold at a backward pass through each autograd Function, which reads Python state.
+        self.conditions: list[records.Guard] = []
+
+    def _assign(self, tensor: torch.Tensor, name: str, value: Any) -> None:
+        """Only the last assignment is replayed."""
+        effects, step = self._tracer.writes.effects, (setattr, (tensor, name, value))
+        if self._tracer.reads.source_of(tensor) is not None:
+            earlier, self._assignments[id(tensor), name] = self._assignments.get((id(tensor), name)), step
+            place = next((at for at, each in enumerate(effects) if each is earlier), len(effects))
+            effects[place : place + 1] = [step]
+
+    def has_other_data(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._swapped
+
+    def require_unwatched(self) -> None:
+        """Before a backward pass."""
+        for question, name in torch_autograd.WATCHERS.items():
+            if self._tracer.reads.read(question(), Call(question, label=name)):
+                raise Untraceable(f"it takes derivatives under {name}", "switch that off")
+        if failed := next(filter(None, (each.failure(Fetch((), {})) for each in self.conditions)), None):
+            raise Untraceable(f"it changes what the backward of an autograd Function reads ({failed})")
+
+    def grad_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        reads = self._tracer.reads
+        if id(tensor) in self._grads or (source := reads.source_of(tensor)) is None:
+            return self._grads.get(id(tensor))
+        self._recorder.stand_in(tensor)  # as an input, it is none of the others
+        with torch_tensors.DisableTorchFunction():
+            return reads.read(tensor.grad, Attribute(source, "grad"))
+
+    def set_grad(self, tensor: torch.Tensor, grad: Any = None) -> None:
+        fake, given = self._recorder.stand_in(tensor), self._recorder.stand_in(grad)
+        with torch_tensors.DisableTorchFunction():
+            fake.grad = given  # for torch's errors
+            fake.grad = None
+        self._grads[id(tensor)] = grad
+        self._assign(tensor, "grad", grad)
+
+    def set_requires_grad(self, tensor: torch.Tensor, requires_grad: Any = True) -> torch.Tensor:
+        fake, flag = self._recorder.stand_in(tensor), concrete(requires_grad)
+        with torch_tensors.DisableTorchFunction():
+            changes = fake.requires_grad is not flag
+        if changes:
+            if not flag:
+                operators.ask_outside(self._tracer, torch.Tensor.is_leaf, "is_leaf", tensor)
+            operators.record(self._tracer, differentiation.set_requires_grad, (tensor, flag), {})
+            self._assign(tensor, "requires_grad", flag)
+        return tensor
+
+    def retain_grad(self, tensor: torch.Tensor) -> None:
+        is_leaf = operators.ask_outside(self._tracer, torch.Tensor.is_leaf, "is_leaf", tensor)
+        if not is_leaf and self._tracer.reads.source_of(tensor) is not None:
+            raise Untraceable("it calls retain_grad() on a tensor that was computed outside", _OUTSIDE)
+        with torch_tensors.DisableTorchFunction():
+            self._recorder.stand_in(tensor).retain_grad()
+        if not is_leaf:
+            self._retained[id(tensor)] = tensor
+
+    def set_data(self, tensor: torch.Tensor, data: Any = None) -> None:
+        """From here on another fake, on the new memory, stands for the tensor."""
+        recorder, old, new = self._recorder, self._recorder.stand_in(tensor), self._recorder.stand_in(data)
+        is_leaf = operators.ask_outside(self._tracer, torch.Tensor.is_leaf, "is_leaf", tensor)
+        with torch_tensors.DisableTorchFunction():
+            if not kinds.is_tensor(new) or any(map(operator.ne, *map(_kind_of, (old, new)))):
+                raise Untraceable("it assigns .data of another shape, dtype or device")
+            if recorder.memory.value_of(old) == recorder.memory.value_of(new):  # as `p.data -= step` does
+                return
+            needs_grad = old.requires_grad
+        if not is_leaf:
+            raise Untraceable("it assigns .data of a tensor that is no leaf")
+        successor = self.set_requires_grad(operators.tensor_property(self._tracer, data, torch.Tensor.data), needs_grad)
+        self._swapped.setdefault(id(tensor), [old]).append(successor)
+        recorder.rebind(tensor, successor)
+        self._assign(tensor, "data", data)
+
+    def _tensors(self, given: Any) -> list[Any]:
+        if kinds.is_tensor(given):
+            return [given]
+        return self._tracer.items(self._tracer.special(given, "values") if type(given) is dict else given)
+
+    def _sources(self, outputs: Sequence[Any], wanted: Sequence[Any] | None, accumulates: bool) -> list[torch.Tensor]:
+        """The tensors at which the history of `outputs` ends. All that a pass over it depends on is guarded."""
+        recorder, reads = self._recorder, self._tracer.reads
+        if not all(map(kinds.is_tensor, (*outputs, *(wanted or ())))):
+            raise Untraceable("a backward pass is given something other than tensors")
+        self.require_unwatched()
+        sources, outside = self._ends(outputs), [each for each in wanted or () if reads.source_of(each)]
+        for tensor in sources:
+            if (source := reads.source_of(tensor)) is None:
+                continue
+            is_leaf = reads.read(tensor.is_leaf, Attribute(source, "is_leaf"))
+            if not is_leaf and (accumulates or any(each is not tensor for each in outside)):
+                raise Untraceable(f"a backward pass runs into {source.label}, which was computed outside", _OUTSIDE)
+        leaf_guards.require_plain(
+            reads, [each for each in sources if reads.source_of(each)], self._tracer.language.native
+        )
+        return [each for each in sources if recorder.stand_in(each).requires_grad]
+
+    def _ends(self, outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        recorder = self._recorder
+        ends = [origin_of(each) for each in leaves_behind(map(recorder.stand_in, outputs))]
+        if obstacle := next((each for each in ends if isinstance(each, str)), None):
+            raise Untraceable(f"a backward pass runs through {obstacle}", "call backward() outside the function")
+        return [recorder.original(each) for each in ends]
+
+    def _run(self, function: Callable[..., Any], outputs: Sequence[Any], args: tuple[Any, ...], options: Any) -> Any:
+        self._refuse_swapped(outputs, "a backward pass", also_latest=False)
+        options = {name: concrete(value) for name, value in options.items()}
+        self._has_run = True
+        with torch.autograd.set_multithreading_enabled(False):
+            return operators.record(self._tracer, function, (outputs, *args), options)
+
+    def _refuse_swapped(self, tensors: Sequence[Any], what: str, also_latest: bool) -> None:
+        barred = {id(each) for fakes in self._swapped.values() for each in (fakes if also_latest else fakes[:-1])}
+        with torch_tensors.DisableTorchFunction():
+            if barred and any(id(each) in barred for each in leaves_behind(map(self._recorder.stand_in, tensors))):
+                raise Untraceable(f"{what} needs a tensor whose .data is assigned", "write to it with .data.copy_()")
+
+    def _retained_behind(self, outputs: Sequence[Any]) -> list[torch.Tensor]:
+        nodes = set(history(self._recorder.stand_in(each).grad_fn for each in outputs)) if self._retained else ()
+        return [each for each in self._retained.values() if each.grad_fn in nodes]
+
+    def backward(self, tensors: Any, grad_tensors: Any = None, *flags: Any, inputs: Any = None, **options: Any) -> None:
+        options |= dict(zip(("retain_graph", "create_graph"), flags, strict=False))
+        outputs, wanted = self._tensors(tensors), None if inputs is None else self._tensors(inputs)
+        with torch_tensors.DisableTorchFunction():
+            holders = self._sources(outputs, wanted, accumulates=True)
+            if wanted is not None:
+                options["inputs"] = wanted
+                holders = [each for each in holders if any(each is other for other in wanted)]
+                self._retained |= {id(each): each for each in wanted if not self._recorder.stand_in(each).is_leaf}
+            holders += self._retained_behind(outputs)
+        old = [self.grad_of(each) for each in holders]
+        new = self._run(differentiation.backward, outputs, (grad_tensors, holders, old), options)
+        for holder, before, grad in zip(holders, old, new, strict=True):
+            if grad is not before:
+                self.set_grad(holder, grad)
+
+    def grad(self, outputs: Any, inputs: Any, grad_outputs: Any = None, *flags: Any, **options: Any) -> Any:
+        names = ("retain_graph", "create_graph", "only_inputs", "allow_unused", "is_grads_batched", "materialize_grads")
+        options |= dict(zip(names, flags, strict=False))
+        outputs, wanted = self._tensors(outputs), self._tensors(inputs)
+        with torch_tensors.DisableTorchFunction():
+            self._sources(outputs, wanted, accumulates=False)
+            if self._retained_behind(outputs):
+                raise Untraceable("torch.autograd.grad() passes a tensor that retains its gradient", "use backward()")
+        found = self._run(differentiation.gradients, outputs, (wanted, grad_outputs), options)
+        return dict(zip(inputs, found, strict=True)) if type(inputs) is dict else found
+
+    def settle(self, outputs: Sequence[Any]) -> list[Any]:
+        """Record what makes the results look like eager's, and return them.
+
+        A result that needs no graph is cut off from its own, so that the calls before it can do without autograd.
+        """
+        recorder, inputs = self._recorder, [value for _, value in self._recorder.inputs if kinds.is_tensor(value)]
+        fakes = {id(each): recorder.stand_in(each) for each in (*outputs, *inputs) if kinds.is_tensor(each)}
+        complaints = {id(each): self._complaint(fakes.get(id(each))) for each in outputs}
+        live = [fake for key, fake in fakes.items() if not (fake.is_leaf or complaints.get(key))]
+        self._refuse_swapped(live, "the graph of a result", also_latest=True)
+        needed = {id(each) for each in leaves_behind(live)}
+        for tensor in (each for each in inputs if id(each) in self._swapped):
+            for _ in range(sum(map(torch_tensors.version_of, self._swapped[id(tensor)][1:]))):
+                first = recorder.proxy_of_fake(self._swapped[id(tensor)][0])
+                recorder.append(
+                    torch.autograd.graph.increment_version,
+                    Facts(may_fail=True, obstacle=_HANDS_OVER),
+                    (first,),
+                    {},
+                    None,
+                )
+        settled = []
+        for output in outputs:
+            result = fake = fakes.get(id(output), output)
+            if complaint := complaints[id(output)]:
+                sources = [each for each in self._ends([output]) if self._tracer.reads.source_of(each)]
+                sources = [each for each in sources if recorder.stand_in(each).requires_grad]
+                result = recorder.call(torch.Tensor.detach, (fake,), {})
+                if sources:
+                    self._append(differentiation.spent, result, complaint, *sources)
+                else:
+                    self._append(_spent_alone, result, complaint)
+            elif kinds.is_tensor(fake) and fake.is_leaf and fake.requires_grad and id(fake) not in needed:
+                result = recorder.call(torch.Tensor.detach, (fake,), {})
+                self._append(torch.Tensor.requires_grad_, result)
+            if id(output) in self._retained:
+                self._append(torch.Tensor.retain_grad, result)
+            if (grad := self._grads.get(id(output))) is not None:
+                self._append(setattr, result, "grad", grad)
+            settled.append(result)
+        return settled
+
+    def _complaint(self, fake: torch.Tensor | None) -> str | None:
+        return differentiation.why_spent(fake) if self._has_run and fake is not None and not fake.is_leaf else None
+
+    def _append(self, function: Callable[..., Any], *args: Any) -> None:
+        """A call that changes what autograd knows of its first argument."""
+        modes, uses_grad = Modes.current()._replace(grad=True), function is setattr and args[-1].requires_grad
+        facts = Facts(modes, may_fail=True, uses_grad=uses_grad, obstacle=_HANDS_OVER)
+        self._recorder.append(function, facts, tuple(map(self._recorder.proxy, args)), {}, None)
+
+
+def _spent_alone(tensor: torch.Tensor, message: str) -> None:
+    differentiation.spent(tensor, message, torch.empty(0, requires_grad=True))
+
+
+def _kind_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
+def _backward_of(
+    tracer: "Tracer",
+    tensor: Any,
+    gradient: Any = None,
+    retain_graph: Any = None,
+    create_graph: Any = False,
+    inputs: Any = None,
+) -> None:
+    tracer.gradients.backward(tensor, gradient, retain_graph, create_graph, inputs=inputs)
+
+
+def _method(name: str) -> Callable[..., Any]:
+    def call(tracer: "Tracer", *args: Any, **kwargs: Any) -> Any:
+        return getattr(tracer.gradients, name)(*map(tracer.recorder.original, args), **kwargs)
+
+    return call
+
+
+LOOKASIDES: dict[Any, Callable[..., Any]] = {
+    torch.Tensor.backward: _backward_of,
+    torch.autograd.backward: _method("backward"),
+    torch.autograd.grad: _method("grad"),
+    torch.Tensor.requires_grad_: _method("set_requires_grad"),
+    torch.Tensor.retain_grad: _method("retain_grad"),
+}

@@ -1,0 +1,139 @@
+"""Finds the calls whose autograd graph nobody outside can reach, and lets them run without one."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+from fastexec.codegen.cheapen import cheapen
+from fastexec.codegen.lean import write_function
+from fastexec.compat import thunder_core as core
+from fastexec.graph.calls import (
+    TorchCall,
+    facts_of,
+    joined,
+    known_layout,
+    layouts_in,
+    leaves,
+    make_call,
+    name_of,
+    nodes_of,
+    tensors_in,
+)
+from fastexec.graph.differentiation import BACKWARD_PASSES
+from fastexec.state import Modes
+from fastexec.thunder.partition import inputs_of, names_in, outputs_of, split_off_views
+
+
+def _made_with_graph(bsym: core.BoundSymbol) -> set[str]:
+    return {each.name for each in tensors_in(bsym.flat_proxy_outs) if each.requires_grad}
+
+
+def _given_a_graph(bsym: core.BoundSymbol) -> set[str]:
+    """The arguments whose history the call changes. One that has results writes only the likes of running means."""
+    facts = facts_of(bsym)
+    if not (facts.uses_grad and facts.writes) or bsym.sym.function in BACKWARD_PASSES:
+        return set()
+    if _made_with_graph(bsym) and not facts.opaque:
+        return set()
+    buffers = {buffer for buffer, _ in facts.writes}
+    return {each.name for each in bsym.flat_proxy_args if (layout := known_layout(each)) and layout.buffer in buffers}
+
+
+class Histories:
+    """Says which calls autograd would record on the way to a tensor."""
+
+    def __init__(self, body: Sequence[core.BoundSymbol]) -> None:
+        self._body = body
+        self._bases: dict[str, str] = {}  # writing to a view changes the history of its base, and so of all views
+        self._views: set[int] = set()
+        for at, bsym in enumerate(body):
+            if facts_of(bsym).is_view and name_of(bsym.sym.function) not in ("detach", "data"):
+                self._views.add(at)
+                base = self._base(bsym.flat_proxy_args[0].name)
+                self._bases |= {each.name: base for each in bsym.flat_proxy_outs}
+
+    def _base(self, name: str) -> str:
+        return self._bases.get(name, name)
+
+    def behind(self, proxies: Iterable[core.Proxy], calls: Iterable[int] = ()) -> set[int]:
+        """The positions of the calls in the history of `proxies`, and of `calls`, which are among them."""
+        names, found = names_in(proxies), set(calls)
+        bases = set(map(self._base, names))
+        for at in reversed(range(len(self._body) if names else max(found, default=-1) + 1)):
+            bsym, facts = self._body[at], facts_of(self._body[at])
+            if facts.uses_grad or at in self._views:
+                if names & _made_with_graph(bsym) or not bases.isdisjoint(map(self._base, _given_a_graph(bsym))):
+                    found.add(at)
+            if at in found:
+                names |= (given := names_in(bsym.flat_proxy_args))
+                bases.update(map(self._base, given))
+        return found
+
+
+def without_needless_autograd(trace: core.TraceCtx, ambient: Modes) -> tuple[core.TraceCtx, str]:
+    """Also returns why a backward pass in `trace` is left to autograd, if one is."""
+    body = core.body_of(trace)
+    if not (any(facts_of(bsym).uses_grad for bsym in body) and all(isinstance(bsym.sym, TorchCall) for bsym in body)):
+        return trace, ""
+    histories, obstacle = Histories(body), ""
+    as_they_are = [at for at, bsym in enumerate(body) if facts_of(bsym).uses_grad and nodes_of(bsym) is None]
+    visible = [each for each in (*leaves(trace.output), *trace.args) if isinstance(each, core.Proxy)]
+    live = histories.behind(visible, as_they_are)
+    spans = _spans(body, histories)
+    while blocked := [(span, cause) for span in spans if (cause := _obstacle(body, span, live))]:
+        obstacle = obstacle or blocked[0][1]
+        spans = [span for span in spans if span not in dict(blocked)]
+        passes = [at for span, _ in blocked for at in span if body[at].sym.function in BACKWARD_PASSES]
+        live |= histories.behind((), passes)
+    needed, kept, at = names_in(leaves(trace.output)), list[core.BoundSymbol](), len(body)
+    ends = {span.stop: span for span in spans}
+    while at:
+        span = ends.get(at, range(at - 1, at))
+        calls = body[span.start : at]
+        if at in ends:
+            calls, tail = split_off_views(calls, needed, keep_sole_views=False)
+            needed = (needed - names_in(outputs_of(tail, needed))) | names_in(inputs_of(tail))
+            calls = [_as_one(trace, calls, needed, ambient), *map(_without_grad, tail)]
+        elif span.start not in live:
+            calls = [_without_grad(calls[0])]
+        needed |= names_in(inputs_of(calls))
+        kept += reversed(calls)
+        at = span.start
+    return core.with_body(trace, reversed(kept), "fastexec, without the graphs that no result has"), obstacle
+
+
+def _spans(body: Sequence[core.BoundSymbol], histories: Histories) -> list[range]:
+    """From each forward pass to its last backward pass. Those that overlap are one."""
+    spans: list[range] = []
+    for at, bsym in enumerate(body):
+        if bsym.sym.function in BACKWARD_PASSES:
+            start = min(histories.behind((), [at]))
+            while spans and spans[-1].stop > start:
+                start = min(start, spans.pop().start)
+            spans.append(range(start, at + 1))
+    return spans
+
+
+def _obstacle(body: Sequence[core.BoundSymbol], span: range, live: set[int]) -> str:
+    for bsym in body[span.start : span.stop]:
+        if nodes_of(bsym) is None:
+            return f"{name_of(bsym.sym.function)}() {facts_of(bsym).obstacle}"
+    return "" if live.isdisjoint(span) else "a result keeps a graph that is made before the backward pass"
+
+
+def _without_grad(bsym: core.BoundSymbol) -> core.BoundSymbol:
+    facts = facts_of(bsym)
+    if not facts.uses_grad:
+        return bsym
+    facts = dataclasses.replace(facts, uses_grad=False)
+    return make_call(bsym.sym.name, bsym.sym.function, facts, bsym.args, bsym.kwargs, bsym.output)
+
+
+def _as_one(like: core.TraceCtx, calls: list[core.BoundSymbol], needed: set[str], ambient: Modes) -> core.BoundSymbol:
+    """A backward pass reads what its forward pass has saved, so no region may end between the two."""
+    inputs, outputs = tuple(inputs_of(calls)), tuple(outputs_of(calls, needed))
+    function = write_function(
+        core.assemble(like, "with_autograd", inputs, map(cheapen, calls), outputs, "fastexec"), ambient
+    )
+    facts = dataclasses.replace(joined(list(map(facts_of, calls)), ambient), layouts=layouts_in(inputs, {}, outputs))
+    name = f"forward_and_backward_{(outputs or inputs)[0].name}"
+    return make_call(name, function, facts, inputs, {}, outputs).from_bsym(subsymbols=tuple(calls))
