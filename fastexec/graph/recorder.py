@@ -29,8 +29,8 @@ from fastexec.graph.calls import (
 )
 from fastexec.graph.evaluation import Evaluation
 from fastexec.graph.facts import arithmetic, describe
-from fastexec.graph.nodes import Check
 from fastexec.graph.fakes import Memory, fake_like, non_leaf, obstacle
+from fastexec.graph.nodes import Check
 from fastexec.graph.observer import Observer
 from fastexec.graph.scalars import Scalar, TracedNumber, concrete, example_of, fix_shaping_scalars
 from fastexec.graph.values import NUMBER_DTYPES, Number

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fastexec.compat import dynamo, interpreter, state_functions, torch_modules, torch_ops, torch_state, torch_tensors
+from fastexec.compat import dynamo, state_functions, torch_modules, torch_state, torch_tensors
 from fastexec.errors import Untraceable
-from fastexec.frontend.python import attributes, functions, gradients, kinds, operators, transforms
+from fastexec.frontend.python import attributes, functions, gradients, kinds, transforms
 from fastexec.frontend.python.reads import MISSING
 from fastexec.graph.scalars import concrete
 from fastexec.guards import records
