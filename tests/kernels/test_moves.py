@@ -34,12 +34,6 @@ def test_rearrangements(trial):
         trial.same_bits(fn, x, dims, [trial.randint(-9, 9) for _ in dims], trial.choices((1, 2, 3), k=x.ndim + 1))
 
 
-def test_triangles(trial):
-    for _ in range(6):
-        x = trial.tensor(trial.shape(2, 3), trial.choice(MOVED))
-        trial.same_bits(lambda x, k: (x.tril(k), x.triu(k), x.clone().tril_()), x, trial.randint(-4, 4))
-
-
 @pytest.mark.parametrize(
     "view",
     [

@@ -64,4 +64,4 @@ def test_two_threads(trial):
     torch.set_num_threads(2)
     for shape in ((301, 307), (20001, 2)):
         x = trial.tensor(shape).requires_grad_()
-        trial.close(with_gradients(lambda x: F.layer_norm(x, shape[1:], eps=0.1).softmax(0).log_softmax(1)), x)
+        trial.close(with_gradients(lambda x: F.layer_norm(x, x.shape[1:], eps=0.1).softmax(0).log_softmax(1)), x)

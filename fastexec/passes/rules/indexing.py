@@ -112,8 +112,8 @@ def scatter(emit: Emitter, table: Value, dim: int, index: Value, source: Value, 
 
 
 @rule("scatter_add scatter_add_", dtypes=DTYPES, exact=True)
-def scatter_add(emit: Emitter, *args: Any) -> None:
-    scatter(emit, *args, adds=True)  # type: ignore[misc]
+def scatter_add(emit: Emitter, table: Value, dim: int, index: Value, source: Value) -> None:
+    scatter(emit, table, dim, index, source, adds=True)
 
 
 @rule("index_copy index_copy_", dtypes=DTYPES, exact=True)

@@ -5,30 +5,32 @@ from typing import Any
 import torch
 
 from fastexec.graph.values import Size, Value, is_static
+from fastexec.passes.formulas import REALS
+from fastexec.passes.quantities import Quantity
 from fastexec.passes.select import Emitter
-from fastexec.passes.table import FLOATS, HALVES, require, rule
-from fastexec.passes.terms import Term
+from fastexec.passes.table import FLOATS, require, rule
 from fastexec.passes.windows import aten, broadcast_sizes, results_of, unsqueezed
 
-REALS = FLOATS | HALVES
 _NONE, _MEAN, _SUM = range(3)
 
 
-def _operands(emit: Emitter, reduction: int, x: Value, target: Value, *factors: Value | None) -> tuple[Term, Term]:
+def _operands(
+    emit: Emitter, reduction: int, x: Value, target: Value, *factors: Value | None
+) -> tuple[Quantity, Quantity]:
     given = [each for each in (target, *factors) if each is not None]
     require(reduction in (_NONE, _MEAN, _SUM) and 0 not in x.sizes and all(each.dtype is x.dtype for each in given))
     require(target.sizes == x.sizes == broadcast_sizes(x, *given))
-    return Term.of(emit, x), Term.of(emit, target)
+    return Quantity.of(emit, x), Quantity.of(emit, target)
 
 
-def _reduce(emit: Emitter, losses: Term, reduction: int, kernels: tuple[str, str] = ("mean", "sum")) -> None:
+def _reduce(emit: Emitter, losses: Quantity, reduction: int, kernels: tuple[str, str] = ("mean", "sum")) -> None:
     if reduction == _NONE:
         losses.into(emit.out)
     else:
         losses.reduced(kernels[reduction == _SUM], range(losses.value.ndim), emit.out)
 
 
-def _averaged(term: Term, factor: float, reduction: int) -> Term:
+def _averaged(term: Quantity, factor: float, reduction: int) -> Quantity:
     count = term.value.numel if reduction == _MEAN else 1
     return term * (factor / count) if is_static(count) else term * factor / count
 
@@ -48,7 +50,7 @@ def mse_backward(emit: Emitter, grad: Value, x: Value, target: Value, reduction:
     (_averaged(first - second, 2, reduction) * grad).into(emit.out)
 
 
-def _huber(emit: Emitter, x: Value, target: Value, reduction: int, delta: Any) -> Term:
+def _huber(emit: Emitter, x: Value, target: Value, reduction: int, delta: Any) -> Quantity:
     require(isinstance(delta, (int, float)) and delta > 0)
     first, second = _operands(emit, reduction, x, target)
     distance = abs(first - second)
@@ -119,7 +121,7 @@ def binary_cross_entropy_with_logits(
     logit, y = _operands(emit, reduction, x, target, weight, positive_weight)
     log_p = logit.apply(aten.clamp_max.default, 0) - (-abs(logit)).apply(aten.exp.default).apply(aten.log1p.default)
     if positive_weight:
-        log_p *= (Term.of(emit, positive_weight) - 1) * y + 1
+        log_p *= (Quantity.of(emit, positive_weight) - 1) * y + 1
     _reduce(emit, ((1 - y) * logit - log_p) * weight, reduction)
 
 
@@ -155,8 +157,8 @@ def multinomial(emit: Emitter, weights: Value, samples: Size, replaces: bool, ge
     require(is_static(weights.sizes[-1]) and weights.sizes[-1] <= 1 << 24 and 0 not in weights.sizes)
     limits = torch.finfo(weights.dtype)
     _expect_between(emit, weights, 0, limits.max)
-    largest = Term(emit, weights).reduced("amax", [weights.ndim - 1])
+    largest = Quantity(emit, weights).reduced("amax", [weights.ndim - 1])
     _expect_between(emit, largest.value, limits.tiny * limits.eps, limits.max)
     waits = Value.fresh(weights.sizes, weights.dtype)
     emit.aten(aten.exponential_.default, waits, waits, generator=generator)
-    emit.aten(aten.argmax.default, emit.out, (Term(emit, weights) / waits).value, -1, True)
+    emit.aten(aten.argmax.default, emit.out, (Quantity(emit, weights) / waits).value, -1, True)

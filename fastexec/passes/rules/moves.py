@@ -1,7 +1,6 @@
 """Operators that only put elements in other places."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -153,12 +152,3 @@ def diagonal_backward(emit: Emitter, grad: Value, sizes: Any, offset: int, first
 @rule("diag_embed", dtypes=DTYPES, exact=True)
 def diag_embed(emit: Emitter, x: Value, offset: int, first: int, second: int) -> None:
     _embed(emit, 0, _diagonal(emit.out, offset, first, second), x)
-
-
-def _triangle(kernel: str, emit: Emitter, x: Value, diagonal: Size) -> None:
-    require(x.ndim >= 2 and not isinstance(diagonal, Value))
-    emit.kernel(kernel, [emit.out], [x], [diagonal], may_decline=True)
-
-
-rule("tril tril_", dtypes=DTYPES, exact=True)(partial(_triangle, "tril"))
-rule("triu triu_", dtypes=DTYPES, exact=True)(partial(_triangle, "triu"))

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 
 from fastexec.graph.values import Size, Value, contiguous_strides, is_static, simplified
+from fastexec.passes.formulas import REALS
+from fastexec.passes.quantities import Quantity
 from fastexec.passes.select import Emitter
-from fastexec.passes.table import FLOATS, HALVES, require, rule
-from fastexec.passes.terms import Term
+from fastexec.passes.table import HALVES, require, rule
 from fastexec.passes.windows import as_lines, aten, axes, count_of, on_lines, results_of, unsqueezed
-
-REALS = FLOATS | HALVES
 
 
 def _softmax(kernel: str, emit: Emitter, x: Value, dim: int, half_to_float: bool) -> None:
@@ -86,7 +85,7 @@ def layer_norm_backward(
         on_lines(emit, "layer_norm_backward", writes, [*reads, _for_each_line(emit, weight, reads[1])])
     for out, summed in ((weight_grad, terms), (bias_grad, grad)):
         if out and summed:
-            Term(emit, summed).reduced("sum", outer, out)
+            Quantity(emit, summed).reduced("sum", outer, out)
 
 
 def _shaped(x: Value, *sizes: Size) -> Value:
@@ -111,7 +110,7 @@ def group_norm(
     grouped = (batch, groups, simplified(channels // groups * area))
     writes = [_shaped(plain, *grouped), unsqueezed(mean, 2), unsqueezed(scale, 2)]
     on_lines(emit, "layer_norm", writes, [_shaped(x, *grouped), None, None], eps)
-    scaled = Term(emit, plain) * (weight and unsqueezed(weight, 1))
+    scaled = Quantity(emit, plain) * (weight and unsqueezed(weight, 1))
     (scaled + unsqueezed(bias, 1) if bias else scaled).into(_shaped(out, *plain.sizes))
 
 
@@ -124,14 +123,14 @@ def group_norm_backward(emit: Emitter, grad: Value, x: Value, mean: Value, scale
     require(grad.sizes == x.sizes and grad.dtype is x.dtype)
     x_grad, weight_grad, bias_grad = emit.call.results
     split = (batch, groups, channels // groups, area)
-    incoming = Term.of(emit, _shaped(grad, *split))
+    incoming = Quantity.of(emit, _shaped(grad, *split))
     x, mean, scale = _shaped(x, *split), unsqueezed(mean, 2, 3), unsqueezed(scale, 2, 3)
     if x_grad:
         weighted = incoming * (weight and _shaped(weight, *split[1:3], 1))
         reads = [as_lines(each, (2, 3)) for each in (weighted.value, x, mean, scale)]
         on_lines(emit, "layer_norm_backward", [as_lines(_shaped(x_grad, *split), (2, 3)), None], [*reads, None])
     if weight_grad:
-        ((Term.of(emit, x) - mean) * scale * incoming).reduced("sum", (0, 3), _shaped(weight_grad, *split[1:3]))
+        ((Quantity.of(emit, x) - mean) * scale * incoming).reduced("sum", (0, 3), _shaped(weight_grad, *split[1:3]))
     if bias_grad:
         incoming.reduced("sum", (0, 3), _shaped(bias_grad, *split[1:3]))
 
@@ -150,7 +149,7 @@ def batch_norm(emit: Emitter, x: Value, *args: Any) -> None:
     dims, (weight, bias, running_mean, running_var) = _by_channel(x, *parameters)
     require(isinstance(eps, (int, float)) and eps > 0 and bool(running_mean) == bool(running_var))
     out, saved_mean, saved_scale = results_of(emit)
-    wide, count = Term.of(emit, x), count_of(x, dims)
+    wide, count = Quantity.of(emit, x), count_of(x, dims)
     if training:
         require(count != 1 and isinstance(momentum, (int, float)))
         mean = wide.reduced("mean", dims)
@@ -161,10 +160,10 @@ def batch_norm(emit: Emitter, x: Value, *args: Any) -> None:
         scale.into(unsqueezed(saved_scale, *dims))
         if running_mean:
             for running, seen in ((running_mean, mean), (running_var, squares / simplified(count - 1))):
-                (seen * momentum + Term.of(emit, running) * (1 - momentum)).into(running)
+                (seen * momentum + Quantity.of(emit, running) * (1 - momentum)).into(running)
     else:
         require(running_mean and saved_mean.numel == saved_scale.numel == 0)
-        centered, scale = wide - running_mean, (Term.of(emit, running_var) + eps).apply(aten.rsqrt.default)
+        centered, scale = wide - running_mean, (Quantity.of(emit, running_var) + eps).apply(aten.rsqrt.default)
     scaled = centered * (scale * weight)
     (scaled + bias if bias else scaled).into(out)
 
@@ -185,8 +184,8 @@ def batch_norm_backward(emit: Emitter, grad: Value, x: Value, weight: Any, *args
     dims, (weight, mean, spread) = _by_channel(x, weight, *(statistics[2:] if training else statistics[:2]))
     require(mean and spread and grad.sizes == x.sizes and grad.dtype is x.dtype)
     x_grad, weight_grad, bias_grad = emit.call.results
-    scale = Term.of(emit, spread) if training else (Term.of(emit, spread) + eps).apply(aten.rsqrt.default)
-    incoming, centered, count = Term.of(emit, grad), Term.of(emit, x) - mean, count_of(x, dims)
+    scale = Quantity.of(emit, spread) if training else (Quantity.of(emit, spread) + eps).apply(aten.rsqrt.default)
+    incoming, centered, count = Quantity.of(emit, grad), Quantity.of(emit, x) - mean, count_of(x, dims)
     total, product = incoming.reduced("sum", dims), (centered * incoming).reduced("sum", dims) * scale
     total.into(bias_grad and unsqueezed(bias_grad, *dims))
     product.into(weight_grad and unsqueezed(weight_grad, *dims))

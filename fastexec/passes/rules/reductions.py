@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from fastexec.graph.values import Value, is_static
+from fastexec.passes.formulas import REALS
+from fastexec.passes.quantities import Quantity
 from fastexec.passes.select import Emitter
 from fastexec.passes.table import DTYPES, FLOATS, HALVES, require, rule
-from fastexec.passes.terms import Term
 from fastexec.passes.windows import as_lines, axes, converted, count_of, kept, on_lines, results_of
 
-REALS = FLOATS | HALVES
-NUMBERS = REALS | {torch.int64}
+_COMPUTED = REALS | {torch.int64}
 #: The conversions that kernels make as they read.
 _WIDENINGS = {(torch.bool, torch.int64), (torch.float32, torch.float64), *((half, torch.float32) for half in HALVES)}
 #: A float32 line is copied whole to be computed in double, which must not take much memory.
@@ -31,7 +31,7 @@ def _is_short(line: Value) -> bool:
 
 def _total(kernel: str, emit: Emitter, x: Value, *args: Any) -> None:
     out, dims = emit.out, axes(args[0] if len(args) > 1 else None, x.ndim)
-    require(out.dtype in (REALS if kernel == "mean" else NUMBERS))
+    require(out.dtype in (REALS if kernel == "mean" else _COMPUTED))
     require(kernel != "mean" or x.dtype is out.dtype or out.dtype in FLOATS)
     # Two terms have one order.
     require(not emit.exact or out.dtype is torch.int64 or (out.dtype in FLOATS and count_of(x, dims) in (1, 2)))
@@ -48,7 +48,7 @@ def count_nonzero(emit: Emitter, x: Value, dim: Any) -> None:
     emit.kernel("sum", [kept(emit.out, x, axes(dim, x.ndim))], [converted(emit, x, torch.bool)])
 
 
-@rule("trace", dtypes=NUMBERS)
+@rule("trace", dtypes=_COMPUTED)
 def trace(emit: Emitter, x: Value) -> None:
     require(x.ndim == 2 and x.sizes[0] == x.sizes[1] and x.dtype not in HALVES)
     _total("sum", emit, x.window(x.sizes[:1], [sum(x.strides)]))
@@ -61,11 +61,11 @@ def _extreme(kernel: str, emit: Emitter, x: Value, dim: Any = None, keepdim: boo
     emit.kernel(f"exact_{kernel}" if avoids_ties else kernel, [out], [x], may_decline=avoids_ties)
 
 
-rule("amax max", dtypes=NUMBERS | {torch.bool}, exact=True)(partial(_extreme, "amax"))
-rule("amin min", dtypes=NUMBERS | {torch.bool}, exact=True)(partial(_extreme, "amin"))
+rule("amax max", dtypes=_COMPUTED | {torch.bool}, exact=True)(partial(_extreme, "amax"))
+rule("amin min", dtypes=_COMPUTED | {torch.bool}, exact=True)(partial(_extreme, "amin"))
 
 
-@rule("aminmax", dtypes=NUMBERS | {torch.bool})
+@rule("aminmax", dtypes=_COMPUTED | {torch.bool})
 def aminmax(emit: Emitter, x: Value, dim: int | None, keepdim: bool) -> None:
     require(0 not in x.sizes)
     for kernel, out in zip(("amin", "amax"), results_of(emit), strict=True):
@@ -91,11 +91,11 @@ def _position(kernel: str, emit: Emitter, x: Value, dim: int | None, keepdim: bo
     lines = as_lines(x, dims, emit)
     if x.dtype in HALVES:  # a float32 cannot count the elements of every line
         require(not is_static(lines.sizes[-1]) or lines.sizes[-1] <= 1 << 24)
-    on_lines(emit, kernel, [*(values or [None]), positions], [lines])
+    on_lines(emit, kernel, [values[0] if values else None, positions], [lines])
 
 
-rule("argmax max.dim", dtypes=NUMBERS | {torch.bool}, exact=True)(partial(_position, "argmax"))
-rule("argmin min.dim", dtypes=NUMBERS | {torch.bool}, exact=True)(partial(_position, "argmin"))
+rule("argmax max.dim", dtypes=_COMPUTED | {torch.bool}, exact=True)(partial(_position, "argmax"))
+rule("argmin min.dim", dtypes=_COMPUTED | {torch.bool}, exact=True)(partial(_position, "argmin"))
 
 
 def _spread(kernel: str, emit: Emitter, x: Value, dim: Any, correction: Any, keepdim: bool) -> None:
@@ -111,7 +111,7 @@ def _spread(kernel: str, emit: Emitter, x: Value, dim: Any, correction: Any, kee
     on_lines(emit, kernel, [*writes, None][:2], [lines], correction)
     for out, computed in zip(results_of(emit), wide, strict=True):
         if out is not computed:
-            Term(emit, computed).into(out)
+            Quantity(emit, computed).into(out)
 
 
 rule("var.correction var_mean.correction", dtypes=REALS)(partial(_spread, "var"))
@@ -124,7 +124,7 @@ def _norm(emit: Emitter, out: Value, x: Value, order: Any, dims: Sequence[int]) 
     if order == 2 and count_of(x, dims) != 1:
         emit.kernel("norm", [kept(out, x, dims)], [x])
     else:
-        abs(Term.of(emit, x)).reduced({math.inf: "amax", -math.inf: "amin"}.get(order, "sum"), dims, out)
+        abs(Quantity.of(emit, x)).reduced({math.inf: "amax", -math.inf: "amin"}.get(order, "sum"), dims, out)
 
 
 @rule("linalg_vector_norm", dtypes=REALS)
@@ -148,7 +148,7 @@ def logsumexp(emit: Emitter, x: Value, dim: Sequence[int], keepdim: bool) -> Non
 
 def _scan(kernel: str, emit: Emitter, x: Value, dim: int, dtype: torch.dtype | None) -> None:
     out, dims = emit.out, axes(dim, x.ndim)
-    require(out.dtype in NUMBERS and x.ndim and (not emit.call.written or dtype in (None, x.dtype)))
+    require(out.dtype in _COMPUTED and x.ndim and (not emit.call.written or dtype in (None, x.dtype)))
     lines = as_lines(_readable(emit, x, out.dtype) if x.dtype is torch.bool else converted(emit, x, out.dtype), dims)
     require(_is_short(lines))
     on_lines(emit, kernel, [as_lines(out, dims)], [lines])

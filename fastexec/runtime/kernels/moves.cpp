@@ -1,4 +1,4 @@
-// cat, flip, tril and triu.
+// cat and flip.
 
 #include "moves.h"
 
@@ -97,52 +97,7 @@ std::unique_ptr<Kernel> prepare_flip(const Request& request) {
   return kernel;
 }
 
-// Keeps the elements whose column less their row lies between two bounds. The result's rows are contiguous.
-struct Band : Kernel {
-  Move move;
-  Nest<1> matrices;
-  Index rows, columns, row_stride, item, lowest, highest;
-
-  bool run(char* const* data, char*) const noexcept override {
-    if (data[0] != data[1]) move.run(data[0], data[1]);
-    matrices.runs(0, matrices.count, [&](const auto& start, Index length) {
-      for (char* matrix = data[0] + start[0]; length; --length, matrix += matrices.axes[0].strides[0]) {
-        for (Index row = 0; row < rows; ++row) {
-          const Index first = std::clamp<Index>(row + lowest, 0, columns);
-          const Index end = std::clamp<Index>(row + highest + 1, 0, columns);
-          if (first) std::memset(matrix + row * row_stride, 0, first * item);
-          if (end < columns) std::memset(matrix + row * row_stride + end * item, 0, (columns - end) * item);
-        }
-      }
-    });
-    return true;
-  }
-};
-
-// Its int is the diagonal.
-template <bool kIsUpper>
-std::unique_ptr<Kernel> prepare_triangle(const Request& request) {
-  if (request.operand_count != 2 || request.int_count != 1) return nullptr;
-  const Layout &out = request.operands[0], &in = request.operands[1];
-  if (in.dtype != out.dtype || !same_sizes(in, out) || out.rank < 2) return nullptr;
-  auto kernel = std::make_unique<Band>();
-  const Index rows = kernel->rows = out.sizes[out.rank - 2], columns = kernel->columns = out.sizes[out.rank - 1];
-  const Index diagonal = std::clamp(request.ints[0], -rows, columns);
-  kernel->lowest = kIsUpper ? diagonal : -rows, kernel->highest = kIsUpper ? columns : diagonal;
-  kernel->move = Move(out, in), kernel->item = size_of(out.dtype), kernel->row_stride = byte_stride(out, out.rank - 2);
-  for (int dim = out.rank - 3; dim >= 0; --dim) kernel->matrices.add(out.sizes[dim], {byte_stride(out, dim)});
-  kernel->matrices.join();
-  kernel->work = out.numel();
-  if (request.threads > 1 && kernel->work >= 4 * kWorkForThreads) return nullptr;  // ATen shares it out
-  return out.strides[out.rank - 1] == 1 || columns == 1 ? std::move(kernel) : nullptr;
-}
-
-const Registration kKernels[] = {
-    {"cat", prepare_cat},
-    {"flip", prepare_flip},
-    {"tril", prepare_triangle<false>},
-    {"triu", prepare_triangle<true>},
-};
+const Registration kKernels[] = {{"cat", prepare_cat}, {"flip", prepare_flip}};
 
 }  // namespace
 }  // namespace fastexec
