@@ -99,3 +99,14 @@ def test_two_threads(trial):
     torch.set_num_threads(2)
     for shape in ((301, 307), (5, 131, 129), (40001, 2)):
         trial.close(lambda x: (x.sum(0), x.mean(1), x.amax(-1), x.sum(), x.argmax(1), x.var(0)), trial.tensor(shape))
+
+
+def test_ranks_are_eagers_even_on_ties(trial):
+    def fn(x, dim, count, descending):
+        return *x.topk(count, dim, descending), *x.sort(dim, descending), *x.sort(stable=True, dim=dim)
+
+    for _ in range(12):
+        shape = [min(size, 100) for size in trial.shape(most=500)]
+        x = trial.tensor(shape, trial.choice((*FLOATS, torch.int64)), among=ODD * trial.flag(), ties=trial.flag())
+        dim = trial.dim(x)
+        trial.same_bits(fn, x, dim, trial.randint(1, x.shape[dim]), trial.flag())

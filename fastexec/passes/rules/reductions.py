@@ -156,3 +156,26 @@ def _scan(kernel: str, emit: Emitter, x: Value, dim: int, dtype: torch.dtype | N
 
 rule("cumsum cumsum_", dtypes=DTYPES, exact=True)(partial(_scan, "cumsum"))
 rule("cumprod cumprod_", dtypes=DTYPES, exact=True)(partial(_scan, "cumprod"))
+
+
+def _rank(emit: Emitter, x: Value, dim: int, descending: bool, is_stable: bool) -> None:
+    dims = axes(dim, x.ndim)
+    writes = [as_lines(each, dims) for each in results_of(emit)]
+    emit.kernel("rank", writes, [as_lines(x, dims)], [int(descending), int(is_stable)], may_decline=True)
+
+
+@rule("topk", dtypes=FLOATS | {torch.int64}, exact=True)
+def topk(emit: Emitter, x: Value, count: Any, dim: int, largest: bool, is_sorted: bool) -> None:
+    require(is_sorted)
+    _rank(emit, x, dim, largest, is_stable=False)
+
+
+@rule("sort", dtypes=FLOATS | {torch.int64}, exact=True)
+def sort(emit: Emitter, x: Value, dim: int, descending: bool) -> None:
+    _rank(emit, x, dim, descending, is_stable=False)
+
+
+@rule("sort.stable", dtypes=FLOATS | {torch.int64}, exact=True)
+def stable_sort(emit: Emitter, x: Value, is_stable: bool | None, dim: int, descending: bool) -> None:
+    require(is_stable is not None)
+    _rank(emit, x, dim, descending, bool(is_stable))

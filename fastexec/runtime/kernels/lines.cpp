@@ -1,20 +1,17 @@
+// Takes the functions of norms.h, scans.h and softmax.h through their operands. One file compiles faster than four.
+
 #include "lines.h"
 
 #include "nest.h"
+#include "norms.h"
+#include "scans.h"
+#include "softmax.h"
 
-namespace fastexec {
+namespace fastexec::lines {
 namespace {
 
 constexpr Index kBlockBytes = 4096;  // of an operand, unless one line needs more
 constexpr Index kLongestAcross = 20;
-
-template <typename T>
-void put_positions(char* to, const T* from, const Patch& patch) {
-  const Index pitch = round_up(patch.columns, kLanes<T>);
-  for (Index row = 0; row < patch.rows; ++row, to += patch.row_stride, from += pitch) {
-    for (Index at = 0; at < patch.columns; ++at) write(to + at * patch.column_stride, static_cast<int64_t>(from[at]));
-  }
-}
 
 template <typename T>
 struct Lines : Kernel {
@@ -55,9 +52,8 @@ struct Lines : Kernel {
       operand.length = role == 'i' || role == 'o' ? length : 1;
       operand.step = byte_stride(layout, last);
       operand.is_written = role != 'i' && role != 'r';
-      operand.staging = Staging<T>(layout.dtype);
-      if (role == 'p') operand.staging.put = put_positions<T>, operand.staging.converts = true;
-      if (role == 'p' ? layout.dtype != DType::kInt64 : !operand.staging) return false;
+      operand.staging = role == 'p' ? Staging<T>::positions(layout.dtype) : Staging<T>(layout.dtype);
+      if (!operand.staging) return false;
       if (layout.rank != input->rank || layout.sizes[last] != operand.length) return false;
       if (!std::equal(layout.sizes, layout.sizes + last, input->sizes)) return false;
     }
@@ -146,11 +142,20 @@ std::unique_ptr<Kernel> prepare_lines(const Request& request, const char* roles,
   return kernel->prepare(request, roles) ? std::move(kernel) : nullptr;
 }
 
-template std::unique_ptr<Kernel> prepare_lines(const Request&, const char*,
-                                               void (*)(const Line<float>&, const LineBlock&));
-template std::unique_ptr<Kernel> prepare_lines(const Request&, const char*,
-                                               void (*)(const Line<double>&, const LineBlock&));
-template std::unique_ptr<Kernel> prepare_lines(const Request&, const char*,
-                                               void (*)(const Line<int64_t>&, const LineBlock&));
+const Registration kKernels[] = {
+    {"softmax", prepare_floating_lines<Softmax>},
+    {"log_softmax", prepare_floating_lines<LogSoftmax>},
+    {"logsumexp", prepare_floating_lines<LogSumExp>},
+    {"softmax_backward", prepare_floating_lines<SoftmaxBackward>},
+    {"log_softmax_backward", prepare_floating_lines<LogSoftmaxBackward>},
+    {"layer_norm", prepare_floating_lines<LayerNorm>},
+    {"layer_norm_backward", prepare_floating_lines<LayerNormBackward>},
+    {"var", prepare_lines<Spread<false>, double>},
+    {"std", prepare_lines<Spread<true>, double>},
+    {"cumsum", prepare_scan<Scan<false>>},
+    {"cumprod", prepare_scan<Scan<true>>},
+    {"argmax", prepare_extreme<Extreme<true>>},
+    {"argmin", prepare_extreme<Extreme<false>>},
+};
 
-}  // namespace fastexec
+}  // namespace fastexec::lines

@@ -8,7 +8,7 @@
 
 #include "staging.h"
 
-namespace fastexec {
+namespace fastexec::lines {
 
 constexpr int kMostLineOperands = 7;
 
@@ -94,4 +94,4 @@ std::unique_ptr<Kernel> prepare_floating_lines(const Request& request) {
   return is_double ? prepare_lines<Function, double>(request) : prepare_lines<Function, float>(request);
 }
 
-}  // namespace fastexec
+}  // namespace fastexec::lines

@@ -99,6 +99,14 @@ struct Mover<Stored, T, std::integer_sequence<int, Lane...>> {
   }
 };
 
+template <typename T>
+void put_positions(char* to, const T* from, const Patch& patch) {
+  const Index pitch = round_up(patch.columns, kLanes<T>);
+  for (Index row = 0; row < patch.rows; ++row, to += patch.row_stride, from += pitch) {
+    for (Index at = 0; at < patch.columns; ++at) write(to + at * patch.column_stride, static_cast<int64_t>(from[at]));
+  }
+}
+
 template <typename Stored, typename T>
 void choose(Staging<T>& staging) {
   staging.fetch = Mover<Stored, T>::fetch;
@@ -126,6 +134,14 @@ Staging<T>::Staging(DType stored) {
   if constexpr (std::is_same_v<T, int64_t>) {
     if (stored == DType::kInt64) choose<int64_t>(*this);
   }
+}
+
+template <typename T>
+Staging<T> Staging<T>::positions(DType stored) {
+  Staging staging;
+  staging.put = stored == DType::kInt64 ? put_positions<T> : nullptr;
+  staging.converts = true;
+  return staging;
 }
 
 template struct Staging<float>;

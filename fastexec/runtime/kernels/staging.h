@@ -19,9 +19,10 @@ struct Staging {
   bool converts = false;
 
   Staging() = default;
-  explicit Staging(DType stored);  // leaves it empty for a dtype that is not computed in T
+  explicit Staging(DType stored);          // leaves it empty for a dtype that is not computed in T
+  static Staging positions(DType stored);  // int64 results that are counted in T; it cannot fetch
 
-  explicit operator bool() const { return fetch; }
+  explicit operator bool() const { return put; }
 };
 
 // All ones in the first `count` lanes.

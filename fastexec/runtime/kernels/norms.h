@@ -1,11 +1,12 @@
 // Layer norm and variances, on lines. Both subtract the mean before they square.
 
+#pragma once
+
 #include <cmath>
 
 #include "lines.h"
 
-namespace fastexec {
-namespace {
+namespace fastexec::lines {
 
 template <typename T>
 FASTEXEC_INLINE Vec<T> root_of(const Line<T>& line, Vec<T> value) {
@@ -85,12 +86,4 @@ struct Spread {
   }
 };
 
-const Registration kKernels[] = {
-    {"layer_norm", prepare_floating_lines<LayerNorm>},
-    {"layer_norm_backward", prepare_floating_lines<LayerNormBackward>},
-    {"var", prepare_lines<Spread<false>, double>},
-    {"std", prepare_lines<Spread<true>, double>},
-};
-
-}  // namespace
-}  // namespace fastexec
+}  // namespace fastexec::lines

@@ -1,11 +1,12 @@
 // What depends on the order of a line's elements: running totals, and the position of an extreme.
 
+#pragma once
+
 #include <limits>
 
 #include "lines.h"
 
-namespace fastexec {
-namespace {
+namespace fastexec::lines {
 
 // One element after another, in the type that eager accumulates in, and so with its very bits.
 template <bool kMultiplies>
@@ -74,12 +75,4 @@ std::unique_ptr<Kernel> prepare_extreme(const Request& request) {
                                                : prepare_lines<Function, float>(request);
 }
 
-const Registration kKernels[] = {
-    {"cumsum", prepare_scan<Scan<false>>},
-    {"cumprod", prepare_scan<Scan<true>>},
-    {"argmax", prepare_extreme<Extreme<true>>},
-    {"argmin", prepare_extreme<Extreme<false>>},
-};
-
-}  // namespace
-}  // namespace fastexec
+}  // namespace fastexec::lines

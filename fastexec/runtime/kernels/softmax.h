@@ -1,10 +1,11 @@
 // Softmax and its relatives, on lines.
 
+#pragma once
+
 #include "lines.h"
 #include "math.h"
 
-namespace fastexec {
-namespace {
+namespace fastexec::lines {
 
 template <typename T>
 constexpr T kInfinity = std::numeric_limits<T>::infinity();
@@ -95,13 +96,4 @@ struct LogSoftmaxBackward {
   }
 };
 
-const Registration kKernels[] = {
-    {"softmax", prepare_floating_lines<Softmax>},
-    {"log_softmax", prepare_floating_lines<LogSoftmax>},
-    {"logsumexp", prepare_floating_lines<LogSumExp>},
-    {"softmax_backward", prepare_floating_lines<SoftmaxBackward>},
-    {"log_softmax_backward", prepare_floating_lines<LogSoftmaxBackward>},
-};
-
-}  // namespace
-}  // namespace fastexec
+}  // namespace fastexec::lines
