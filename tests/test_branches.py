@@ -19,6 +19,13 @@ def test_if(jit):
         yield step(sign * torch.ones(3))
 
 
+@native(most_traces=2)
+def test_if_on_an_argument(jit):
+    step = jit(lambda flag, x: x + 1 if flag else x * float(flag))
+    for flag in (True, False, True):
+        yield step(torch.tensor(flag), torch.ones(2))
+
+
 @native(most_traces=4)
 def test_while_and_break(jit):
     def halve(x):

@@ -112,7 +112,8 @@ class Recorder:
         if isinstance(value, torch.Tensor):
             stand_in = self._link(value, self._fake_like(value))
             proxy = self._new_proxy(stand_in, name)
-            self.memory.inputs.add(self.memory.buffer_of(stand_in))
+            with torch_tensors.DisableTorchFunction():
+                self.memory.inputs.add(self.memory.buffer_of(stand_in))
         else:
             stand_in, proxy = value, self._number_proxy(value, name)
         self.inputs.append((proxy, value))

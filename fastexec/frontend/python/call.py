@@ -97,7 +97,7 @@ def _trace(
 def _failed(tracer: Tracer, error: Untraceable, has_raised: bool) -> Failed:
     """With a copy of the failure, since the frames of its traceback hold the arguments."""
     failure = tracer.recorder.failure or error
-    cause = f"{failure.cause}, inside {tracer.culprit}()" if tracer.culprit else failure.cause
+    cause = f"{tracer.culprit}() cannot be traced, as {failure.cause}" if tracer.culprit else failure.cause
     is_users = has_raised or tracer.may_be_users_error or isinstance(failure, FailsOnData)
     return Failed(type(failure)(cause, failure.remedy), tracer.location, is_users, tuple(tracer.recorder.decisions))
 

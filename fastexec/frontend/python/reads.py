@@ -195,7 +195,7 @@ class Reads:
             label = f"{source.label}[{self._known[id(key)][1].label if id(key) in self._known else 'a tensor'}]"
         if value is not MISSING:
             return self.read(value, item_source(mapping, source, key, label), _is_scheduled(mapping, key))
-        if type(mapping) is base:
+        if type(mapping) is base and not kinds.is_tensor(key):
             self.add(records.Has(source, False, key))
         else:
             self.add(records.Is(Call(base.__contains__, source, Fixed(key, label or repr(key))), False))

@@ -219,7 +219,7 @@ class Tracer:
             return self._construct(function, args, kwargs)
         if kind is numpy.ufunc:
             return self.arrays.call(function, *args, **kwargs)
-        if issubclass(kind, _BUILT_IN) or kind is kinds.NUMPY_FUNCTION:
+        if issubclass(kind, _BUILT_IN) or kind is kinds.NUMPY_FUNCTION or kind.__name__.startswith("cython_"):
             return self._call_built_in(function, args, kwargs)
         if core.is_jitted_object(function):
             self.reads.pin(function)
