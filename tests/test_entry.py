@@ -183,7 +183,7 @@ def test_a_jitted_function_pickles():
 
 
 def test_generated_source_shows_in_tracebacks():
-    jitted = fastexec.jit(lambda table, index: table.index_select(0, index))
+    jitted = fastexec.jit(lambda table, index: table.index_select(0, index), fastexec_native=False)
     with pytest.raises(IndexError) as caught:
         jitted(torch.ones(2), torch.tensor([5]))
     assert "= index_select(table, 0, index)" in "".join(traceback.format_exception(caught.value))

@@ -78,3 +78,8 @@ def test_a_forked_worker_can_train_after_its_parent():
         worker.join()
     """
     assert run_code(code, CUDA_VISIBLE_DEVICES="").stdout.splitlines() == ["[[1.0, 1.0]]", "[[2.0, 2.0]]"]
+
+
+def test_forks_and_small_stacks():
+    """A fault here hangs or kills the process, so they share one of their own."""
+    assert run("-m", "tests.forks_and_stacks").stdout.split() == ["small_stacks", "no_library", "fork_during_a_trace"]

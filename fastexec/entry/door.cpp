@@ -57,8 +57,37 @@ class Door {
   const Owned no_keywords_{require(PyDict_New())};  // an entry only reads it
 };
 
+// A class whose `__call__` is a slot reaches that by a look-up and a second call. This is the short way.
+template <int kWhich>
+struct Shortcut {
+  static inline Py_ssize_t offset;
+
+  static PyObject* call(PyObject* self, PyObject* args, PyObject* kwargs) {
+    PyObject* slot = *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(self) + offset);
+    if (!slot) return PyErr_Format(PyExc_AttributeError, "__call__");
+    const Owned callee(Py_NewRef(slot));
+    return Py_IS_TYPE(slot, Object<Door>::type) ? Object<Door>::call(slot, args, kwargs)
+                                                : PyObject_Call(slot, args, kwargs);
+  }
+
+  static void install(PyObject* descriptor) {
+    offset = reinterpret_cast<PyMemberDescrObject*>(descriptor)->d_member->offset;
+    PyDescr_TYPE(descriptor)->tp_call = call;
+  }
+};
+
+// Takes the descriptors of the slot `__call__` of jitted functions and of jitted modules.
+PyObject* shorten_calls(PyObject*, PyObject* parts) {
+  PyObject *function, *module;
+  if (!PyArg_ParseTuple(parts, "O!O!", &PyMemberDescr_Type, &function, &PyMemberDescr_Type, &module)) return nullptr;
+  Shortcut<0>::install(function);
+  Shortcut<1>::install(module);
+  Py_RETURN_NONE;
+}
+
 PyObject* configure(PyObject*, PyObject* parts) {
-  if (!PyArg_ParseTuple(parts, "OOOO", &python.miss, &python.mismatch, &python.broken_path, &python.number_settings)) {
+  if (!PyArg_ParseTuple(parts, "OOOOp", &python.miss, &python.mismatch, &python.broken_path, &python.number_settings,
+                        &python.has_accelerator)) {
     return nullptr;
   }
   Py_INCREF(parts);
@@ -131,11 +160,9 @@ PyGetSetDef door_attributes[] = {
     {},
 };
 PyMethodDef methods[] = {
-    {"configure", configure, METH_VARARGS, nullptr},
-    {"look_up", look_up_from_python, METH_VARARGS, nullptr},
-    {"tensor_key", tensor_key, METH_O, nullptr},
-    {"on_large_stack", on_large_stack, METH_O, nullptr},
-    {},
+    {"configure", configure, METH_VARARGS, nullptr},         {"shorten_calls", shorten_calls, METH_VARARGS, nullptr},
+    {"look_up", look_up_from_python, METH_VARARGS, nullptr}, {"tensor_key", tensor_key, METH_O, nullptr},
+    {"on_large_stack", on_large_stack, METH_O, nullptr},     {},
 };
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "fastexec_entry", nullptr, -1, methods, {}, {}, {}, {}};
 

@@ -20,6 +20,21 @@ class JittedFunction(functools.partial[Any]):
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
+    @property
+    def __self__(self) -> Any:
+        return self.__wrapped__.__self__  # type: ignore[attr-defined]
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """A jitted method can be taken apart and bound again, as an LR scheduler does with `optimizer.step`."""
+        method: Any = self.__wrapped__
+
+        @functools.wraps(method.__func__)
+        def function(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return self(*args, **kwargs) if owner is method.__self__ else method.__func__(owner, *args, **kwargs)
+
+        return function
+
     def __reduce__(self) -> Any:
         """By name if it took the place of a function, as a decorator does; else jitted afresh."""
         try:

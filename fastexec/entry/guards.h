@@ -11,6 +11,7 @@ namespace fastexec {
 // What `configure` was given.
 inline struct {
   PyObject *miss, *mismatch, *broken_path, *number_settings;
+  int has_accelerator;
 } python;
 
 // One call of a jitted function.
@@ -18,7 +19,9 @@ struct Call {
   PyObject *args, *kwargs;
   State state;
 
-  Call(PyObject* args, PyObject* kwargs) : args(args), kwargs(kwargs) { require(state.read(python.number_settings)); }
+  Call(PyObject* args, PyObject* kwargs) : args(args), kwargs(kwargs) {
+    require(state.read(python.number_settings, python.has_accelerator));
+  }
 
   static Call from_pair(PyObject* pair) {
     PyObject *args, *kwargs;
@@ -39,7 +42,7 @@ class Guards {
   explicit Guards(PyObject* parts) {
     PyObject *steps, *tensors, *groups, *results;
     require(PyArg_ParseTuple(parts, "OOOOp", &steps, &tensors, &groups, &results, &checks_state_));
-    require(state_.read(python.number_settings));
+    require(state_.read(python.number_settings, python.has_accelerator));
     for (PyObject* each : items_of(steps)) add_step(each);
     for (PyObject* each : items_of(tensors)) add_tensor(each);
     for (PyObject* each : items_of(groups)) {
@@ -59,8 +62,8 @@ class Guards {
     if (!memo_ || ++hits_ == kHitsBeforeReview || !memo_->holds()) [[unlikely]]
       return run_whole(call, fetched);
     // A step that calls Python may let another thread replace the memo.
-    const std::shared_ptr<Memo> kept = memo_;
-    return run(kept->rest, call, fetched);
+    const Owned kept(Py_NewRef(memo_owner_.get()));
+    return run(memo_->rest, call, fetched);
   }
 
   // The tuple of the results, or None.
@@ -127,14 +130,18 @@ class Guards {
       return false;
     }
     auto memo = MemoWriter(program_, fetched.registers).write(histories_, hits_ < kHitsToPayOff);
+    const auto destroy = [](PyObject* capsule) { delete static_cast<Memo*>(PyCapsule_GetPointer(capsule, nullptr)); };
+    Owned owner(require(PyCapsule_New(memo.get(), nullptr, destroy)));
     hits_ = 0;
-    memo_.swap(memo);
+    memo_ = memo.release();
+    memo_owner_.swap(owner);
     return true;
   }
 
   int checks_state_;
   State state_;
-  std::shared_ptr<Memo> memo_;
+  Memo* memo_ = nullptr;
+  Owned memo_owner_;  // unlike a shared_ptr, it counts without atomics
   size_t hits_ = 0, checks_ = 0, whole_runs_ = 0;
   Program program_;
   std::vector<History> histories_;

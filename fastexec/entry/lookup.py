@@ -16,7 +16,7 @@ from fastexec.guards.sources import BROKEN_PATH, Call, Fetch, Source
 
 #: A source, and the function of its value that is asked for; None for the value itself.
 Question = tuple[Source, Callable[[Any], Any] | None]
-Answers = dict[Question, Hashable]
+Answers = dict[Question, Any]
 #: A new entry is told apart from this many of the latest in its leaf, which keeps adding one linear in its guards.
 _COMPARED = 4
 _shape_of = operator.attrgetter("shape")
@@ -126,7 +126,7 @@ def _fork(question: Question, answers: Answers, fetch: Fetch, native: Native) ->
 
 def look_up_in_python(nodes: list[Node], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     for node in nodes:
-        while type(node) is Fork:
+        while isinstance(node, Fork):
             try:
                 branch = (answer := node.ask(args, kwargs)) and node.branches.get(answer[0])
             except TypeError:  # it has no hash

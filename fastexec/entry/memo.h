@@ -76,7 +76,7 @@ class MemoWriter {
   MemoWriter(const Program& program, const Registers& values)
       : program_(program), values_(values), places_(program.register_count) {}
 
-  std::shared_ptr<Memo> write(std::vector<History>& histories, bool counts_changes) {
+  std::unique_ptr<Memo> write(std::vector<History>& histories, bool counts_changes) {
     std::vector<std::pair<const Step*, int>> left;
     int next_register = 2;
     for (size_t at = 0; at < program_.steps.size(); ++at) {
@@ -274,7 +274,7 @@ class MemoWriter {
   const Program& program_;
   const Registers& values_;
   std::vector<Place> places_;
-  std::shared_ptr<Memo> memo_ = std::make_shared<Memo>();
+  std::unique_ptr<Memo> memo_ = std::make_unique<Memo>();
   std::unordered_set<const void*> noted_, held_;
   uintptr_t digest_ = 0;
   bool trusts_version_ = true;

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 
 from fastexec.compat import thunder_jit, torch_modules
 from fastexec.compat.thunder_core import ThunderModule
+from fastexec.entry.methods import on_double
 
 
 class Overrides(dict[str, Any]):
@@ -58,7 +60,9 @@ class JittedModule(ThunderModule):
             raise AttributeError(name)
         if name == thunder_jit.INTERPRET_AS:
             return getattr(thunder_jit.python_entry(self), name)
-        return getattr(thunder_jit.module_parts(self)[0], name)
+        model = thunder_jit.module_parts(self)[0]
+        found = getattr(model, name)
+        return on_double(found, self) if type(found) is types.MethodType and found.__self__ is model else found
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in JittedModule.__slots__:

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 
 from fastexec.compat import torch_state
+from fastexec.entry.function import JittedFunction
 from fastexec.entry.miss import MISS
+from fastexec.entry.module import JittedModule
 from fastexec.errors import CompileError, Mismatch
 from fastexec.guards import records
 from fastexec.guards.emit import compares_plainly
@@ -38,7 +40,13 @@ def extension() -> Native:
     except CompileError:  # the regions report the cause
         return None
     numbers: dict[Any, int] = {}
-    native.configure(MISS, Mismatch, BROKEN_PATH, lambda: numbers.setdefault(torch_state.settings(), len(numbers)))
+
+    def number_settings() -> int:
+        return numbers.setdefault(torch_state.settings(), len(numbers))
+
+    has_accelerator = torch.accelerator.current_accelerator() is not None
+    native.configure(MISS, Mismatch, BROKEN_PATH, number_settings, has_accelerator)
+    native.shorten_calls(vars(JittedFunction)["__call__"], vars(JittedModule)["__call__"])
     return native
 
 

@@ -9,6 +9,7 @@ import torch
 from fastexec.compat import thunder_core as core
 from fastexec.compat import thunder_jit
 from fastexec.compat import thunder_passes as passes
+from fastexec.entry import methods
 from fastexec.entry.stats import Report
 from fastexec.frontend.python.tracer import Language
 from fastexec.graph.calls import TorchCall, facts_of, layout_of, set_layout
@@ -37,7 +38,7 @@ class Pipeline:
     def language(self) -> Language:
         is_shared = self.is_shared
         return Language(
-            self.data.executor_lookasides,
+            self.data.executor_lookasides | methods.LOOKASIDES,
             lambda each: is_shared and _is_wrapper_with_symbol(each),
             exact=not self.settings.executor.compiles,
             native=self.settings.options.native,

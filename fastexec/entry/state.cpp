@@ -23,7 +23,7 @@ constexpr c10::DeviceType kAutocastDevices[] = {
     c10::kIPU, c10::kHPU,  c10::kXLA,  c10::kPrivateUse1, c10::kMPS,
 };
 
-// This setting lies on the heap. torch 2.9 names it by strings.
+// This setting lies on the heap, and means nothing to a torch without an accelerator. torch 2.9 names it by strings.
 template <class Precision, class Backend, class Operation>
 bool allows_tf32(const at::Context& context, Precision (at::Context::*get)(Backend, Operation) const) {
   if constexpr (std::is_enum_v<Precision>) {
@@ -54,7 +54,7 @@ struct {
 
 }  // namespace
 
-bool State::read(PyObject* number_settings) {
+bool State::read(PyObject* number_settings, bool has_accelerator) {
   static const at::Context& context = at::globalContext();
   if (std::memcmp(last_settings.bytes, &context, sizeof(context)) && !renumber(context, number_settings)) return false;
   settings = last_settings.number;
@@ -68,9 +68,12 @@ bool State::read(PyObject* number_settings) {
   word = word << 1 | autograd.get_grad_mode();
   word = word << 1 | autograd.get_inference_mode();
   word = word << 1 | at::autocast::is_autocast_cache_enabled();
-  modes = word << 1 | allows_tf32(context, &at::Context::float32Precision);
+  modes = word << 1 | (has_accelerator && allows_tf32(context, &at::Context::float32Precision));
   word = 0;
-  for (const auto device : kAutocastDevices) {
+  // A function may switch autocast on by itself, but a torch without an accelerator is asked only for the first two.
+  const uint64_t all_off = c10::default_excluded_set.raw_repr();
+  const bool asks_all = has_accelerator || (excluded_keys & all_off) != all_off;
+  for (const auto device : c10::ArrayRef(kAutocastDevices, asks_all ? std::size(kAutocastDevices) : 2)) {
     word = word << 6 | static_cast<uint8_t>(at::autocast::get_autocast_dtype(device));
   }
   autocast_dtypes = word;

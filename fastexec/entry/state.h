@@ -22,7 +22,7 @@ struct State {
   }
 
   // False if a Python exception is set. `number_settings` returns an int, and is asked only after a change.
-  bool read(PyObject* number_settings);
+  bool read(PyObject* number_settings, bool has_accelerator);
   // Whether a mode, a torch.func transform or torch.jit.trace expects to see each operation.
   bool is_intercepted() const;
 };

@@ -77,6 +77,9 @@ class GuardWriter:
         self.fail_if(f"not {self.names.bind(check, 'state_matches')}()")
         inference = self.names.bind(torch.is_inference_mode_enabled, "inference_mode")
         self.fail_if(f"{'not ' if guard.expected.inference_mode else ''}{inference}()")
+        dtype_of = self.names.bind(torch.get_autocast_dtype, "autocast_dtype")
+        for device in ("cpu", "cuda"):  # torch's check leaves them out while autocast is off
+            self.fail_if(f'{dtype_of}("{device}") is not {self.names.bind(torch.get_autocast_dtype(device), "dtype")}')
         for name, read in DISPATCH_SETTINGS.items():
             self.fail_if(f"{self.names.bind(read, name)}() != {self.names.constant(read())}")
 
