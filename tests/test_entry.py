@@ -119,7 +119,7 @@ def test_bad_options():
 
 def branch_on_data(x, log):
     log.append(x * 2)
-    if x.sum() > 0:
+    if len(x[x > 0]):
         return x + 1
     return x - 1
 
@@ -130,7 +130,7 @@ def test_fallback_warns_once_with_the_cause_the_line_and_the_way_out():
         results = [jitted(torch.full((size,), value), log)[0].item() for size, value in ((1, 1.0), (1, -1.0), (2, 3.0))]
     assert (results, [each[0].item() for each in log]) == ([2, -2, 4], [2, -2, 6])
     (message,) = [str(each.message) for each in caught]
-    for part in ("value of a tensor", f"{__file__}:", "if x.sum() > 0:", "torch.where", "backend='fastexec'"):
+    for part in ("depends on data", f"{__file__}:", "if len(x[x > 0]):", "torch.where", "backend='fastexec'"):
         assert part in message
     assert counts(jitted) == (0, 1)
 
@@ -138,7 +138,7 @@ def test_fallback_warns_once_with_the_cause_the_line_and_the_way_out():
 def test_strict_raises_and_changes_nothing():
     jitted, log = fastexec.jit(branch_on_data, strict=True), []
     for _ in range(2):
-        with pytest.raises(fastexec.FallbackError, match="value of a tensor"):
+        with pytest.raises(fastexec.FallbackError, match="depends on data"):
             jitted(torch.ones(1), log)
     assert log == []
 

@@ -52,12 +52,6 @@ class Entry:
         """Serves under torch.profiler."""
         return self.make_profiled() if self.make_profiled else self.serve
 
-    @property
-    def function(self) -> Any:
-        """`describe()` as the source of a function, for `explain`."""
-        comments = [f"# {ascii(line)[1:-1]}" for line in self.describe().splitlines()]
-        return define("entry", "\n".join(["def entry(args, kwargs):", *indent([*comments, "pass"]), ""]), {})
-
     def describe(self) -> str:
         lines = [f"{len(self.guards)} guards, checked {'natively' if self.native_guards else 'in Python'}:"]
         lines += indent([guard.describe() for guard in self.guards])
@@ -82,7 +76,7 @@ def _direct(traced: Traced, report: Report, guards: Sequence[Guard]) -> _Computa
         outputs = [names.get(proxy.name, "") for proxy in leaves(region.trace.output)]
         if sorted(outputs) == sorted(traced.outputs):
             any_size = any(isinstance(guard, TensorIs) and guard.any_size for guard in guards)
-            function = region.function if any_size else getattr(region, "unchecked", region.function)
+            function = region.function if any_size else region.unchecked
             returns_one = not isinstance(region.trace.output, (tuple, list))
             return _Computation(function, [traced.inputs[at] for at in positions], outputs, returns_one)
     return _Computation(built.function, traced.inputs, traced.outputs)
@@ -98,7 +92,7 @@ def traced_entry(
     original: Callable[..., Any],
     native: Native,
 ) -> Entry:
-    decisions, inputs, outputs = tuple(getattr(traced, "decisions", ())), traced.inputs, traced.outputs
+    decisions, inputs, outputs = traced.decisions, traced.inputs, traced.outputs
     needs = [source for source in dict.fromkeys(traced.needs) if not isinstance(source, Fixed)]
     fetched = {source: at for at, source in enumerate(dict.fromkeys([*inputs, *needs]))}
     rerun, lines, check = original if traced.reruns_on_error else None, traced.finish, None

@@ -137,7 +137,7 @@ class Jitted:
                     default_device=device,
                     language=language,
                     log=log,
-                    **({"assumed": known} if known else {}),
+                    assumed=known,
                 )
             if not (isinstance(outcome, Failed) and isinstance(outcome.error, NeedsThunder)):
                 self.stats.cache_misses += 1
@@ -227,9 +227,9 @@ class Jitted:
         slow_path, counters = self._slow_path, self.stats.counters
         if is_thunders:  # which counts its calls itself
             slow_path, counters = self._thunders_entry, Counters()
-        fetch, decisions = Fetch(args, kwargs), tuple(getattr(failed, "decisions", ()))
+        fetch = Fetch(args, kwargs)
         with compiling(self.name), torch_state.without_function_modes():
-            entry = fallback_entry(guards, decisions, fetch, counters, slow_path, self._native)
+            entry = fallback_entry(guards, failed.decisions, fetch, counters, slow_path, self._native)
         result = MISS
         if failed.may_be_users_error and not is_thunders:
             result = slow_path(*args, **kwargs)  # a wrong call raises here, as in eager

@@ -1,0 +1,67 @@
+"""The way from one path through a function's branches on data to another."""
+
+import pytest
+import torch
+
+import fastexec
+from fastexec.entry import jitted as entry
+
+import thunder
+
+either_evaluator = pytest.mark.parametrize("native", [True, False], ids=["native", "python"])
+
+
+def count_down(x):
+    trips = 0
+    while x > 0:
+        x, trips = x - 1, trips + 1
+    return trips
+
+
+def runs_of(jitted):
+    return sum(each.native_guards.checks for each in thunder.compile_stats(jitted).jitted().table.entries)
+
+
+def test_a_loop_is_not_run_again_for_each_trip():
+    jitted = fastexec.jit(count_down, strict=True)
+    for trips in reversed(range(12)):
+        jitted(torch.tensor(trips))
+    for trips, most_runs in [(11, 3), (11, 1), (0, 2), (9, 4), (9, 1), (4, 2)]:
+        before = runs_of(jitted)
+        assert jitted(torch.tensor(trips)) == trips
+        assert runs_of(jitted) - before <= most_runs
+    assert (thunder.cache_hits(jitted), thunder.cache_misses(jitted)) == (6, 12)
+
+
+@either_evaluator
+def test_paths_have_a_limit_of_their_own(native, monkeypatch):
+    monkeypatch.setattr(entry, "MOST_PATHS", 4)
+    jitted = fastexec.jit(count_down, fastexec_recompile_limit=2, fastexec_native=native)
+    with pytest.warns(fastexec.FallbackWarning, match="limit of 4 paths") as caught:
+        assert [jitted(torch.tensor(trips)) for trips in [*range(7)] * 2] == [*range(7)] * 2
+    stats = thunder.compile_stats(jitted)
+    assert (len(caught), stats.cache_hits, stats.cache_misses, stats.counters.fallbacks) == (1, 4, 4, 6)
+    assert "had a new outcome" in stats.miss_reasons[-1]
+
+
+@either_evaluator
+def test_each_path_has_its_own_guards(native):
+    scales = {"up": 2, "down": 3}
+    jitted = fastexec.jit(lambda x: x * scales["up" if x > 0 else "down"], strict=True, fastexec_native=native)
+    for scales["down"] in (3, 5, 3):
+        assert [jitted(torch.tensor(sign)).item() for sign in (1, -1)] == [2, -scales["down"]]
+    assert thunder.cache_misses(jitted) == 3
+
+
+@pytest.mark.parametrize("first", [1, -1])
+def test_a_path_that_cannot_be_traced_costs_the_others_nothing(first, capsys):
+    def function(x):
+        if x < 0:
+            print(x)
+        return x + 1
+
+    jitted, signs = fastexec.jit(function), [first] * 20 + [1] * 20 + [1, -1] * 10
+    with pytest.warns(fastexec.FallbackWarning):
+        assert [jitted(torch.tensor(sign)).item() for sign in signs] == [sign + 1 for sign in signs]
+    assert capsys.readouterr().out.count("tensor") == signs.count(-1)
+    assert thunder.cache_hits(jitted) >= 15 and thunder.cache_misses(jitted) <= 8
