@@ -19,7 +19,7 @@ def assert_one_program(jitted):
     others = [bsym.sym for each in regions if each not in programs for bsym in each.trace.bound_symbols]
     slow = [(each.name, each.facts.obstacle) for each in others if hasattr(each, "facts") and not each.facts.is_view]
     assert len(programs) == 1, (slow, [(each.status, each.declined.reasons) for each in regions])
-    assert [name for name, obstacle in slow if obstacle != "hands a result to autograd"] == []
+    assert [name for name, obstacle in slow if obstacle != "tells autograd of a result"] == []
 
 
 def assert_bits(actual, expected, where):

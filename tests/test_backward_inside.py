@@ -301,10 +301,10 @@ HOOKS = {
 @pytest.mark.parametrize("kind", HOOKS)
 def test_a_hook_that_is_added_later_runs(kind):
     def story(jit):
-        weight, calls = leaf(3), []
+        weight, calls, handles = leaf(3), [], []
         step = jit(lambda x: (weight * x).sum().backward())
         for count in range(5):
-            handle = HOOKS[kind](weight, calls) if count == 3 else None if count < 3 else handle  # noqa: F821
+            handles += [HOOKS[kind](weight, calls)] if count == 3 else []
             yield step(torch.randn(3)), weight.grad, len(calls)
 
     falls_back(story, "hook")()

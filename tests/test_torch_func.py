@@ -60,7 +60,10 @@ def test_gradients_for_each_sample(jit):
     f = jit(vmap(grad(loss), in_dims=(None, 0, 0)))
     for _ in range(3):
         parameters = {name: torch.randn_like(each) for name, each in model.named_parameters()}
-        yield f(parameters, torch.randn(6, 4), torch.randn(6)), [a is b for a, b in zip(own, model.parameters())]
+        yield (
+            f(parameters, torch.randn(6, 4), torch.randn(6)),
+            [a is b for a, b in zip(own, model.parameters(), strict=True)],
+        )
 
 
 @natively

@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fastexec.compat.probe import TRACING, Needs, probe
 
@@ -21,6 +22,7 @@ _AccumulateGrad = TRACING.class_at("torch._C:_functions.AccumulateGrad")
 TRACING("torch:Tensor._backward_hooks")
 TRACING("torch:Tensor._post_accumulate_grad_hooks")
 
+_INEXACT = frozenset(("ProdBackward0", "ProdBackward1", "CumprodBackward0", "LinalgDetBackward0"))
 #: The attributes of a tensor that hold its hooks, each None or a dict.
 HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 #: Questions whose answer is true while something expects to see autograd at work, with its name.
@@ -68,14 +70,36 @@ def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-def release_saved_tensors(ctx: Any) -> None:
+def release_saved_tensors(ctx: Any) -> bool:
     """Let a backward pass free what was saved as it goes, unless the graph is retained."""
-    if _EARLY_FREES.met and not _keeps_graph():
+    if is_last := _EARLY_FREES.met and not _keeps_graph():
         ctx.maybe_clear_saved_tensors()
+    return is_last
 
 
 def saves_tensors(node: Any) -> bool:
-    return any(name.startswith("_raw_saved_") for name in dir(node))
+    return bool(_saved_names(type(node)))
+
+
+def inexact_among(nodes: Iterable[Any]) -> str | None:
+    """Name one of these nodes that has another formula for fake tensors, which rounds differently."""
+    return next((node.name() for node in nodes if node.name() in _INEXACT), None)
+
+
+def attention_choice() -> Callable[[], Any]:
+    """A context in which attention may take the kernels that it may take now."""
+    flags = {
+        "FLASH_ATTENTION": "flash",
+        "EFFICIENT_ATTENTION": "mem_efficient",
+        "MATH": "math",
+        "CUDNN_ATTENTION": "cudnn",
+    }
+    allowed = [
+        getattr(SDPBackend, name)
+        for name, flag in flags.items()
+        if getattr(torch.backends.cuda, f"{flag}_sdp_enabled")()
+    ]
+    return functools.partial(sdpa_kernel, allowed)
 
 
 def marked_outputs(ctx: Any) -> tuple[Any, ...]:

@@ -22,6 +22,7 @@ TRACING("torch._ops:OpOverload._schema", instance=torch.ops.aten.relu.default)
 TRACING("torch._ops:OpOverloadPacket._qualified_op_name", instance=torch.ops.aten.relu)
 
 _has_kernel = TRACING("torch._C:_dispatch_has_kernel_for_dispatch_key")
+_EXPLICIT = TRACING("torch._C:DispatchKey.CompositeExplicitAutograd")
 _COMPOSITE = TRACING("torch._C:DispatchKey.CompositeImplicitAutograd")
 TRACING("torch._ops:OpOverload._op_dk", instance=torch.ops.aten.relu.default)
 
@@ -91,6 +92,8 @@ def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 @functools.cache
 def composite_kernel(op: Any) -> Callable[..., Any] | None:
     """The C++ by which eager runs `op` as other operators, if it does. `op.decompose` would prefer a Python one."""
+    if op.name() == "aten::_new_zeros_with_same_feature_meta":  # fakes would lose the offset of its result
+        return functools.partial(op._op_dk, _EXPLICIT)
     keys = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CPU", "CUDA")
     is_composite = op.namespace == "aten" and [_has_kernel(op.name(), key) for key in keys] == [True] + [False] * 3
     return functools.partial(op._op_dk, _COMPOSITE) if is_composite else None

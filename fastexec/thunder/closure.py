@@ -1,6 +1,7 @@
 """Finds the calls whose autograd graph nobody outside can reach, and lets them run without one."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Sequence
 
 from fastexec.codegen.cheapen import cheapen
@@ -18,7 +19,7 @@ from fastexec.graph.calls import (
     nodes_of,
     tensors_in,
 )
-from fastexec.graph.differentiation import BACKWARD_PASSES
+from fastexec.graph.differentiation import BACKWARD_PASSES, set_requires_grad
 from fastexec.state import Modes
 from fastexec.thunder.partition import inputs_of, names_in, outputs_of, split_off_views
 
@@ -27,7 +28,7 @@ def _made_with_graph(bsym: core.BoundSymbol) -> set[str]:
     return {each.name for each in tensors_in(bsym.flat_proxy_outs) if each.requires_grad}
 
 
-def _given_a_graph(bsym: core.BoundSymbol) -> set[str]:
+def given_a_graph(bsym: core.BoundSymbol) -> set[str]:
     """The arguments whose history the call changes. One that has results writes only the likes of running means."""
     facts = facts_of(bsym)
     if not (facts.uses_grad and facts.writes) or bsym.sym.function in BACKWARD_PASSES:
@@ -45,45 +46,56 @@ class Histories:
         self._body = body
         self._bases: dict[str, str] = {}  # writing to a view changes the history of its base, and so of all views
         self._views: set[int] = set()
+        self._recorded: dict[str, int] = {}  # from where on a tensor has a history
+        self._written: dict[str, int] = {}  # the same for all views of a base
         for at, bsym in enumerate(body):
+            if facts_of(bsym).uses_grad and bsym.sym.function is not set_requires_grad:
+                self._recorded |= dict.fromkeys(_made_with_graph(bsym), at)
+            for name in given_a_graph(bsym):
+                self._written.setdefault(self.base(name), at)
             if facts_of(bsym).is_view and name_of(bsym.sym.function) not in ("detach", "data"):
                 self._views.add(at)
-                base = self._base(bsym.flat_proxy_args[0].name)
+                base = self.base(bsym.flat_proxy_args[0].name)
                 self._bases |= {each.name: base for each in bsym.flat_proxy_outs}
 
-    def _base(self, name: str) -> str:
+    def base(self, name: str) -> str:
         return self._bases.get(name, name)
+
+    def carries(self, proxy: core.Proxy, before: float = math.inf) -> bool:
+        """Whether the calls before this position give it a history."""
+        return min(self._recorded.get(proxy.name, before), self._written.get(self.base(proxy.name), before)) < before
 
     def behind(self, proxies: Iterable[core.Proxy], calls: Iterable[int] = ()) -> set[int]:
         """The positions of the calls in the history of `proxies`, and of `calls`, which are among them."""
         names, found = names_in(proxies), set(calls)
-        bases = set(map(self._base, names))
+        bases = set(map(self.base, names))
         for at in reversed(range(len(self._body) if names else max(found, default=-1) + 1)):
-            bsym, facts = self._body[at], facts_of(self._body[at])
-            if facts.uses_grad or at in self._views:
-                if names & _made_with_graph(bsym) or not bases.isdisjoint(map(self._base, _given_a_graph(bsym))):
-                    found.add(at)
+            bsym = self._body[at]
+            is_recorded = facts_of(bsym).uses_grad or at in self._views
+            if is_recorded and (names & _made_with_graph(bsym) or bases & set(map(self.base, given_a_graph(bsym)))):
+                found.add(at)
             if at in found:
                 names |= (given := names_in(bsym.flat_proxy_args))
-                bases.update(map(self._base, given))
+                bases.update(map(self.base, given))
         return found
 
 
-def without_needless_autograd(trace: core.TraceCtx, ambient: Modes) -> tuple[core.TraceCtx, str]:
-    """Also returns why a backward pass in `trace` is left to autograd, if one is."""
+def without_needless_autograd(trace: core.TraceCtx, ambient: Modes) -> core.TraceCtx:
     body = core.body_of(trace)
     if not (any(facts_of(bsym).uses_grad for bsym in body) and all(isinstance(bsym.sym, TorchCall) for bsym in body)):
-        return trace, ""
-    histories, obstacle = Histories(body), ""
+        return trace
+    histories = Histories(body)
     as_they_are = [at for at, bsym in enumerate(body) if facts_of(bsym).uses_grad and nodes_of(bsym) is None]
     visible = [each for each in (*leaves(trace.output), *trace.args) if isinstance(each, core.Proxy)]
     live = histories.behind(visible, as_they_are)
-    spans = _spans(body, histories)
-    while blocked := [(span, cause) for span in spans if (cause := _obstacle(body, span, live))]:
-        obstacle = obstacle or blocked[0][1]
-        spans = [span for span in spans if span not in dict(blocked)]
-        passes = [at for span, _ in blocked for at in span if body[at].sym.function in BACKWARD_PASSES]
-        live |= histories.behind((), passes)
+    spans = spans_of(body, histories)
+    kept_open = live | {at for at, bsym in enumerate(body) if nodes_of(bsym) is None}
+    while blocked := [span for span in spans if not kept_open.isdisjoint(span)]:
+        spans = [span for span in spans if span not in blocked]
+        live |= histories.behind(
+            (), [at for span in blocked for at in span if body[at].sym.function in BACKWARD_PASSES]
+        )
+        kept_open |= live
     needed, kept, at = names_in(leaves(trace.output)), list[core.BoundSymbol](), len(body)
     ends = {span.stop: span for span in spans}
     while at:
@@ -98,14 +110,14 @@ def without_needless_autograd(trace: core.TraceCtx, ambient: Modes) -> tuple[cor
         needed |= names_in(inputs_of(calls))
         kept += reversed(calls)
         at = span.start
-    return core.with_body(trace, reversed(kept), "fastexec, without the graphs that no result has"), obstacle
+    return core.with_body(trace, reversed(kept), "fastexec, without the graphs that no result has")
 
 
-def _spans(body: Sequence[core.BoundSymbol], histories: Histories) -> list[range]:
+def spans_of(body: Sequence[core.BoundSymbol], histories: Histories) -> list[range]:
     """From each forward pass to its last backward pass. Those that overlap are one."""
     spans: list[range] = []
     for at, bsym in enumerate(body):
-        if bsym.sym.function in BACKWARD_PASSES:
+        if getattr(bsym.sym, "function", None) in BACKWARD_PASSES:
             start = min(histories.behind((), [at]))
             while spans and spans[-1].stop > start:
                 start = min(start, spans.pop().start)
@@ -113,11 +125,11 @@ def _spans(body: Sequence[core.BoundSymbol], histories: Histories) -> list[range
     return spans
 
 
-def _obstacle(body: Sequence[core.BoundSymbol], span: range, live: set[int]) -> str:
-    for bsym in body[span.start : span.stop]:
-        if nodes_of(bsym) is None:
-            return f"{name_of(bsym.sym.function)}() {facts_of(bsym).obstacle}"
-    return "" if live.isdisjoint(span) else "a result keeps a graph that is made before the backward pass"
+def obstacle_of(bsym: core.BoundSymbol) -> str:
+    facts, name = facts_of(bsym), name_of(getattr(bsym.sym, "function", bsym.sym))
+    return f"{name}() {facts.obstacle or 'has to run as it is'}" + (
+        " at {}:{}".format(*facts.location) if facts.location else ""
+    )
 
 
 def _without_grad(bsym: core.BoundSymbol) -> core.BoundSymbol:

@@ -1,26 +1,46 @@
-"""Records a trace again at the dispatcher, below autocast and autograd, with its backward pass if asked.
+"""Records a trace again at the dispatcher, below autocast and autograd, and then its backward passes.
 
 The casts and the derivatives are thus torch's own.
 """
 
 import dataclasses
-from collections.abc import Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from fastexec.codegen.lean import write_function
+from fastexec.compat import symbols, torch_autograd, torch_func, torch_tensors
 from fastexec.compat import thunder_core as core
-from fastexec.compat import torch_autograd, torch_tensors
-from fastexec.compat.torch_autograd import private_saved_tensors
 from fastexec.errors import Untraceable
-from fastexec.graph.calls import facts_of, layout_of, make_call, name_of
+from fastexec.graph.calls import facts_of, layout_of, leaves, make_call, map_leaves, name_of, set_layout
+from fastexec.graph.differentiation import history, leaves_behind
+from fastexec.graph.nodes import Arithmetic, Check
 from fastexec.graph.recorder import Recorder
-from fastexec.graph.values import Value
+from fastexec.graph.scalars import Scalar
+from fastexec.graph.values import NUMBER_DTYPES, Value
 from fastexec.state import Modes, no_autocast
 
 aten = torch.ops.aten
+BELOW = Modes(grad=False, inference=False, autocast=(), autocast_cache=True)
+_KINDS = {dtype: kind for kind, dtype in NUMBER_DTYPES.items()}
+_RESHAPES_IN_PLACE = ("squeeze_", "unsqueeze_", "t_", "transpose_")
+
+
+class _Carried(Scalar):
+    """A number of the trace. torch's code gets a stand-in for it, so that no value of it can be baked in."""
+
+    def __init__(self, kind: type) -> None:
+        self.example = kind(1)
+
+    def concrete(self) -> Any:
+        raise Untraceable("an operation or its derivative needs the value of a number that changes")
+
+
+def _carried(value: Any) -> Any:
+    stand_in = symbols.stood_for(value)
+    return stand_in.meaning if stand_in else value
 
 
 class _RecordEachOp(torch_tensors.TorchDispatchMode):
@@ -29,102 +49,23 @@ class _RecordEachOp(torch_tensors.TorchDispatchMode):
         self._recorder = recorder
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        recorder, kwargs = self._recorder, kwargs or {}
-        if op.namespace == "prim":
+        recorder, kwargs, start = self._recorder, kwargs or {}, len(self._recorder.body)
+        given = (args, kwargs)
+        is_on_meta = any(getattr(each, "is_meta", False) and not recorder.knows(each) for each in leaves(given))
+        if op.namespace == "prim" or is_on_meta or name_of(op) in ("is_same_size", "_has_same_storage_numel"):
             return op(*args, **kwargs)
         if op is aten.detach.default:
             result = op(*args)
             recorder.alias(result, recorder.proxy(args[0]))
             return result
-        if op is aten.lift_fresh.default:
-            op = aten.clone.default
-        elif op is aten.empty_like.default:
-            # It needs no data, so dropout's mask can be drawn before the region that uses it.
-            like = op(*args, **kwargs)
-            op, args, kwargs = (
-                torch.empty_strided,
-                (like.shape, like.stride()),
-                {"dtype": like.dtype, "device": like.device},
-            )
-        return recorder.call(op, args, kwargs)
-
-
-@dataclass
-class Lowered:
-    forward: core.TraceCtx
-    differentiable: list[bool]  # for each output
-    backward: core.TraceCtx | None  # from the gradients of the chosen outputs, and forward's values, to input gradients
-
-
-def require_lowerable(trace: core.TraceCtx, ambient: Modes) -> None:
-    for bsym in core.body_of(trace):
-        facts = facts_of(bsym)
-        takes_tensors = all(
-            isinstance(each, core.TensorProxy) for each in (*bsym.flat_proxy_args, *bsym.flat_proxy_outs)
-        )
-        if (
-            facts.opaque
-            or facts.irregular
-            or not takes_tensors
-            or (facts.modes or ambient).inference != ambient.inference
-        ):
-            raise Untraceable(f"{bsym.sym.name.removeprefix('torch_')}() has to run as it is")
-
-
-def _example(layout: Value, requires_grad: bool) -> torch.Tensor:
-    """A tensor with this layout that takes no memory."""
-    example = torch.empty_strided(layout.sizes, layout.strides, dtype=layout.dtype, device="meta").requires_grad_(
-        requires_grad
-    )
-    return core.on_traced_device(example, layout.device)
-
-
-def lower(trace: core.TraceCtx, ambient: Modes, with_grads_of: Sequence[bool] | None = None) -> Lowered:
-    """Must be called in the modes `ambient`. Backward covers the differentiable outputs that `with_grads_of` picks."""
-    recorder = Recorder()
-    function = write_function(trace, ambient)
-    inputs = [recorder.add_input(_example(layout_of(each), each.requires_grad), each.name) for each in trace.args]
-    for (lowered, _), proxy in zip(recorder.inputs, trace.args, strict=True):
-        lowered.tags.update(proxy.tags)
-    recorder.hand_back_fakes()
-    with private_saved_tensors(), recorder.fake_mode, _RecordEachOp(recorder):
-        outputs = function(*inputs)
-    differentiable = [output.requires_grad for output in outputs]
-    forward = recorder.finish(outputs, "fastexec, at the dispatcher")
-    forward = core.with_body(forward, map(_below_modes, core.body_of(forward)), "fastexec, at the dispatcher")
-    chosen = [each for each, wanted in zip(outputs, with_grads_of or (), strict=False) if wanted and each.requires_grad]
-    if not chosen:
-        return Lowered(forward, differentiable, None)
-    if any(each.requires_grad != proxy.requires_grad for each, proxy in zip(inputs, trace.args, strict=True)):
-        raise Untraceable("an input becomes part of the graph")
-    if not _share_history(chosen) and all(with_grads_of or ()):
-        raise Untraceable("its outputs have separate graphs, each of which may run backward once")
-    recorder.body, recorder.inputs = [], []
-    grads = [
-        recorder.add_input(_example(Value.fresh(each.shape, each.dtype, each.device), False), "grad") for each in chosen
-    ]
-    recorder.hand_back_fakes()
-    wanted = [each for each in inputs if each.requires_grad]
-    with torch.autograd.set_multithreading_enabled(False), recorder.fake_mode, _RecordEachOp(recorder):
-        found = iter(no_autocast(torch.autograd.grad)(chosen, wanted, grads, allow_unused=True))
-    backward = recorder.finish([next(found) if each.requires_grad else None for each in inputs], "fastexec")
-    body = map(_below_modes, core.body_of(backward))
-    backward = core.assemble(backward, "backward", backward.args, body, backward.output, "torch's derivatives")
-    return Lowered(forward, differentiable, backward)
-
-
-def _share_history(outputs: Sequence[torch.Tensor]) -> bool:
-    """Whether some operation lies behind all of `outputs`, so that eager too allows only one backward pass."""
-    histories = []
-    for output in outputs:
-        seen, pending = set(), [output.grad_fn]
-        while pending:
-            node = pending.pop()
-            if node is not None and node not in seen and node.next_functions:
-                seen.add(node)
-                pending += [parent for parent, _ in node.next_functions]
-        histories.append(seen)
-    return any(map(torch_autograd.saves_tensors, set.intersection(*histories))) or len(outputs) == 1
+        if name_of(op) in _RESHAPES_IN_PLACE:  # of a temporary: the user's own such calls are not lowered
+            view = recorder.call(getattr(aten, name_of(op)[:-1]), args, kwargs)
+            recorder.alias(result := op(*args, **kwargs), recorder.proxy(view))
+        else:
+            op = aten.clone.default if op is aten.lift_fresh.default else op
+            result = recorder.call(op, *map_leaves(_carried, given))
+        recorder.body[start:] = map(_below_modes, recorder.body[start:])
+        return result
 
 
 def _below_modes(bsym: core.BoundSymbol) -> core.BoundSymbol:
@@ -132,6 +73,118 @@ def _below_modes(bsym: core.BoundSymbol) -> core.BoundSymbol:
     facts = facts_of(bsym)
     # Versions are bumped above the dispatch mode, so the recorder saw none.
     bumps = 0 if "batch_norm" in name_of(bsym.sym.function) else 1
-    writes = tuple((storage, bumps) for storage, _ in facts.writes)
-    facts = dataclasses.replace(facts, modes=None, uses_grad=False, writes=writes)
+    writes = tuple((buffer, bumps) for buffer, _ in facts.writes)
+    facts = dataclasses.replace(facts, modes=BELOW, uses_grad=False, writes=writes)
     return make_call(bsym.sym.name, bsym.sym.function, facts, bsym.args, bsym.kwargs, bsym.output)
+
+
+def is_about_numbers(bsym: core.BoundSymbol) -> bool:
+    nodes = facts_of(bsym).nodes
+    return bool(nodes) and all(type(node) in (Arithmetic, Check) for node in nodes or ())
+
+
+class Lowering:
+    """The fakes of its forward pass keep their graph, so that a backward pass can be recorded when it is needed."""
+
+    def __init__(self, trace: core.TraceCtx, ambient: Modes, needs_grad: Sequence[bool]) -> None:
+        """Must be called in the modes `ambient`."""
+        self._recorder = recorder = Recorder()
+        self._inputs = list(map(self._add_input, trace.args, needs_grad))
+        recorder.hand_back_fakes()
+        function = write_function(trace, ambient, callee=self._callee)
+        with torch_autograd.private_saved_tensors(), recorder.fake_mode, _RecordEachOp(recorder):
+            self._outputs = function(*self._inputs)
+        self.forward = recorder.finish(list(map(_carried, self._outputs)), "fastexec, at the dispatcher")
+        if any(_needs_grad(each) is not flag for each, flag in zip(self._inputs, needs_grad, strict=True)):
+            raise Untraceable("a tensor from outside gets a history by being written to")
+        if any(_needs_grad(each) and each.is_leaf for each in self._outputs):
+            raise Untraceable("a leaf that it makes is a result, or is used after the derivative that it serves")
+
+    def _add_input(self, proxy: core.Proxy, needs_grad: bool) -> Any:
+        if not isinstance(proxy, core.TensorProxy):
+            number = self._recorder.add_input(_Carried(_KINDS[layout_of(proxy).dtype]), proxy.name)
+            return symbols.stand_in(number.example, number)
+        fake = self._recorder.add_input(_example(layout_of(proxy), needs_grad), proxy.name)
+        self._recorder.inputs[-1][0].tags.update(proxy.tags)
+        return fake
+
+    def _callee(self, bsym: core.BoundSymbol) -> Callable[..., Any] | None:
+        """Calls that have nothing to do with autograd are recorded as they are, which knows more of some."""
+        if is_about_numbers(bsym):
+            return functools.partial(self._compute, bsym)
+        tensors = [each for each in bsym.flat_proxy_args if isinstance(each, core.TensorProxy)]
+        facts = getattr(bsym.sym, "facts", None)
+        is_apart = facts and not (facts.uses_grad or facts.writes or any(each.requires_grad for each in tensors))
+        is_literal = name_of(getattr(bsym.sym, "function", None)) in ("tensor", "as_tensor")
+        return (
+            functools.partial(self._call, bsym.sym.function)
+            if is_apart or (is_literal and not facts.uses_grad)
+            else None
+        )
+
+    def _call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with torch_func.without_dispatch_modes():
+            return self._recorder.call(function, *map_leaves(_carried, (args, kwargs)))
+
+    def _compute(self, bsym: core.BoundSymbol, *args: Any) -> Any:
+        recorder, facts = self._recorder, facts_of(bsym)
+        given, number, output = map_leaves(lambda each: recorder.proxy(_carried(each)), args), None, None
+        pairs = zip(leaves(bsym.args), leaves(given), strict=True)
+        renamed = {layout_of(old): layout_of(new) for old, new in pairs if isinstance(old, core.Proxy)}
+        (node,) = facts.nodes or ()
+        if isinstance(node, Check):
+            node = dataclasses.replace(node, value=renamed[node.value])
+        elif isinstance(node, Arithmetic):
+            operands = tuple(renamed[each] if isinstance(each, Value) else each for each in node.operands)
+            node = dataclasses.replace(node, operands=operands)
+            number, output = _Carried(_KINDS[node.out.dtype]), core.value_proxy(recorder.trace)
+            set_layout(output, node.out)
+            recorder.alias(number, output)
+        recorder.append(bsym.sym.function, dataclasses.replace(facts, nodes=(node,)), given, {}, output)
+        return None if number is None else symbols.stand_in(number.example, number)
+
+    def groups(self, wanted: Sequence[bool]) -> list[list[int]]:
+        """The differentiable outputs, so grouped that eager too allows only one backward pass for each group."""
+        groups: list[dict[int, set[Any]]] = []
+        for at, output in enumerate(self._outputs):
+            if wanted[at] and _needs_grad(output):
+                saving = set(filter(torch_autograd.saves_tensors, history([output.grad_fn])))
+                group = next((each for each in groups if all(saving & other for other in each.values())), None)
+                if group is None:
+                    groups.append(group := {})
+                group[at] = saving
+        return [list(group) for group in groups]
+
+    def sources(self, outputs: Sequence[int]) -> list[int]:
+        """The inputs in the history of these outputs."""
+        reached = set(map(id, leaves_behind(self._outputs[at] for at in outputs)))
+        return [at for at, each in enumerate(self._inputs) if id(each) in reached]
+
+    def backward(self, strides: Mapping[int, Sequence[int] | None], sources: Sequence[int]) -> core.TraceCtx:
+        """From gradients of these outputs, with these strides, and from forward's values, to those of `sources`."""
+        recorder, outputs = self._recorder, [self._outputs[at] for at in strides]
+        recorder.body, recorder.inputs = [], []
+        layouts = [Value.fresh(each.shape, each.dtype, each.device) for each in outputs]
+        layouts = [
+            each.window(each.sizes, given or each.strides)
+            for each, given in zip(layouts, strides.values(), strict=True)
+        ]
+        grads = [recorder.add_input(_example(each, False), "grad") for each in layouts]
+        recorder.hand_back_fakes()
+        wanted = [self._inputs[at] for at in sources]
+        with torch.autograd.set_multithreading_enabled(False), recorder.fake_mode, _RecordEachOp(recorder):
+            found = no_autocast(torch.autograd.grad)(outputs, wanted, grads, retain_graph=True, allow_unused=True)
+        return recorder.finish(found, "torch's derivatives")
+
+    def inexact_derivative(self) -> str | None:
+        return torch_autograd.inexact_among(history(each.grad_fn for each in self._outputs if _needs_grad(each)))
+
+
+def _needs_grad(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.requires_grad
+
+
+def _example(layout: Value, requires_grad: bool) -> torch.Tensor:
+    """A tensor with this layout that takes no memory."""
+    example = torch.empty_strided(layout.sizes, layout.strides, dtype=layout.dtype, device="meta")
+    return core.on_traced_device(example.requires_grad_(requires_grad), layout.device)

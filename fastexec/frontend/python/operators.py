@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fastexec import ops
-from fastexec.compat import symbols, torch_ops, torch_tensors
+from fastexec.compat import symbols, torch_autograd, torch_ops, torch_tensors
 from fastexec.compat import thunder_core as core
 from fastexec.errors import NeedsThunder, Untraceable
 from fastexec.frontend.python import kinds
@@ -67,8 +67,19 @@ class GuardingRecorder(Recorder):
         if function is differentiation.set_requires_grad:
             facts, renames = replace(facts, uses_grad=result.requires_grad), True
         elif function in differentiation.BACKWARD_PASSES:
+            given = {self.memory.buffer_of(each) for each in leaves(args) if kinds.is_tensor(each)}
+            new = [each for each in result if each is not None and not self.knows(each)]
+            is_alias = any(self.memory.buffer_of(each) in given for each in new)
+            obstacle = self.inexactness(args[0]) or ("hands back an argument as a gradient" if is_alias else "")
             facts = replace(facts, uses_grad=True, may_fail=True, is_view=False)
+            facts = replace(facts, nodes=None, obstacle=obstacle) if obstacle else facts
         super()._record(function, facts, args, kwargs, result, renames)
+
+    def inexactness(self, outputs: Sequence[torch.Tensor]) -> str:
+        """Why the derivatives of these fakes will not do for the executor, if so."""
+        nodes = differentiation.history(each.grad_fn for each in outputs if self._tracer.language.exact)
+        name = torch_autograd.inexact_among(nodes)
+        return f"has eager's very bits for {name} only by autograd" if name else ""
 
     def finish(self, outputs: Sequence[Any], by: str) -> core.TraceCtx:
         return super().finish(self._tracer.gradients.settle(outputs), by)

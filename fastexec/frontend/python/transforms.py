@@ -15,7 +15,7 @@ from fastexec.compat import torch_func, torch_state
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import attributes, kinds, operators
 from fastexec.frontend.python.reads import MISSING
-from fastexec.graph.calls import Facts, facts_of, joined
+from fastexec.graph.calls import Facts, facts_of, joined, known_layout, leaves, tensors_in
 from fastexec.graph.observer import Observer
 from fastexec.graph.scalars import Scalar, concrete
 from fastexec.state import Modes
@@ -95,6 +95,8 @@ class _Recording:
             outputs, calls = [recorder.proxy_of_fake(each) for each in _tensors_in(result)], recorder.body[start:]
         self.bodies.append(_Body(calls, parameters, outputs, _Tree(result), Modes.current()))
         self._parts += map(facts_of, calls)
+        if obstacle := recorder.inexactness(_tensors_in(result)):
+            self.seen.refuse(obstacle)
         return result
 
     def _cut(self) -> None:
@@ -139,6 +141,19 @@ def _record(tracer: "Tracer", apply: Apply, name: str, function: Any, args: Any,
         operands = ([recorder.proxy_of_fake(each) for each in given], captured)
         outputs = [None if recorder.knows(each) else recorder.adopt(each) for each in results]
         facts = replace(facts, uses_grad=any(each.requires_grad for each in results))
+        outside = {layout.buffer for each in leaves(operands) if (layout := known_layout(each))}
+        made = {layout.buffer for each in outputs if each is not None and (layout := known_layout(each))}
+        if outside & (made | {buffer for buffer, _ in facts.writes}):
+            facts = replace(facts, opaque=True, nodes=None, obstacle="returns a view of an argument, or writes to one")
+        facts = replace(
+            facts,
+            uses_grad=facts.uses_grad
+            or (
+                facts.opaque
+                and torch.is_grad_enabled()
+                and any(each.requires_grad for each in tensors_in(leaves(operands)))
+            ),
+        )
         recorder.append(lean, facts, operands, {}, outputs)
         items, spec = torch_func.flatten(result)
         return torch_func.unflatten(list(map(recorder.original, items)), spec)

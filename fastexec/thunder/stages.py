@@ -1,0 +1,154 @@
+"""Cuts a trace that trains into stages that are linked to autograd, and calls between them that run as they are."""
+
+import dataclasses
+import itertools
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fastexec.codegen.cheapen import ARITHMETIC
+from fastexec.compat import thunder_core as core
+from fastexec.errors import Untraceable
+from fastexec.graph import differentiation
+from fastexec.graph.calls import UNKNOWN, facts_of, known_layout, leaves, make_call, name_of, tensors_in
+from fastexec.graph.values import Number
+from fastexec.state import Modes
+from fastexec.thunder.closure import Histories, given_a_graph, obstacle_of, spans_of
+from fastexec.thunder.derivatives import is_about_numbers
+from fastexec.thunder.link import Link
+from fastexec.thunder.partition import inputs_of, names_in, outputs_of, split_off_views
+from fastexec.thunder.settings import Settings
+
+logger = logging.getLogger("fastexec")
+
+#: The calls that hand a number on to the dispatcher, as do their derivatives.
+_PASS_NUMBERS = ARITHMETIC | {"clamp", "clip", "clamp_min", "clamp_max", "where", "masked_fill", "rdiv", "rtruediv"}
+_REMEDY = "move that out of the jitted function, or accept this by fastexec_trace_backward=False"
+
+
+class Stages:
+    """`body` is that of `trace` with each stage as one call. `obstacles` say why calls are left to autograd."""
+
+    def __init__(self, trace: core.TraceCtx, ambient: Modes, settings: Settings) -> None:
+        self._trace, self._ambient, self._settings = trace, ambient, settings
+        self._calls = core.body_of(trace)
+        self._histories = Histories(self._calls)
+        self.links: list[Link] = []
+        self.functions: list[Callable[..., Any]] = []
+        self.backward_traces: list[core.TraceCtx] = []  # it grows as backward passes are needed
+        self.obstacles: dict[str, str] = {}  # with the remedy for each
+        self.body = self._calls
+        pieces = self._pieces()
+        if not settings.executor.compiles and self._reorders_sums(pieces):
+            self.obstacles["its stages would add up a gradient in another order"] = "use compile=True"
+            return
+        needed, reversed_body = names_in(leaves(trace.output)), list[core.BoundSymbol]()
+        for piece, is_stage in reversed(pieces):
+            calls = self._linked(piece, needed) if is_stage else self._calls[piece.start : piece.stop]
+            needed |= names_in(inputs_of(calls))
+            reversed_body += reversed(calls)
+        self.body = reversed_body[::-1]
+        self.links.reverse()
+
+    def _runs_as_it_is(self, bsym: core.BoundSymbol) -> bool:
+        facts, proxies = facts_of(bsym), (*bsym.flat_proxy_args, *bsym.flat_proxy_outs)
+        if facts.opaque or facts.irregular or (facts.modes or self._ambient).inference != self._ambient.inference:
+            return True
+        function, numbers = bsym.sym.function, [each for each in proxies if not isinstance(each, core.TensorProxy)]
+        if numbers and (facts.nodes is None or any(type(known_layout(each)) is not Number for each in numbers)):
+            return True
+        name, arguments = name_of(function).strip("_"), tensors_in(bsym.flat_proxy_args)
+        takes_graph = facts.uses_grad or any(each.requires_grad for each in arguments)
+        if numbers and (takes_graph or facts.writes) and not (name in _PASS_NUMBERS or is_about_numbers(bsym)):
+            return True
+        if (
+            name in ("getitem", "setitem")
+            and takes_graph
+            and any(not each.ndim for each in tensors_in(leaves(bsym.args[1])))
+        ):
+            return True
+        written = {buffer for buffer, _ in facts.writes}
+        updates = any(each.requires_grad and known_layout(each).buffer in written for each in arguments if written)
+        is_closed = name == "with_autograd"
+        return is_closed or (updates and not facts.uses_grad) or getattr(function, "backward_reads_state", False)
+
+    def _pieces(self) -> list[tuple[range, bool]]:
+        calls, histories = self._calls, self._histories
+        is_mark = [getattr(bsym.sym, "function", None) is differentiation.set_requires_grad for bsym in calls]
+        alone = {at for at, bsym in enumerate(calls) if self._runs_as_it_is(bsym)}
+        cuts, marks = self._joints(), {at for at, flag in enumerate(is_mark) if flag}
+        for span in spans_of(calls, histories):
+            passes = [at for at in span if calls[at].sym.function in differentiation.BACKWARD_PASSES]
+            span = range(min(histories.behind((), passes) - marks), span.stop)
+            blocked = sorted(alone.intersection(span))
+            if blocked or not cuts.isdisjoint(span[1:]):
+                cause = obstacle_of(calls[blocked[0]]) if blocked else "a result lies inside a derivative"
+                self.obstacles[cause] = _REMEDY
+                alone.update(passes if self._is_one_plain_pass(passes) else span)
+            else:
+                marks.difference_update(span)
+        alone |= marks
+        edges = sorted({0, len(calls), *cuts, *alone, *(at + 1 for at in alone)})
+        return [(range(start, stop), start not in alone) for start, stop in itertools.pairwise(edges)]
+
+    def _is_one_plain_pass(self, passes: list[int]) -> bool:
+        """Whether autograd can run this pass over linked stages, as it does one outside."""
+        bsym = self._calls[passes[0]]
+        is_plain = bsym.sym.function is differentiation.backward and not (
+            bsym.kwargs.get("create_graph") or "inputs" in bsym.kwargs
+        )
+        return len(passes) == 1 and is_plain and not any(self._histories.carries(each) for each in bsym.args[2])
+
+    def _joints(self) -> set[int]:
+        """A stage ends after each result that feeds later ones, so that autograd sees the gradient pass through it."""
+        results, base = names_in(leaves(self._trace.output)), self._histories.base
+        settled, last_use, last_write = dict[str, int](), dict[str, int](), dict[str, int]()
+        for at, bsym in enumerate(self._calls):
+            if facts_of(bsym).uses_grad:
+                settled |= dict.fromkeys(results & names_in(bsym.flat_proxy_outs), at)
+                last_use |= dict.fromkeys(results & names_in(bsym.flat_proxy_args), at)
+                last_write |= dict.fromkeys(map(base, given_a_graph(bsym)), at)
+        ends = {name: max(settled.get(name, -1), last_write.get(base(name), -1)) for name in last_use}
+        return {end + 1 for name, end in ends.items() if 0 <= end < last_use[name]}
+
+    def _reorders_sums(self, pieces: Sequence[tuple[range, bool]]) -> bool:
+        """Autograd adds the gradients of a tensor's uses from the last one on, and a stage adds up its own first."""
+        uses: dict[str, list[int]] = defaultdict(list)
+        for piece, _ in pieces:
+            calls = (bsym for bsym in self._calls[piece.start : piece.stop] if facts_of(bsym).uses_grad)
+            given = (each for bsym in calls for each in tensors_in(leaves((bsym.args, bsym.kwargs))))
+            for name, count in Counter(each.name for each in given if each.requires_grad).items():
+                uses[name].append(count)
+        return any(count > 1 for counts in uses.values() for count in counts[:-1])
+
+    def _linked(self, piece: range, needed: set[str]) -> list[core.BoundSymbol]:
+        """Views that others see are made outside, by the user's own calls, so that they alias as in eager."""
+        calls, histories = self._calls[piece.start : piece.stop], self._histories
+        body, tail = split_off_views(calls, needed, keep_sole_views=False)
+        if all(facts_of(bsym).is_view for bsym in body if facts_of(bsym).uses_grad):
+            return calls
+        needed = (needed - names_in(outputs_of(tail, needed))) | names_in(inputs_of(tail))
+        order = {proxy.name: position for position, proxy in enumerate(self._trace.args)}
+        inputs = sorted(inputs_of(body), key=lambda proxy: order.get(proxy.name, len(order)))
+        inner = core.assemble(self._trace, "forward", inputs, body, tuple(outputs_of(body, needed)), "fastexec")
+        needs_grad = [getattr(each, "requires_grad", False) or histories.carries(each, piece.start) for each in inputs]
+        wanted = [histories.carries(each, piece.stop) for each in inner.output]
+        try:
+            link = Link(inner, needs_grad, wanted, self._ambient, self._settings, self.functions.append)
+        except Warning:  # one that the user made an error
+            raise
+        except Untraceable as failure:
+            self.obstacles[failure.cause] = failure.remedy if "compile" in failure.remedy else _REMEDY
+            return calls
+        except Exception as error:  # whatever it is, the calls themselves will run right or raise eager's error
+            logger.debug("not traced at the dispatcher", exc_info=True)
+            self.obstacles[f"its backward pass fails on fake tensors ({type(error).__name__}: {error!s:.200})"] = (
+                _REMEDY
+            )
+            return calls
+        self.links.append(link)
+        self.backward_traces[:0], link.backward_traces = link.backward_traces, self.backward_traces
+        facts = dataclasses.replace(UNKNOWN, modes=self._ambient, obstacle="is linked to autograd")
+        call = make_call(f"forward_pass_{piece.start}", link.function, facts, inner.args, {}, inner.output)
+        return [call.from_bsym(subsymbols=tuple(body)), *tail]
