@@ -175,6 +175,36 @@ def test_an_error_before_a_branch_is_eagers(jit):
     assert step(torch.ones(2), torch.tensor([1])).tolist() == [1, 1]
 
 
+@native
+def test_a_caught_error_after_writes_and_draws(jit):
+    total = torch.zeros(2, 2)
+
+    def step(matrix):
+        total.add_(torch.rand(2, 2))
+        try:
+            return torch.linalg.cholesky(matrix) + total
+        except RuntimeError:
+            return total * torch.rand(())
+
+    step = jit(step)
+    for sign in SIGNS:
+        yield step(sign * torch.eye(2)), total, total._version
+
+
+@native(most_traces=2)
+def test_counters_become_inputs_at_once(jit):
+    calls, state = 0, {"time": 0.5}
+
+    def step(x):
+        nonlocal calls
+        calls, state["time"] = calls + 1, state["time"] + 0.25
+        return x * calls + state["time"]
+
+    step = jit(step)
+    for _ in range(5):
+        yield step(torch.ones(2)), calls, state
+
+
 def test_a_custom_op_is_not_run_ahead_of_time(jit):
     calls = []
 

@@ -27,7 +27,7 @@ def test_job(job, compile):
         actual, expected, **({"rtol": 2e-3, "atol": 2e-4} if compile else {"rtol": 0, "atol": 0})
     )
     assert_one_program(jitted)
-    assert thunder.cache_misses(jitted) <= 3
+    assert thunder.cache_misses(jitted) <= 2
 
 
 def test_stable_baselines_learns_cartpole():

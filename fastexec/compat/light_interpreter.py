@@ -51,6 +51,8 @@ def _interpret_call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Our lookaside takes every call, so only a history needs Thunder's own way to it."""
     if core.get_interpreterruntimectx()._record_history:
         return core._interpret_call(function, *args, **kwargs)
+    if type(function) is types.FunctionType and function.__globals__ is GLOBALS and function.__name__ == "_next_impl":
+        function = next  # which is all that it calls
     return core.get_interpretercompilectx()._fn_lookaside(function)(*args, **kwargs)
 
 

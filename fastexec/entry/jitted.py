@@ -58,6 +58,7 @@ class Jitted:
         #: Weakly, the function or module that users call, until it has been given the native hot function.
         self.front: Callable[[], Any] | None = None
         self._numbers_seen: dict[Source, set[Hashable]] = defaultdict(set)
+        self._counters: set[Source] = set()  # numbers that the function itself changes
 
     def hot_function(self) -> Callable[..., Any]:
         return define("call", _HOT_FUNCTION, {"jitted": self, "Miss": Miss, **torch_state.UNUSUAL_TEST_NAMES})
@@ -170,6 +171,7 @@ class Jitted:
         if returns_result:
             traced = dataclasses.replace(traced, outputs=["result"], finish=["return result"])
         report.interpreter_log = log
+        self._counters.update(traced.counters)
         with pipeline.settings.stage("writing guards"):
             guards = self._completed(list(map(records.for_any_size, guards)) if any_size else guards)
             entry = traced_entry(
@@ -199,7 +201,7 @@ class Jitted:
 
     def _varies(self, source: Source) -> bool:
         symbolic = thunder_jit.is_symbolic(self.pipeline.data) and source.from_arguments
-        return symbolic or len(self._numbers_seen.get(source, ())) >= VALUES_BEFORE_VARYING
+        return symbolic or source in self._counters or len(self._numbers_seen.get(source, ())) >= VALUES_BEFORE_VARYING
 
     def _over_limit(self, table: Table, known: Decisions) -> Untraceable | None:
         if known and not table.on_path(known) and self._other_paths + 1 >= MOST_PATHS:

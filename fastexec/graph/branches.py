@@ -19,8 +19,12 @@ def expect(value: int, expected: int, label: int) -> None:
         raise Mismatch(label, value)
 
 
+def commit() -> None:
+    """Any exception before this undoes all effects, so that the original function can run and catch it."""
+
+
 def is_check(bsym: core.BoundSymbol) -> bool:
-    return isinstance(bsym.sym, TorchCall) and bsym.sym.function is expect
+    return isinstance(bsym.sym, TorchCall) and bsym.sym.function in (expect, commit)
 
 
 def calls_in(body: Iterable[core.BoundSymbol]) -> Iterator[core.BoundSymbol]:
@@ -63,7 +67,10 @@ def undoing(
     last = max((at for at, bsym in enumerate(body) if any(map(is_check, calls_in([bsym])))), default=None)
     if last is None:
         return function
-    calls = [] if spared and spared(body[last]) else list(calls_in([body[last]]))
+    calls = list(calls_in([body[last]]))
+    undone = Exception if any(each.sym.function is commit for each in calls) else Mismatch
+    if undone is Mismatch and spared and spared(body[last]):
+        calls = []
     while calls and not is_check(calls[-1]):
         calls.pop()
     calls[:0] = calls_in(body[:last])
@@ -81,7 +88,7 @@ def undoing(
         states, flags = [each.get_state() for each in generators], [values[at].requires_grad for at in switched]
         try:
             return function(*values)
-        except Mismatch:
+        except undone:
             for tensor, copy in zip(tensors, copies, strict=True):
                 with torch.inference_mode(tensor.is_inference()):
                     _elements(tensor).copy_(copy)

@@ -15,7 +15,8 @@ from fastexec.compat.torch_autograd import private_saved_tensors
 from fastexec.errors import Untraceable
 from fastexec.frontend.python.results import ResultWriter
 from fastexec.frontend.python.tracer import Language, Tracer
-from fastexec.graph.calls import facts_of
+from fastexec.graph import branches
+from fastexec.graph.calls import Facts, facts_of
 from fastexec.graph.equivalents import NeedsViews
 from fastexec.graph.evaluation import FailsOnData
 from fastexec.guards import records
@@ -34,6 +35,7 @@ class Traced:
     reruns_on_error: bool  # if the trace raises, only the original function knows what happens next
     fits_any_size: bool
     decisions: tuple[int, ...]  # the outcomes of its branches on data, in order
+    counters: list[Source]  # the numbers that it reads and then changes, so that the next call has others
 
 
 @dataclass
@@ -141,11 +143,13 @@ def _finish(tracer: Tracer, result: Any, writer: GuardWriter, before: Snapshot) 
         raise Untraceable("it leaves a context variable or the default device set")
     if after.modes.inference != before.modes.inference:
         raise Untraceable("it leaves inference mode switched")
-    repeatable = not any(
-        facts.writes or facts.random or facts.opaque or facts.irregular for facts in map(facts_of, recorder.body)
-    )
+    facts = list(map(facts_of, recorder.body))
+    repeatable = not any(each.random or each.opaque or each.irregular for each in facts)
+    repeatable &= branches.written_by(recorder.body).isdisjoint(recorder.memory.inputs)
     if tracer.catches_errors and not repeatable:
-        raise Untraceable("it catches exceptions of torch calls, and also writes in place or draws random numbers")
+        if where := recorder.obstacle_to_branches():
+            raise Untraceable(f"it catches exceptions of torch calls, and would have to start again {where}")
+        recorder.append(branches.commit, Facts(may_fail=True, nodes=()), (), {}, None)
     results = ResultWriter(tracer, writer.names, writer.name_for)
     steps = [*tracer.writes.effects, *before.steps_to(after)]
     last_line = tracer.location
@@ -164,7 +168,8 @@ def _finish(tracer: Tracer, result: Any, writer: GuardWriter, before: Snapshot) 
         list(results.outputs),
         [*results.lines, f"return {returned}"],
         results.sources,
-        reruns_on_error=repeatable and (tracer.catches_errors or bool(steps)),
+        reruns_on_error=tracer.catches_errors or (repeatable and bool(steps)),
         fits_any_size=not (recorder.read_sizes or recorder.decisions),
         decisions=tuple(recorder.decisions),
+        counters=list(tracer.writes.counters()),
     )

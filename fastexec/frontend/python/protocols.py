@@ -22,6 +22,7 @@ BINARY = {
     **{"&": "and", "|": "or", "^": "xor", "<<": "lshift", ">>": "rshift"},
 }
 COMPARISONS = {"<": "lt", "<=": "le", "==": "eq", "!=": "ne", ">": "gt", ">=": "ge"}
+_PLAIN_ITERATORS = (types.GeneratorType, *(type(iter(each)) for each in ([], (), range(0))))
 _MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
 
 
@@ -131,6 +132,9 @@ def _by_next(tracer: "Tracer", iterator: Any) -> Iterator[Any]:
 
 def advance(tracer: "Tracer", iterator: Any, *default: Any) -> Any:
     try:
+        # These draw items that are guarded already, or run code that guards its own reads.
+        if type(iterator) in _PLAIN_ITERATORS and tracer.reads.source_of(iterator) is None:
+            return next(iterator)
         return tracer.special(iterator, "__next__")
     except StopIteration:
         if not default:

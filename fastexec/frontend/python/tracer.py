@@ -136,8 +136,9 @@ class Tracer:
                 self.catches_errors |= interpreter.is_inside_except_scope(frame)
 
     def _on_opcode(self, instruction: Any, frame: interpreter.Frame) -> Any:
-        self.effect_locations += [self.location] * (len(self.writes.effects) - len(self.effect_locations))
-        if self.recorder.failure is None:
+        if unplaced := len(self.writes.effects) - len(self.effect_locations):
+            self.effect_locations += [self.location] * unplaced
+        if self.recorder.failure is None and _is_users(frame.code.co_filename):
             self._note_location(frame)
         self._instructions += 1
         if self._instructions > MOST_INSTRUCTIONS:

@@ -1,11 +1,14 @@
 """What a trace writes to objects from outside: undone when the trace ends, and replayed by each call."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from fastexec.frontend.python import kinds
 from fastexec.frontend.python.reads import MISSING, Reads, concrete_key, contents_of
+from fastexec.graph.scalars import NUMBER_TYPES, example_of
+from fastexec.guards.records import Equals
+from fastexec.guards.sources import Attribute, Source, item_source
 from fastexec.state import Step
 
 
@@ -56,6 +59,21 @@ class Writes:
         if undo is not None:
             self._undo.append(undo)
 
+    def counters(self) -> Iterator[Source]:
+        """The places of the numbers that the trace is guarded on, and replaces by others."""
+        for function, args in self.effects:
+            name, owner = getattr(function, "__name__", ""), args and self._reads.source_of(args[0])
+            if owner and name in ("__setitem__", "__set__") and type(example_of(args[-1])) in NUMBER_TYPES:
+                is_slot = name == "__set__"
+                place = Attribute(owner, function.__self__.__name__) if is_slot else _item(owner, *args[:2])  # type: ignore[attr-defined]
+                guard = self._reads.guards.get((Equals, place))
+                if (
+                    guard is not None
+                    and type(guard.expected) in NUMBER_TYPES
+                    and guard.expected != example_of(args[-1])
+                ):
+                    yield guard.source
+
     def on_exit(self, undo: Callable[[], Any]) -> None:
         self._undo.append(undo)
 
@@ -65,6 +83,10 @@ class Writes:
         for container, contents in self._reads.originals.values():
             if kinds.container_base(container) not in kinds.MAPPINGS:
                 _restorer(container, contents)()
+
+
+def _item(source: Source, container: Any, key: Any) -> Source | None:
+    return item_source(container, source, key, label="item") if type(key) in (str, int) else None
 
 
 def _restorer(container: Any, contents: list[Any]) -> Callable[[], None]:
