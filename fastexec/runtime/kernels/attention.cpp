@@ -40,20 +40,27 @@ class Attention final : public Kernel {
     const Matrix rows{kDTypeOf<T>, stride_, 1};
     // A cache of keys and values has been pushed out by the weights since it was last read.
     const bool is_cold = queries < keys / 8 && keys * width >= 4096;
-    if (along_queries_) {
-      scoring_ = Product<T>({{keys, block_, width}, rows, key_.matrix, rows});
+    // Keys and values that many blocks read are copied together: where they lie, their rows evict each other.
+const Index reads = blocks_ * sizes_.group;
+dense_stride_ = along_queries_ && (reads > 2 || (reads > 1 && size_of(sizes.dtype) == 2)) ? round_up(width, lanes) : 0;
+const Matrix dense{kDTypeOf<T>, dense_stride_, 1};
+const Matrix &key = dense_stride_ ? dense : key_.matrix, &value = dense_stride_ ? dense : value_.matrix;
+if (along_queries_) {
+scoring_ = Product<T>({{keys, block_, width}, rows, key, rows});
     } else {
-      scoring_ = Product<T>({{block_, keys, width}, rows, query_.matrix, key_.matrix.transposed()}, is_cold);
+      scoring_ = Product<T>({{block_, keys, width}, rows, query_.matrix, key.transposed()}, is_cold);
     }
     const Matrix weights = along_queries_ ? rows.transposed() : rows;
-    mixing_ = Product<T>({{std::min(block_, queries), width, keys}, out_.matrix, weights, value_.matrix}, is_cold);
-    pack_query_ = row_packer<T>(sizes.dtype);
+    mixing_ = Product<T>({{std::min(block_, queries), width, keys}, out_.matrix, weights, value}, is_cold && !dense_stride_);
+    pack_ = row_packer<T>(sizes.dtype);
     pack_mask_ = row_packer<T>(mask_.matrix.dtype);
     const Index scores_bytes = round_up((along_queries_ ? keys : block_) * stride_ * sizeof(T), kCacheLine);
     mask_offset_ = scores_bytes;
     query_offset_ = mask_offset_ + (sizes.has_mask ? scores_bytes : 0);
-    product_offset_ = query_offset_ + (along_queries_ ? round_up(width * stride_ * sizeof(T), kCacheLine) : 0);
-    part_bytes_ = product_offset_ + std::max(scoring_.scratch_bytes(), mixing_.scratch_bytes());
+    key_offset_ = query_offset_ + (along_queries_ ? round_up(width * stride_ * sizeof(T), kCacheLine) : 0);
+    value_offset_ = key_offset_ + round_up(keys * dense_stride_ * sizeof(T), kCacheLine);
+product_offset_ = 2 * value_offset_ - key_offset_;
+part_bytes_ = product_offset_ + std::max(scoring_.scratch_bytes(), mixing_.scratch_bytes());
     scratch_bytes = team_.parts * part_bytes_;
     work = sizes.effort() / 4;
   }
@@ -64,9 +71,9 @@ class Attention final : public Kernel {
     team_.share(sizes_.batch * heads * blocks_, [&](int part, Index begin, Index end) {
       Place place{};
       if (begin) place = {begin / blocks_ / heads, begin / blocks_ % heads, begin % blocks_ * block_};
-      PackedMask mask;
+      Packed packed;
       for (Index task = begin; task < end; ++task) {
-        if (!attend(data, place, mask, scratch + part * part_bytes_)) return is_finite.store(false);
+        if (!attend(data, place, packed, scratch + part * part_bytes_)) return is_finite.store(false);
         if ((place.first += block_) < sizes_.queries) continue;
         place.first = 0;
         if (++place.head == heads) place = {place.entry + 1, 0, 0};
@@ -80,41 +87,50 @@ class Attention final : public Kernel {
     Index entry, head, first;
   };
 
-  // Heads usually share their mask, which is then packed once.
-  struct PackedMask {
-    const char* source = nullptr;
-    Index first = 0;
-    MaskByKeys<T> by_keys;
-  };
+  // What is in the scratch memory from the block before. Heads usually share their mask.
+struct Packed {
+const char *key = nullptr, *value = nullptr, *mask = nullptr;
+Index first = 0;
+MaskByKeys<T> mask_by_keys;
+};
 
-  bool attend(char* const* data, Place place, PackedMask& mask, char* scratch) const {
+  bool attend(char* const* data, Place place, Packed& packed, char* scratch) const {
     const auto [entry, head, first] = place;
     const Index count = std::min(block_, sizes_.queries - first), width = sizes_.width;
     const Index key_head = sizes_.group == 1 ? head : head / sizes_.group;
     const bool is_last = first + count == sizes_.queries;
     const Index keys = sizes_.is_causal && !is_last ? std::min(sizes_.keys, first + count) : sizes_.keys;
     const char *query = query_.at(data[2], entry, head, first), *key = key_.at(data[3], entry, key_head);
+const char* value = value_.at(data[4], entry, key_head);
+if (dense_stride_) {
+  const auto densely = [&](const char* from, const Heads& heads, const char*& known, Index offset) {
+    if (std::exchange(known, from) != from) pack_(reinterpret_cast<T*>(scratch + offset), dense_stride_, from, heads.matrix, sizes_.keys, width);
+    return scratch + offset;
+  };
+  key = densely(key, key_, packed.key, key_offset_);
+  value = densely(value, value_, packed.value, value_offset_);
+}
     T *scores = reinterpret_cast<T*>(scratch), *mask_space = reinterpret_cast<T*>(scratch + mask_offset_);
     T* logsumexp = reinterpret_cast<T*>(logsumexp_.at(data[1], entry, head, first));
     if (sizes_.has_mask) {
       const char* source = mask_.at(data[5], entry, head, first);
-      if (source != mask.source || first != mask.first) {
+      if (source != packed.mask || first != packed.first) {
         if (along_queries_) {
-          mask.by_keys = {pack_mask_, mask_space, stride_, source, mask_.matrix, count, keys};
+          packed.mask_by_keys = {pack_mask_, mask_space, stride_, source, mask_.matrix, count, keys};
         } else {
           pack_mask_(mask_space, stride_, source, mask_.matrix, mask_.matrix.row_stride ? count : 1, keys);
         }
       }
-      mask.source = source;
-      mask.first = first;
+      packed.mask = source;
+      packed.first = first;
     }
     bool is_finite = true;
     if (along_queries_) {
       char* columns = scratch + query_offset_;
-      pack_query_(reinterpret_cast<T*>(columns), stride_, query, query_.matrix.transposed(), width, count);
+      pack_(reinterpret_cast<T*>(columns), stride_, query, query_.matrix.transposed(), width, count);
       scoring_.run({scratch, key, columns}, {keys, round_up(count, lanes), width}, scratch + product_offset_);
       for (Index column = 0; column < count; column += lanes) {
-        const V logs = softmax_of_columns(scores + column, keys, mask.by_keys, first, column);
+        const V logs = softmax_of_columns(scores + column, keys, packed.mask_by_keys, first, column);
         for (Index lane = 0; lane < std::min(lanes, count - column); ++lane) {
           write<T>(logsumexp + (column + lane) * logsumexp_.matrix.row_stride, logs[lane]);
           is_finite &= logs[lane] == logs[lane];
@@ -131,7 +147,7 @@ class Attention final : public Kernel {
       }
     }
     char* out = out_.at(data[0], entry, head, first);
-    mixing_.run({out, scratch, value_.at(data[4], entry, key_head)}, {count, width, keys}, scratch + product_offset_);
+    mixing_.run({out, scratch, value}, {count, width, keys}, scratch + product_offset_);
     // The last block has met every value, even those that the others left out.
     return is_finite && !(sizes_.is_causal && is_last && blocks_ > 1 && !sizes_.row_is_finite(out));
   }
@@ -154,7 +170,7 @@ class Attention final : public Kernel {
     peak = peak == hidden ? V{} : peak;
     V total{};
     for (Index key = 0; key < visible; ++key) {
-      const V weight = exp(load(scores + key * stride) - peak);
+      const V weight = weight_of(load(scores + key * stride) - peak);
       store(scores + key * stride, weight);
       total += weight;
     }
@@ -180,7 +196,7 @@ class Attention final : public Kernel {
     if (peak == kHidden) peak = 0;
     V totals{};
     for (Index key = 0; key < visible; key += lanes) {
-      const V weights = exp(load(scores + key) - peak);
+      const V weights = weight_of(load(scores + key) - peak);
       store(scores + key, weights);
       totals += weights;
     }
@@ -196,9 +212,10 @@ class Attention final : public Kernel {
   Heads out_, logsumexp_, query_, key_, value_, mask_;
   Team team_;
   bool along_queries_;
-  Index block_, blocks_, stride_, mask_offset_, query_offset_, product_offset_, part_bytes_;
+  Index block_, blocks_, stride_, dense_stride_;
+  Index mask_offset_, query_offset_, key_offset_, value_offset_, product_offset_, part_bytes_;
   Product<T> scoring_, mixing_;
-  Pack<T> pack_query_, pack_mask_;
+  Pack<T> pack_, pack_mask_;
 };
 
 std::unique_ptr<Kernel> prepare_attention(const Request& request) {

@@ -99,6 +99,16 @@ FASTEXEC_INLINE Vec<T> lane_numbers() {
   return numbers;
 }
 
+// exp(x) for an x that is at most about 0. What would be subnormal is 0.
+template <typename V>
+FASTEXEC_INLINE V weight_of(V x) {
+  using F = Format<V>;
+  V rounded;
+  const V fraction = exp_fraction(at_least(x, all<V>(F::kSingle ? -88 : -709)), F::kBias, rounded);
+  const V power = (V)((typename F::Bits)rounded << F::kFraction);
+  return multiply_add(fraction, power, power);
+}
+
 // The additive mask of a block of queries, for scores that have a row for each key.
 template <typename T>
 struct MaskByKeys {

@@ -98,7 +98,7 @@ class AttentionBackward final : public Kernel {
       const Index position = first + column, open = sizes_.is_causal ? position + 1 : keys;
       for (Index key = 0, at = column; key < keys; ++key, at += block) {
         const V score = load(weights + at) * scale;
-        V weight = exp(mask.added_to(score, key, column) - logs);
+        V weight = weight_of(mask.added_to(score, key, column) - logs);
         if (key >= open) weight = lane_numbers<T>() < splat<T>(key - position) ? V{} : weight;
         store(weights + at, weight);
         store(grads + at, weight * (load(grads + at) - mean) * scale);
