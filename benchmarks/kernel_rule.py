@@ -47,7 +47,12 @@ def convolutions() -> Iterator[Case]:
     # Batch, channels, side, filters, taps, stride and groups.
     layers = [(1, 3, 32, 16, 3, 1, 1), (1, 32, 14, 64, 3, 1, 1), (1, 64, 28, 64, 3, 1, 1), (1, 256, 7, 256, 3, 1, 1)]
     layers += [(1, 4, 84, 32, 8, 4, 1), (1, 3, 224, 64, 7, 2, 1), (1, 96, 28, 192, 1, 1, 1), (64, 1, 28, 16, 3, 1, 1)]
-    layers += [(64, 16, 4, 32, 3, 1, 1), (32, 32, 14, 64, 3, 2, 1), (1, 32, 14, 32, 3, 1, 32), (1, 96, 56, 96, 3, 1, 96)]
+    layers += [
+        (64, 16, 4, 32, 3, 1, 1),
+        (32, 32, 14, 64, 3, 2, 1),
+        (1, 32, 14, 32, 3, 1, 32),
+        (1, 96, 56, 96, 3, 1, 96),
+    ]
     for (batch, channels, side, filters, taps, stride, groups), last in itertools.product(layers, (False, True)):
         operands = torch.randn(batch, channels, side, side), torch.randn(filters, channels // groups, taps, taps)
         order = torch.channels_last if last else torch.contiguous_format

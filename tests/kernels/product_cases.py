@@ -24,13 +24,15 @@ def at_odd_address(tensor):
     return torch.frombuffer(memory, dtype=tensor.dtype, offset=1).view(tensor.shape).copy_(tensor)
 
 
-def check(cases, instruction_set=None, native=True):
+def check(cases, instruction_set=None, native=True, threads=1):
     """Runs `(function, tensors)` pairs as one program. Each result must be that of eager in float64, rounded."""
 
     def run_all(*operands):
         return [function(*given) for (function, _), given in zip(cases, operands, strict=True)]
 
+    torch.set_num_threads(threads)
     results, program = run_natively(run_all, *(given for _, given in cases), instruction_set=instruction_set)
+    torch.set_num_threads(1)
     for (function, given), result in zip(cases, results, strict=True):
         exact = function(*(each.double().contiguous() for each in given))
         pairs = zip(result, exact, strict=True) if isinstance(result, tuple) else [(result, exact)]

@@ -59,12 +59,11 @@ def test_small_backward_pass(instruction_set, dtype):
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("instruction_set", instruction_sets()[:-1])
 def test_long_sequences(instruction_set, threads):
-    torch.set_num_threads(threads)
     rng = random.Random(f"{instruction_set} {threads}")
     shapes = [(1, 2500, 64), (3, 700, 32), (70, 70, 32), (150, 131, 20), (100, 260, 64)]
     cases = [random_case(rng, dtype, *shape) for shape in shapes for dtype in (torch.float32, *DTYPES[:3])]
     cases += [random_case(rng, torch.float32, *shape, backward) for shape in shapes for _ in range(2)]
-    check(cases, instruction_set)
+    check(cases, instruction_set, threads=threads)
 
 
 def test_a_float32_mask_on_bfloat16():

@@ -59,10 +59,9 @@ def test_small_backward_pass(instruction_set, dtype):
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("instruction_set", instruction_sets()[:-1])
 def test_images_of_several_blocks(instruction_set, threads):
-    torch.set_num_threads(threads)
     rng = random.Random(f"{instruction_set} {threads}")
     cases = [random_case(rng, torch.float32, each, 36, 18) for each in (forward, backward) for _ in range(20)]
-    check(cases, instruction_set)
+    check(cases, instruction_set, threads=threads)
 
 
 def test_nan_reaches_only_the_outputs_that_see_it():

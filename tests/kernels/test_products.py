@@ -41,7 +41,6 @@ def test_small_products(instruction_set, dtype):
 @pytest.mark.parametrize("instruction_set", instruction_sets()[:-1])
 def test_products_in_blocks(instruction_set, dtype, threads):
     """Weights that are streamed, packed or taken in bands, in both of their layouts."""
-    torch.set_num_threads(threads)
     rng, cases = random.Random(f"{instruction_set} {dtype} {threads}"), []
     shapes = [(1, 576, 400), (3, 515, 531), (6, 1100, 270), (13, 700, 150), (61, 390, 700), (1, 17000, 33)]
     for m, k, n in [*shapes, (5, 4500, 40), (300, 2100, 20), (2100, 9, 140), (400, 300, 3)]:
@@ -49,7 +48,7 @@ def test_products_in_blocks(instruction_set, dtype, threads):
             weight = rng.choice([strided(rng, (k, n), dtype, order), torch.randn(n, k).to(dtype).t()])
             cases.append((torch.addmm, (strided(rng, (n,), dtype), strided(rng, (m, k), dtype), weight)))
     cases.append(random_case(rng, dtype, 50, 70, 90))
-    check(cases, instruction_set)
+    check(cases, instruction_set, threads=threads)
 
 
 @pytest.mark.parametrize("instruction_set", instruction_sets()[:2])
@@ -98,6 +97,17 @@ def test_a_million_terms_are_summed_accurately(m, n, transposed):
     result, program = run_natively(torch.mm, a, b)
     assert not program.dispatched
     torch.testing.assert_close(result.double(), a.double() @ b.double(), rtol=4e-6, atol=0)
+
+
+@pytest.mark.parametrize("scales", [{}, {"beta": 0}, {"alpha": 2, "beta": 0.5}])
+@pytest.mark.parametrize(("m", "k", "n"), [(3, 4, 4), (7, 20, 33), (2, 700, 9)])
+def test_products_in_place(m, k, n, scales):
+    for out in (torch.randn(m, n), torch.randn(n, m).t()):
+        a, b = torch.randn(m, k), torch.randn(k, n)
+        expected = torch.addmm(out, a, b, **scales)
+        _, program = run_natively(partial(torch.Tensor.addmm_, **scales), out, a, b)
+        torch.testing.assert_close(out, expected, atol=1e-4, rtol=1e-5)
+        assert program.kernels == ["product"]
 
 
 @pytest.mark.parametrize(("m", "k", "n"), [(0, 3, 4), (3, 0, 4), (3, 4, 0)])

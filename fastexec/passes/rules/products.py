@@ -14,7 +14,7 @@ def _as_batch(value: Value) -> Value:
 def _product(emit: Emitter, out: Value, a: Value, b: Value, bias: Any = None, beta: Any = 0, alpha: Any = 1) -> None:
     """`a` and `b` are matrices, or batches of them, and the bias broadcasts to `out`."""
     require(all(each.dtype is out.dtype for each in emit.call.reads))
-    require(all(type(each) in (int, float) for each in (alpha, beta)))
+    require(out.buffer not in (a.buffer, b.buffer) and all(type(each) in (int, float) for each in (alpha, beta)))
     # Whether a NaN shows through an alpha of 0 depends on the routine that ATen picks.
     require(emit.scalar(alpha, out.dtype) != 0)
     out, a, b = map(_as_batch, (out, a, b))
@@ -34,7 +34,7 @@ def mm(emit: Emitter, a: Value, b: Value) -> None:
     _product(emit, emit.out, a, b)
 
 
-@rule("addmm", dtypes=FLOATS | HALVES)
+@rule("addmm addmm_", dtypes=FLOATS | HALVES)
 def addmm(emit: Emitter, bias: Value, a: Value, b: Value, beta: Any, alpha: Any) -> None:
     require(a.ndim == b.ndim == 2)
     _product(emit, emit.out, a, b, bias, beta, alpha)
@@ -46,7 +46,7 @@ def bmm(emit: Emitter, a: Value, b: Value) -> None:
     _product(emit, emit.out, a, b)
 
 
-@rule("baddbmm", dtypes=FLOATS | HALVES)
+@rule("baddbmm baddbmm_", dtypes=FLOATS | HALVES)
 def baddbmm(emit: Emitter, bias: Value, a: Value, b: Value, beta: Any, alpha: Any) -> None:
     require(a.ndim == b.ndim == 3)
     _product(emit, emit.out, a, b, bias, beta, alpha)
@@ -58,7 +58,7 @@ def mv(emit: Emitter, matrix: Value, vector: Value) -> None:
     _product(emit, emit.out, vector, matrix.permuted((1, 0)))
 
 
-@rule("addmv", dtypes=FLOATS | HALVES)
+@rule("addmv addmv_", dtypes=FLOATS | HALVES)
 def addmv(emit: Emitter, bias: Value, matrix: Value, vector: Value, beta: Any, alpha: Any) -> None:
     require(matrix.ndim == 2 and vector.ndim == 1)
     _product(emit, emit.out, vector, matrix.permuted((1, 0)), bias, beta, alpha)

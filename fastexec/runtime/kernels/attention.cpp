@@ -41,17 +41,19 @@ class Attention final : public Kernel {
     // A cache of keys and values has been pushed out by the weights since it was last read.
     const bool is_cold = queries < keys / 8 && keys * width >= 4096;
     // Keys and values that many blocks read are copied together: where they lie, their rows evict each other.
-const Index reads = blocks_ * sizes_.group;
-dense_stride_ = along_queries_ && (reads > 2 || (reads > 1 && size_of(sizes.dtype) == 2)) ? round_up(width, lanes) : 0;
-const Matrix dense{kDTypeOf<T>, dense_stride_, 1};
-const Matrix &key = dense_stride_ ? dense : key_.matrix, &value = dense_stride_ ? dense : value_.matrix;
-if (along_queries_) {
-scoring_ = Product<T>({{keys, block_, width}, rows, key, rows});
+    const Index reads = blocks_ * sizes_.group;
+    dense_stride_ =
+        along_queries_ && (reads > 2 || (reads > 1 && size_of(sizes.dtype) == 2)) ? round_up(width, lanes) : 0;
+    const Matrix dense{kDTypeOf<T>, dense_stride_, 1};
+    const Matrix &key = dense_stride_ ? dense : key_.matrix, &value = dense_stride_ ? dense : value_.matrix;
+    if (along_queries_) {
+      scoring_ = Product<T>({{keys, block_, width}, rows, key, rows});
     } else {
       scoring_ = Product<T>({{block_, keys, width}, rows, query_.matrix, key.transposed()}, is_cold);
     }
     const Matrix weights = along_queries_ ? rows.transposed() : rows;
-    mixing_ = Product<T>({{std::min(block_, queries), width, keys}, out_.matrix, weights, value}, is_cold && !dense_stride_);
+    mixing_ =
+        Product<T>({{std::min(block_, queries), width, keys}, out_.matrix, weights, value}, is_cold && !dense_stride_);
     pack_ = row_packer<T>(sizes.dtype);
     pack_mask_ = row_packer<T>(mask_.matrix.dtype);
     const Index scores_bytes = round_up((along_queries_ ? keys : block_) * stride_ * sizeof(T), kCacheLine);
@@ -59,8 +61,8 @@ scoring_ = Product<T>({{keys, block_, width}, rows, key, rows});
     query_offset_ = mask_offset_ + (sizes.has_mask ? scores_bytes : 0);
     key_offset_ = query_offset_ + (along_queries_ ? round_up(width * stride_ * sizeof(T), kCacheLine) : 0);
     value_offset_ = key_offset_ + round_up(keys * dense_stride_ * sizeof(T), kCacheLine);
-product_offset_ = 2 * value_offset_ - key_offset_;
-part_bytes_ = product_offset_ + std::max(scoring_.scratch_bytes(), mixing_.scratch_bytes());
+    product_offset_ = 2 * value_offset_ - key_offset_;
+    part_bytes_ = product_offset_ + std::max(scoring_.scratch_bytes(), mixing_.scratch_bytes());
     scratch_bytes = team_.parts * part_bytes_;
     work = sizes.effort() / 4;
   }
@@ -88,11 +90,11 @@ part_bytes_ = product_offset_ + std::max(scoring_.scratch_bytes(), mixing_.scrat
   };
 
   // What is in the scratch memory from the block before. Heads usually share their mask.
-struct Packed {
-const char *key = nullptr, *value = nullptr, *mask = nullptr;
-Index first = 0;
-MaskByKeys<T> mask_by_keys;
-};
+  struct Packed {
+    const char *key = nullptr, *value = nullptr, *mask = nullptr;
+    Index first = 0;
+    MaskByKeys<T> mask_by_keys;
+  };
 
   bool attend(char* const* data, Place place, Packed& packed, char* scratch) const {
     const auto [entry, head, first] = place;
@@ -101,15 +103,16 @@ MaskByKeys<T> mask_by_keys;
     const bool is_last = first + count == sizes_.queries;
     const Index keys = sizes_.is_causal && !is_last ? std::min(sizes_.keys, first + count) : sizes_.keys;
     const char *query = query_.at(data[2], entry, head, first), *key = key_.at(data[3], entry, key_head);
-const char* value = value_.at(data[4], entry, key_head);
-if (dense_stride_) {
-  const auto densely = [&](const char* from, const Heads& heads, const char*& known, Index offset) {
-    if (std::exchange(known, from) != from) pack_(reinterpret_cast<T*>(scratch + offset), dense_stride_, from, heads.matrix, sizes_.keys, width);
-    return scratch + offset;
-  };
-  key = densely(key, key_, packed.key, key_offset_);
-  value = densely(value, value_, packed.value, value_offset_);
-}
+    const char* value = value_.at(data[4], entry, key_head);
+    if (dense_stride_) {
+      const auto densely = [&](const char* from, const Heads& heads, const char*& known, Index offset) {
+        if (std::exchange(known, from) != from)
+          pack_(reinterpret_cast<T*>(scratch + offset), dense_stride_, from, heads.matrix, sizes_.keys, width);
+        return scratch + offset;
+      };
+      key = densely(key, key_, packed.key, key_offset_);
+      value = densely(value, value_, packed.value, value_offset_);
+    }
     T *scores = reinterpret_cast<T*>(scratch), *mask_space = reinterpret_cast<T*>(scratch + mask_offset_);
     T* logsumexp = reinterpret_cast<T*>(logsumexp_.at(data[1], entry, head, first));
     if (sizes_.has_mask) {

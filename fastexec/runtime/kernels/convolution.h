@@ -228,7 +228,9 @@ inline bool convolution_beats_aten(const ConvolutionSizes& sizes, DType dtype, I
   const Rival rival = rival_for(dtype);
   if (rival == Rival::kFaster) return effort <= 1 << 18;
   const bool has_no_rival = dtype != DType::kFloat32 && rival == Rival::kSlow;
-  return has_no_rival || effort <= 8'000'000 || (sizes.batch * sizes.positions() <= 32 && sizes.groups <= 8);
+  if (sizes.groups > 8) return has_no_rival || effort <= 4'000'000;
+  return has_no_rival || effort <= (rival == Rival::kSlow ? 32'000'000 : 8'000'000) ||
+         sizes.batch * sizes.positions() <= 32;
 }
 
 }  // namespace fastexec::products

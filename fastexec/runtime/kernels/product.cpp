@@ -127,12 +127,18 @@ struct Products final : Kernel {
 };
 
 // A library call has a fixed cost, and it packs its operands, which a thin product cannot repay.
-bool beats_aten(DType dtype, Extent extent) {
+bool beats_aten(DType dtype, Extent extent, Index threads) {
   const Index volume = extent.rows * extent.columns * extent.depth;
   if (volume <= 1 << 14) return true;
   const Rival rival = rival_for(dtype);
   const bool is_thin = std::min({extent.rows, extent.columns, extent.depth}) <= 64;
-  return rival == Rival::kSlow || (rival == Rival::kLevel && (is_thin || volume <= 1 << 21));
+  if (rival == Rival::kSlow && size_of(dtype) == 2) return true;
+  // MKL can share out all three dimensions, and the kernel only one.
+  if (threads > 1 && volume >= 1 << 24 && std::max(extent.rows, extent.columns) < threads * (is_thin ? 16 : 64))
+    return false;
+  // On AMD's processors MKL comes near the limit of AVX2 on the largest products, and stays far from that of AVX-512.
+  const Index largest = rival == Rival::kLevel ? 1 << 21 : kVectorBytes < 64 ? 1 << 29 : volume;
+  return rival != Rival::kFaster && (is_thin || volume <= largest);
 }
 
 std::unique_ptr<Kernel> prepare_product(const Request& request) {
@@ -153,7 +159,7 @@ std::unique_ptr<Kernel> prepare_product(const Request& request) {
   const auto continues = [&](const Layout& each) { return each.strides[0] == rows * each.strides[1]; };
   if (b.strides[0] == 0 && continues(out) && continues(a) && continues(bias)) rows *= std::exchange(count, 1);
   const Extent extent{rows, columns, depth};
-  if (!beats_aten(out.dtype, extent)) return nullptr;
+  if (!beats_aten(out.dtype, extent, ceil_div(request.threads, count))) return nullptr;
   const Problem problem{extent,          matrix_of(out),    matrix_of(a),     matrix_of(b),
                         matrix_of(bias), request.floats[0], request.floats[1]};
   const Batch batch{

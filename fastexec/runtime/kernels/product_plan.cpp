@@ -190,8 +190,9 @@ void Product<T>::plan_inner_blocks() {
   constexpr Index size = sizeof(T);
   const auto [m, n, k] = problem_.extent;
   const Index tile_rows = tile_groups_ << group_shift_;
-  streams_ = prefetches_ && !pack_b_ && m <= tile_rows && n >= 16 &&
-             (m <= 2 || n * k * size > 2 * kL2Bytes || n * k * size < kStreamedBytes);
+  // Tiles that are spread out store their sums one by one, which several rows repay only if b is not in L2.
+  const bool may_be_in_l2 = n * k * size >= kStreamedBytes && n * k * size <= 2 * kL2Bytes;
+  streams_ = prefetches_ && !pack_b_ && n >= 16 && m <= (may_be_in_l2 ? 2 : std::min<Index>(tile_rows, 8));
   slab_ = piece_of(k, streams_ ? 8 * kLongestSum : m <= tile_rows ? 16384 : 2048, 64);
   const bool is_small = m * k * size <= kL1Bytes;
   band_ = piece_of(slab_, is_small ? 4 * kLongestSum : (kL1Bytes + 2048) / size / std::min(m, tile_rows), 16);
