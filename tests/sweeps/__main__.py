@@ -1,0 +1,40 @@
+"""Compares fastexec with eager on torch's OpInfo and ModuleInfo databases, and on random programs."""
+
+import argparse
+import gc
+import sys
+
+import tabulate
+import torch
+
+from tests.sweeps import databases, programs
+from tests.sweeps.routes import ROUTES, VERDICTS, sweep
+
+SWEEPS = {"operators": databases.operator_cases, "modules": databases.module_cases, "programs": programs.cases}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sweep", choices=SWEEPS)
+    parser.add_argument("names", nargs="*", help="of operators or modules, or the numbers of programs")
+    parser.add_argument("--routes", nargs="+", choices=ROUTES, default=["executor", "compile_executor"])
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--share", type=float, default=1.0, help="of the operators or modules")
+    parser.add_argument("--count", type=int, default=1, help="of programs, or of samples for each variant")
+    parser.add_argument("--verbose", action="store_true", help="also say why a case did not run natively")
+    given = parser.parse_args()
+
+    def report(case, route, verdict, reason):
+        if verdict == "DIFFERS" or (reason and given.verbose):
+            print(f"{verdict:9}{case.name}, on {route}: {reason}", flush=True)
+
+    torch.set_num_threads(1)
+    gc.freeze()
+    counts, faults = sweep(SWEEPS[given.sweep](given.seed, given.share, given.count, given.names), given.routes, report)
+    rows = [[route, found.total(), *(found[verdict] for verdict in VERDICTS)] for route, found in counts.items()]
+    print(tabulate.tabulate(rows, [given.sweep, "cases", *VERDICTS]), end="\n\n")
+    sys.exit(bool(faults))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,156 @@
+"""All that a caller can see of one call, and how two such observations differ."""
+
+import copy
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+#: For `compile_executor`, as a share of the largest finite element.
+TOLERANCES = {
+    **{torch.float64: 1e-9, torch.complex128: 1e-9, torch.float32: 1e-4, torch.complex64: 1e-4},
+    **{torch.float16: 5e-3, torch.complex32: 5e-3, torch.bfloat16: 4e-2},
+}
+
+
+@dataclass
+class Case:
+    name: str
+    function: Callable
+    args: tuple
+    kwargs: dict = field(default_factory=dict)
+    mode: Callable = contextlib.nullcontext
+    differentiates: bool = False
+    has_values: bool = True  # `empty` and its like have only layouts
+
+
+def is_dense(value):
+    return isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested
+
+
+def copy_of(arguments, differentiates):
+    """New leaves with the same values, strides and offsets, which share memory as the given ones do."""
+    storages, tensors = {}, {}
+
+    def copy_tensor(value):
+        if not is_dense(value) or value.is_conj() or value.is_neg() or value.is_meta:
+            return value.detach().clone()
+        storage = value.untyped_storage()
+        if storage._cdata not in storages:
+            storages[storage._cdata] = value.new_empty(0).detach().set_(storage.clone())
+        base = storages[storage._cdata].view(value.dtype)
+        return base.as_strided(value.shape, value.stride(), value.storage_offset()).detach()
+
+    def copy_leaf(value):
+        if isinstance(value, torch.Tensor) and id(value) not in tensors:
+            tensors[id(value)] = copy_tensor(value).requires_grad_(differentiates and value.requires_grad)
+        return tensors.get(id(value), value)
+
+    return tree_map(copy_leaf, arguments, is_leaf=lambda value: isinstance(value, torch.Size))
+
+
+def _version(tensor):
+    return None if tensor.is_inference() else tensor._version
+
+
+def _strides(tensor):
+    """Those that lead to another element."""
+    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1 and tensor.numel()]
+
+
+def _sharing(tensors):
+    """For each tensor, the first that has the same memory."""
+    storages = [each.untyped_storage()._cdata if each.numel() else None for each in tensors]
+    return [storages.index(each) for each in storages]
+
+
+def _gradients(outputs, inputs):
+    roots = [each for each in outputs if is_dense(each) and each.requires_grad]
+    leaves = [each for each in inputs if each.requires_grad]
+    generator = torch.Generator().manual_seed(0)
+    weights = [torch.randn(each.shape, dtype=each.dtype, generator=generator) for each in roots]
+    return list(torch.autograd.grad(roots, leaves, weights, allow_unused=True)) if roots and leaves else []
+
+
+def _attempt(function, *args, **kwargs):
+    try:
+        return function(*args, **kwargs), []
+    except Exception as error:
+        return [], [error]
+
+
+def fresh_function(case):
+    return copy.deepcopy(case.function) if isinstance(case.function, torch.nn.Module) else case.function
+
+
+def observe(case, call, function):
+    """`call` is `function`, or what a route has made of it."""
+    with case.mode():
+        args, kwargs = copy_of((case.args, case.kwargs), case.differentiates)
+        inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        if isinstance(function, torch.nn.Module):
+            inputs += [*function.parameters(), *function.buffers()]
+        torch.default_generator.manual_seed(0)
+        result, error = _attempt(call, *args, **kwargs)
+    outputs = tree_leaves(result)
+    dense = [each for each in (*inputs, *outputs) if is_dense(each)]
+    seen = {
+        "error": error,
+        "outputs": outputs if case.has_values else [(each.shape, each.dtype) for each in outputs],
+        "inputs": [each.detach().clone() for each in inputs if case.has_values],
+        "versions": list(map(_version, inputs)),
+        "identities": [[each is given for given in inputs] for each in outputs],
+        "sharing": _sharing(dense),
+        "strides": list(map(_strides, dense)),
+        "requires_grad": [each.requires_grad for each in dense],
+        "random state": [torch.get_rng_state()],
+    }
+    if case.differentiates:
+        seen["gradients"], seen["error of backward"] = _attempt(_gradients, outputs, inputs)
+    return seen
+
+
+def one_line(value):
+    return " ".join(str(value).split())[:200]
+
+
+def _tensor_difference(got, want, exact):
+    got, want = got.detach(), want.detach()
+    if is_dense(got) and is_dense(want) and not want.is_meta and (got.dtype, got.shape) == (want.dtype, want.shape):
+        if want.is_floating_point() and want.itemsize > 1 and exact:
+            signs_agree = (got.signbit() == want.signbit()) | want.isnan() | (got != want)
+            if not signs_agree.all():
+                return "a zero has the other sign"
+        if torch.equal(got, want):
+            return None
+    share, scale = 0 if exact else TOLERANCES.get(want.dtype, 0), 1.0
+    if share and is_dense(want) and want.numel():
+        scale = max(1.0, float(want.to(torch.complex128).abs().nan_to_num(0, 0, 0).max()))
+    try:
+        torch.testing.assert_close(got, want, rtol=0, atol=share * scale, equal_nan=True)
+    except AssertionError as error:
+        return one_line(error)
+    return None
+
+
+def _difference(got, want, exact):
+    if isinstance(got, torch.Tensor) and isinstance(want, torch.Tensor):
+        return _tensor_difference(got, want, exact)
+    if isinstance(want, Exception):
+        is_same = str(got).partition("\n")[0] == str(want).partition("\n")[0]
+    else:
+        is_same = repr(got) == repr(want)
+    return None if is_same and type(got) is type(want) else f"{one_line(repr(got))}, not {one_line(repr(want))}"
+
+
+def difference(got, want, exact):
+    """Describe the first one, if there is any."""
+    for key, values in want.items():
+        if len(got[key]) != len(values):
+            return f"{key}: {one_line(got[key])}, not {one_line(values)}"
+        for position, pair in enumerate(zip(got[key], values, strict=True)):
+            if found := _difference(*pair, exact):
+                return f"{key}[{position}]: {found}"
+    return None

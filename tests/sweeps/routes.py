@@ -1,0 +1,111 @@
+"""Runs cases eagerly and through a route, and says how each was served and whether it differs."""
+
+import contextlib
+import functools
+import warnings
+from collections import Counter
+from unittest import mock
+
+import torch
+
+import fastexec
+from fastexec.graph.calls import facts_of
+from fastexec.thunder.regions import Region
+from tests.sweeps.observations import difference, fresh_function, observe, one_line
+
+VERDICTS = {
+    "native": "programs ran all that is not a view",
+    "lean": "right, but some operations ran one by one",
+    "fallback": "right, by the original function",
+    "raises": "eager's error, and eager's state after it",
+    "dynamo": "differs from eager just as with backend='eager'",
+    "DIFFERS": "a fault",
+}
+
+
+def through(backend, **options):
+    def route(function):
+        torch.compiler.reset()
+        return torch.compile(function, backend=backend, dynamic=False, options=options or None)
+
+    return route
+
+
+ROUTES = {
+    "executor": functools.partial(fastexec.jit, fastexec_disk_cache=False),
+    "compile_executor": functools.partial(fastexec.jit, compile=True, fastexec_disk_cache=False),
+    "fastexec": through("fastexec", disk_cache=False),
+    "fastexec_compile": through("fastexec_compile", disk_cache=False),
+}
+
+
+@contextlib.contextmanager
+def regions_made():
+    regions, make = [], Region.__init__
+
+    def noted(region, *args, **kwargs):
+        make(region, *args, **kwargs)
+        regions.append(region)
+
+    with mock.patch.object(Region, "__init__", noted):
+        yield regions
+
+
+def why_not_native(regions):
+    for region in regions:
+        if region.failure or region.declined.reasons:
+            return region.failure or next(iter(region.declined.reasons))
+        facts = [facts_of(bsym) for bsym in region.trace.bound_symbols if hasattr(bsym.sym, "facts")]
+        if region.program is not None and not region.program.calls:
+            return "its program never ran"
+        if not region.is_compiled and (slow := [each for each in facts if not each.is_view]):
+            return slow[0].obstacle or "autograd records each operation"
+    return ""
+
+
+def _observe_twice(case, route):
+    """The second call is a hit, and a module's sees the state that the first has left."""
+    function = fresh_function(case)
+    call = route(function)
+    return [observe(case, call, function) for _ in range(2)]
+
+
+def _first_difference(got, want, exact):
+    found = (difference(*pair, exact) for pair in zip(got, want, strict=True))
+    return next((f"call {at}: {each}" for at, each in enumerate(found, start=1) if each), None)
+
+
+def judge(case, route_names):
+    """Yields a route's name, its verdict and the reason."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        want = _observe_twice(case, lambda function: function)
+        for name in route_names:
+            caught.clear()
+            is_backend, exact = name.startswith("fastexec"), "compile" not in name
+            with regions_made() as regions:
+                got = _observe_twice(case, ROUTES[name])
+            fallbacks = [each.message for each in caught if each.category is fastexec.FallbackWarning]
+            if found := _first_difference(got, want, exact):
+                is_dynamos = is_backend and not _first_difference(got, _observe_twice(case, through("eager")), exact)
+                yield name, "dynamo" if is_dynamos else "DIFFERS", found
+            elif want[0]["error"]:
+                yield name, "raises", ""
+            elif fallbacks:
+                yield name, "fallback", one_line(fallbacks[0])
+            elif is_backend and not regions:
+                yield name, "fallback", "no graph with an operation was recorded"
+            else:
+                reason = why_not_native(regions)
+                yield name, "lean" if reason else "native", reason
+
+
+def sweep(cases, route_names, report=lambda case, route, verdict, reason: None):
+    """Returns the verdicts' counts for each route, and a line for each fault."""
+    counts, faults = {name: Counter() for name in route_names}, []
+    for case in cases:
+        for name, verdict, reason in judge(case, route_names):
+            counts[name][verdict] += 1
+            faults += [f"{case.name}, on {name}: {reason}"] * (verdict == "DIFFERS")
+            report(case, name, verdict, reason)
+    return counts, faults
