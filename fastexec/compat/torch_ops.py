@@ -1,6 +1,8 @@
 """torch's operators: which callables are one, their schemas, and the cheapest way to call them."""
 
+import contextvars
 import functools
+import logging
 from collections.abc import Callable
 from types import BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
@@ -8,7 +10,7 @@ from typing import Any
 import torch
 
 from fastexec.compat.probe import TRACING, Needs, probe
-from fastexec.compat.torch_tensors import TensorBase
+from fastexec.compat.torch_tensors import FakeTensor, TensorBase
 
 OpOverload = TRACING.class_at("torch._ops:OpOverload")
 OpOverloadPacket = TRACING.class_at("torch._ops:OpOverloadPacket")
@@ -25,6 +27,13 @@ _has_kernel = TRACING("torch._C:_dispatch_has_kernel_for_dispatch_key")
 _EXPLICIT = TRACING("torch._C:DispatchKey.CompositeExplicitAutograd")
 _COMPOSITE = TRACING("torch._C:DispatchKey.CompositeImplicitAutograd")
 TRACING("torch._ops:OpOverload._op_dk", instance=torch.ops.aten.relu.default)
+
+without_dispatch_modes = TRACING("torch._C:_DisableTorchDispatch")
+below_autograd = TRACING("torch._C:_AutoDispatchBelowAutograd")
+_are_transforms_active = TRACING("torch._C:_are_functorch_transforms_active")
+
+_is_quiet = contextvars.ContextVar("is_quiet", default=False)
+logging.getLogger(FakeTensor.__module__).addFilter(lambda record: not _is_quiet.get())
 
 _BINDINGS = Needs("backward passes call their operators at a higher cost")
 _nn_functions = _BINDINGS("torch._C:_nn")
@@ -65,6 +74,20 @@ def is_op_registry(value: Any) -> bool:
 
 def takes_default_device(function: Any) -> bool:
     return function in _device_constructors()
+
+
+def quietly(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Fake tensors log a traceback for each error, which the user gets from the real call anyway."""
+    token = _is_quiet.set(True)
+    try:
+        return op(*args, **kwargs)
+    finally:
+        _is_quiet.reset(token)
+
+
+def may_be_differentiated(tensor: torch.Tensor) -> bool:
+    can_be = tensor.is_floating_point() or tensor.is_complex()
+    return can_be and (_are_transforms_active() or (tensor.requires_grad and torch.is_grad_enabled()))
 
 
 def schema_of(op: Any) -> Any:
@@ -109,6 +132,14 @@ def declared_view(op: Any) -> Any:
         "aten::unsafe_split_with_sizes": aten.split_with_sizes.default,
     }
     return twins.get(op.name(), op)
+
+
+@functools.cache
+def makes_tensors(op: Any) -> bool:
+    """Whether all that it returns are tensors in new memory."""
+    results = declared_view(op)._schema.returns
+    is_new = all("Tensor" in str(each.type) and not each.alias_info for each in results)
+    return bool(results) and is_new
 
 
 def path_of(op: Any) -> list[str]:

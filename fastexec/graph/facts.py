@@ -44,8 +44,7 @@ def describe(
     opaque |= seen.opaque or not _is_library_code(function)
     unexplained = not seen.ops and name != "data"
     layouts = [memory.value_of(each) for each in (results if seen.ops else operands)]
-    # On fake tensors one_hot skips its range check.
-    irregular = name == "one_hot" or seen.irregular or unexplained
+    irregular = seen.irregular or unexplained
     irregular |= any(each is None for each in layouts)
     touched = results + [each for each, buffer in zip(operands, buffers, strict=True) if buffer in seen.written]
     uses_grad = any(each.requires_grad for each in touched) and (modes.grad or not (is_view or bumps))

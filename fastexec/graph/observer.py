@@ -10,14 +10,16 @@ from fastexec.compat import symbols, torch_ops
 from fastexec.compat.missing_fakes import FAKE_KERNELS
 from fastexec.compat.torch_tensors import FakeTensor, TorchDispatchMode
 from fastexec.graph.calls import leaves, map_leaves, name_of
+from fastexec.graph.composites import is_kept_whole
 from fastexec.graph.fakes import Memory, size_of
 from fastexec.graph.nodes import AtenCall, Node, values_in
+from fastexec.graph.strides import with_eagers_strides
 from fastexec.graph.values import Buffer, Value
 
 aten = torch.ops.aten
 
 _INDEXED = ("index", "gather", "scatter", "embedding", "take", "put", "nll_loss", "max_unpool", "multi")
-_CHECKED = ("linalg_", "assert", "cholesky", "binary_cross_entropy", "bincount", "histc", "ctc")
+_CHECKED = ("linalg_", "assert", "cholesky", "binary_cross_entropy", "bincount", "histc", "ctc", "one_hot")
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod", "pow")
 _LITERALS = (
     *(type(None), bool, int, float, complex, str, torch.Generator),
@@ -47,7 +49,8 @@ class Observer(TorchDispatchMode):
             return op(*args, **kwargs)
         if op.namespace == "prim":
             return op(*args, **kwargs)
-        if composite := torch_ops.composite_kernel(op):  # without autograd, as in inference mode, these arrive whole
+        # Without autograd, as in inference mode, composites arrive whole.
+        if (composite := torch_ops.composite_kernel(op)) and not is_kept_whole(op, args):
             with self:
                 return composite(*args, **kwargs)
         self.ops.append(op)
@@ -57,13 +60,18 @@ class Observer(TorchDispatchMode):
         operands, numbers = map_leaves(self._operand, given), self.numbers
         if numbers:
             args, kwargs = map_leaves(_example, (args, kwargs))
-        result = (FAKE_KERNELS.get(op.name()) or torch_ops.declared_view(op))(*args, **kwargs)
+        result = torch_ops.quietly(FAKE_KERNELS.get(op.name()) or torch_ops.declared_view(op), args, kwargs)
         if op.namespace == "aten":
             self._note(op, given, written)
+            if not self.obstacle and torch_ops.makes_tensors(op) and all(map(self._has_layout, leaves(result))):
+                result = with_eagers_strides(op, args, kwargs, result, is_random(op, given))
             self._add_node(op, operands, written, result)
         elif op.namespace != "prims" or not all(getattr(each, "is_meta", False) for each in leaves(result)):
             self.opaque = True
         return result
+
+    def _has_layout(self, result: Any) -> bool:
+        return result is None or self.memory.value_of(result) is not None
 
     def _operand(self, given: Any) -> Any:
         if isinstance(given, FakeTensor):

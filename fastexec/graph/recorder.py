@@ -28,6 +28,7 @@ from fastexec.graph.calls import (
     set_layout,
 )
 from fastexec.graph.evaluation import Evaluation
+from fastexec.graph.composites import arriving_whole
 from fastexec.graph.facts import arithmetic, describe
 from fastexec.graph.fakes import Memory, fake_like, non_leaf, obstacle
 from fastexec.graph.nodes import Check
@@ -282,6 +283,7 @@ class Recorder:
                 equivalent = equivalents.item_access(name, args)
         shapes = [each.shape for each in leaves(kwargs.get("out")) if each is not None]
         run = equivalent or (equivalents.some_item(args[1]) if selects and reads else applier(function))
+        run = arriving_whole(name, run, operands)
         result, seen = self._observe(run, (args, kwargs), operands, numbers, is_torchs=bool(equivalent) or not selects)
         seen.irregular |= shapes != [each.shape for each in leaves(kwargs.get("out")) if each is not None]
         if equivalent and reads:

@@ -1,0 +1,30 @@
+"""Composite operators that take another path under a dispatch mode. Each is recorded as one call, which takes eager's."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fastexec.compat import torch_ops
+
+#: one_hot would skip its check of the range. The others would compute vectors too, by a method that rounds otherwise.
+KEPT_WHOLE = frozenset(("one_hot", "linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals"))
+_LEAD_TO_THEM = KEPT_WHOLE | {"norm", "nuclear_norm", "linalg_norm", "linalg_matrix_norm", "linalg_cond"}
+
+
+def arriving_whole(name: str, function: Callable[..., Any], operands: Sequence[torch.Tensor]) -> Callable[..., Any]:
+    """Autograd takes composites apart before a mode sees them, so it is left out where it has nothing to do."""
+    if name not in _LEAD_TO_THEM or any(map(torch_ops.may_be_differentiated, operands)):
+        return function
+
+    def below_autograd(*args: Any, **kwargs: Any) -> Any:
+        with torch_ops.below_autograd():
+            return function(*args, **kwargs)
+
+    return below_autograd
+
+
+def is_kept_whole(op: Any, args: tuple[Any, ...]) -> bool:
+    """Without a number of classes, the size of one_hot's result depends on data."""
+    name = torch_ops.overload_name(op)
+    return name in KEPT_WHOLE and (name != "one_hot" or len(args) > 1)
