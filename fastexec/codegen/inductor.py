@@ -37,6 +37,13 @@ def _name(node: AtenCall) -> str:
     return torch_ops.overload_name(node.op).partition(".")[0]
 
 
+def _runs_along_rows(value: Value) -> bool:
+    """Any other operand makes Inductor tile two loops, and a reduction fused into those writes out of bounds."""
+    strides = [stride for size, stride in zip(value.sizes, value.strides, strict=True) if size != 1]
+    moving = [stride for stride in strides if stride]
+    return moving == sorted(moving, reverse=True) and strides[-1:] in ([], [0], [1])
+
+
 def _is_allowed(node: Node) -> bool:
     if type(node) is not AtenCall or node.written or _name(node) not in _ELEMENTWISE | _REDUCTIONS | _PRODUCTS:
         return False
@@ -54,9 +61,12 @@ def _is_allowed(node: Node) -> bool:
     numbers = [each for each in node.args if isinstance(each, (int, float, complex, str))]
     if any(each in ("floor", "trunc") or (type(each) is not str and not abs(each) < 1e30) for each in numbers):
         return False
+    is_inlined = name not in _PRODUCTS or node.writes[0].sizes[-1] == 1  # Inductor makes a sum of a dot product
+    if is_inlined and values[0].device.type == "cpu" and not all(map(_runs_along_rows, node.reads)):
+        return False
     if name == "pow":
         return isinstance(node.args[0], Value) and node.args[1] in (2, 3)
-    if name in _REDUCTIONS:  # one that is fused with a transposed input has written out of bounds
+    if name in _REDUCTIONS:
         source, result = node.reads[0], node.writes[0]
         return source.is_contiguous and 0 < source.numel <= _LONGEST_SUM * result.numel
     return name != "addmm" or 0 not in numbers  # it does not ignore NaN under beta=0

@@ -63,6 +63,11 @@ def is_operator(function: Any) -> bool:
     return isinstance(function, (OpOverload, OpOverloadPacket, _CustomOpDef))
 
 
+def is_masked(function: Any) -> bool:
+    """The functions of torch.masked only compute, but define a class on the way, which no trace follows."""
+    return getattr(function, "__module__", None) == "torch.masked._ops" and function.__name__ in torch.masked.__all__
+
+
 def is_op_object(value: Any) -> bool:
     return issubclass(type(value), (OpOverload, OpOverloadPacket, _CustomOpDef, HigherOrderOperator))
 

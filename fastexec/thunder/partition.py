@@ -8,6 +8,9 @@ from dataclasses import dataclass
 
 from fastexec.compat.thunder_core import BoundSymbol, Proxy
 from fastexec.graph.calls import TorchCall, facts_of, known_layout, leaves, tensors_in
+from fastexec.graph.nodes import AtenCall
+from fastexec.passes import rules  # noqa: F401  (fills the table)
+from fastexec.passes.select import lowered
 
 Engine = enum.Enum("Engine", "LEAN NATIVE INDUCTOR")
 
@@ -37,10 +40,16 @@ def outputs_of(body: Sequence[BoundSymbol], needed: set[str]) -> list[Proxy]:
     return list({proxy.name: proxy for proxy in made if proxy.name in needed and proxy.name not in outside}.values())
 
 
+def _may_be_refused(bsym: BoundSymbol) -> bool:
+    """Fake tensors miss some errors, whereas a rule takes only what eager accepts."""
+    calls = (node for node in facts_of(bsym).nodes or () if type(node) is AtenCall)
+    return any(type(each) is AtenCall for call in calls for each in lowered(call, exact=False))
+
+
 def without_dead_code(body: Sequence[BoundSymbol], needed: set[str]) -> list[BoundSymbol]:
     needed, kept = set(needed), []
     for bsym in reversed(body):
-        if facts_of(bsym).must_run or needed & names_in(bsym.flat_proxy_outs):
+        if facts_of(bsym).must_run or needed & names_in(bsym.flat_proxy_outs) or _may_be_refused(bsym):
             kept.append(bsym)
             needed |= names_in(bsym.flat_proxy_args)
     return kept[::-1]

@@ -8,7 +8,7 @@ import tabulate
 import torch
 
 from tests.sweeps import databases, programs
-from tests.sweeps.routes import ROUTES, VERDICTS, sweep
+from tests.sweeps.routes import EXECUTORS, ROUTES, VERDICTS, sweep
 
 SWEEPS = {"operators": databases.operator_cases, "modules": databases.module_cases, "programs": programs.cases}
 
@@ -17,7 +17,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sweep", choices=SWEEPS)
     parser.add_argument("names", nargs="*", help="of operators or modules, or the numbers of programs")
-    parser.add_argument("--routes", nargs="+", choices=ROUTES, default=["executor", "compile_executor"])
+    parser.add_argument("--routes", nargs="+", choices=ROUTES, default=EXECUTORS)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--share", type=float, default=1.0, help="of the operators or modules")
     parser.add_argument("--count", type=int, default=1, help="of programs, or of samples for each variant")

@@ -36,7 +36,9 @@ ROUTES = {
     "compile_executor": functools.partial(fastexec.jit, compile=True, fastexec_disk_cache=False),
     "fastexec": through("fastexec", disk_cache=False),
     "fastexec_compile": through("fastexec_compile", disk_cache=False),
+    "torch.compile": functools.partial(fastexec.jit, compile=True, fastexec_native=False),
 }
+EXECUTORS, BACKENDS = ["executor", "compile_executor"], ["fastexec", "fastexec_compile"]
 
 
 @contextlib.contextmanager
@@ -59,7 +61,7 @@ def why_not_native(regions):
         if region.program is not None and not region.program.calls:
             return "its program never ran"
         if not region.is_compiled and (slow := [each for each in facts if not each.is_view]):
-            return slow[0].obstacle or "autograd records each operation"
+            return slow[0].obstacle or "no program may run it, as when autograd records each operation"
     return ""
 
 
@@ -82,7 +84,7 @@ def judge(case, route_names):
         want = _observe_twice(case, lambda function: function)
         for name in route_names:
             caught.clear()
-            is_backend, exact = name.startswith("fastexec"), "compile" not in name
+            is_backend, exact = name in BACKENDS, "compile" not in name
             with regions_made() as regions:
                 got = _observe_twice(case, ROUTES[name])
             fallbacks = [each.message for each in caught if each.category is fastexec.FallbackWarning]

@@ -209,7 +209,7 @@ class Tracer:
             if replacement := _REPLACEMENTS.get(function):
                 self.reads.pin(function)
                 return replacement(self, *args, **kwargs)
-            if torch_ops.is_operator(function) or self.language.keeps_whole(function):
+            if torch_ops.is_operator(function) or torch_ops.is_masked(function) or self.language.keeps_whole(function):
                 self.reads.pin(function)
                 return operators.record(self, function, args, kwargs)
         if kind is types.FunctionType:
