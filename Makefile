@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The benchmarks that are also reported for another torch.
 HEADLINE := test_suite or test_training or test_empty_function or test_no_autocast or test_call
 
-.PHONY: demo test lint bench bench-headline matrix thunder-tests
+.PHONY: demo test sweep lint bench bench-headline matrix thunder-tests
 
 $(VENV)/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -21,6 +21,12 @@ demo: $(VENV)/installed
 
 test: $(VENV)/installed
 	$(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
+
+# ARGS='--seed 2' takes other samples and programs.
+sweep: $(VENV)/installed
+	$(BIN)/python -m tests.sweeps operators $(ARGS)
+	$(BIN)/python -m tests.sweeps modules $(ARGS)
+	$(BIN)/python -m tests.sweeps programs $(ARGS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -47,5 +53,4 @@ matrix: $(VENV)/installed
 	$(BIN)/python -m tests.matrix $(ARGS)
 
 thunder-tests: $(VENV)/installed
-	$(BIN)/python -m pip install --quiet expecttest
 	$(BIN)/python -m tests.upstream.compare $(ARGS)

@@ -46,7 +46,9 @@ def test_on_two_threads(name):
 def test_long_sums_are_about_as_exact_as_eagers(function, compile):
     a, b = torch.rand(2**20, 4), torch.rand(2**20, 4)
     exact = function(a.double(), b.double())
-    ours, eagers = (((each(a, b) - exact) / exact).abs() for each in (fastexec.jit(function, compile=compile), function))
+    ours, eagers = (
+        ((each(a, b) - exact) / exact).abs() for each in (fastexec.jit(function, compile=compile), function)
+    )
     assert (ours <= 10 * eagers + 1e-6).all()
 
 

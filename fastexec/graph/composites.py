@@ -1,4 +1,4 @@
-"""Composite operators that take another path under a dispatch mode. Each is recorded as one call, which takes eager's."""
+"""Composite operators that take another path under a dispatch mode. Recorded as one call, each takes eager's."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

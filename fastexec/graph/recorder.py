@@ -27,8 +27,8 @@ from fastexec.graph.calls import (
     name_of,
     set_layout,
 )
-from fastexec.graph.evaluation import Evaluation
 from fastexec.graph.composites import arriving_whole
+from fastexec.graph.evaluation import Evaluation
 from fastexec.graph.facts import arithmetic, describe
 from fastexec.graph.fakes import Memory, fake_like, non_leaf, obstacle
 from fastexec.graph.nodes import Check

@@ -18,9 +18,8 @@ def main():
     parser.add_argument("sweep", choices=SWEEPS)
     parser.add_argument("names", nargs="*", help="of operators or modules, or the numbers of programs")
     parser.add_argument("--routes", nargs="+", choices=ROUTES, default=EXECUTORS)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--share", type=float, default=1.0, help="of the operators or modules")
-    parser.add_argument("--count", type=int, default=1, help="of programs, or of samples for each variant")
+    parser.add_argument("--seed", type=int, default=0, help="chooses the samples, their dtypes and the programs")
+    parser.add_argument("--share", type=float, default=1.0)
     parser.add_argument("--verbose", action="store_true", help="also say why a case did not run natively")
     given = parser.parse_args()
 
@@ -30,7 +29,7 @@ def main():
 
     torch.set_num_threads(1)
     gc.freeze()
-    counts, faults = sweep(SWEEPS[given.sweep](given.seed, given.share, given.count, given.names), given.routes, report)
+    counts, faults = sweep(SWEEPS[given.sweep](given.seed, given.share, given.names), given.routes, report)
     rows = [[route, found.total(), *(found[verdict] for verdict in VERDICTS)] for route, found in counts.items()]
     print(tabulate.tabulate(rows, [given.sweep, "cases", *VERDICTS]), end="\n\n")
     sys.exit(bool(faults))

@@ -68,7 +68,11 @@ def _first(samples):
     return found
 
 
-def _variants(op, dtype, chooser, count):
+def _picks(chooser, samples, count):
+    return chooser.sample(range(len(samples)), min(count, len(samples)))
+
+
+def _variants(op, dtype, chooser):
     trains = op.supports_autograd and dtype.is_floating_point and dtype in op.supported_backward_dtypes("cpu")
     samples = _first(lambda: op.sample_inputs("cpu", dtype, requires_grad=trains))
     function = _calling(op.op)
@@ -83,7 +87,7 @@ def _variants(op, dtype, chooser, count):
     if op.inplace_variant is not None:
         variants["in place"] = (_calling(op.inplace_variant), chooser.choice((None, _with_gaps)), {})
     for label, (call, relaid, settings) in variants.items():
-        for at in chooser.sample(range(len(samples)), min(count, len(samples))):
+        for at in _picks(chooser, samples, 1):
             args, kwargs = (samples[at].input, *samples[at].args), samples[at].kwargs
             if relaid and "as_strided" not in op.name:  # which reads the memory as it lies
                 args = tuple(relaid(each) for each in args)
@@ -91,9 +95,9 @@ def _variants(op, dtype, chooser, count):
             yield Case(name, call, args, kwargs, has_values=op.name not in UNINITIALISED, **settings)
 
 
-def _errors(op, chooser, count):
+def _errors(op, chooser):
     samples = [each.sample_input for each in _first(lambda: op.error_inputs("cpu") if op.error_inputs_func else ())]
-    for at in chooser.sample(range(len(samples)), min(count, len(samples))):
+    for at in _picks(chooser, samples, 3):
         sample = samples[at]
         yield Case(f"{op.full_name} error {at}", _calling(op.op), (sample.input, *sample.args), sample.kwargs)
 
@@ -107,14 +111,14 @@ def _chosen(infos, name_of, seed, share, names):
             yield info, chooser
 
 
-def operator_cases(seed, share=1.0, count=1, names=()):
-    """`count` samples of each variant, in float32 and in one other dtype, for a `share` of the operators."""
+def operator_cases(seed, share=1.0, names=()):
+    """One sample of each variant, in float32 and in one other dtype, for a `share` of the operators."""
     for op, chooser in _chosen(op_db, lambda op: op.full_name, seed, share, names):
         supported = op.supported_dtypes("cpu")
         others = [dtype for dtype in OTHER_DTYPES if dtype in supported]
         dtypes = [torch.float32] * (torch.float32 in supported) + chooser.sample(others, min(1, len(others)))
-        cases = [case for dtype in dtypes for case in _variants(op, dtype, chooser, count)]
-        yield from [*cases, *_errors(op, chooser, 3 * count)]
+        cases = [case for dtype in dtypes for case in _variants(op, dtype, chooser)]
+        yield from [*cases, *_errors(op, chooser)]
 
 
 def _module_case(info, sample, label, dtype, training, **settings):
@@ -128,7 +132,7 @@ def _module_case(info, sample, label, dtype, training, **settings):
     return Case(f"{info.name} {str(dtype)[6:]} {label}", module, args, kwargs, **settings)
 
 
-def module_cases(seed, share=1.0, count=1, names=()):
+def module_cases(seed, share=1.0, names=()):
     variants = (
         ("training", torch.float32, True, {"differentiates": True}),
         ("gradients in eval", torch.float64, False, {"differentiates": True}),
@@ -140,6 +144,6 @@ def module_cases(seed, share=1.0, count=1, names=()):
         for label, dtype, training, settings in variants:
             given = {"device": "cpu", "dtype": dtype, "requires_grad": True, "training": training}
             samples = [each for each in info.module_inputs_func(info, **given) if each.forward_input is not None]
-            for at in chooser.sample(range(len(samples)), min(count, len(samples))):
+            for at in _picks(chooser, samples, 1):
                 cases.append(_module_case(info, samples[at], f"{label} {at}", dtype, training, **settings))
         yield from cases

@@ -1,7 +1,7 @@
 """All that a caller can see of one call, and how two such observations differ."""
 
-import copy
 import contextlib
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 

@@ -5,7 +5,6 @@ A program grows line by line while it runs eagerly, so that most lines are valid
 
 import contextlib
 import linecache
-import math
 import random
 import warnings
 
@@ -15,6 +14,7 @@ from tests.sweeps.observations import Case, copy_of
 
 DTYPES = (*[torch.float32] * 8, *[torch.float64, torch.int64] * 3, torch.bool, torch.int32, torch.uint8, torch.bfloat16)
 SIZES = (1, 1, 2, 2, 3, 3, 4, 4, 5, 8, 17, 33)
+PROGRAMS = 10_000
 MOST_ELEMENTS = 20_000
 
 # In these, x is any tensor; y and z broadcast to it, and s has its dtype too; m is a mask of it; d and e are
@@ -92,7 +92,12 @@ class Writer:
         pick = self.random.choice
         if self.arguments and self.random.random() < 0.3:
             earlier = pick(list(self.arguments.values()))
-            views = (lambda: earlier[1:], lambda: earlier[..., :-1], lambda: earlier.transpose(0, -1), lambda: earlier[0])
+            views = (
+                lambda: earlier[1:],
+                lambda: earlier[..., :-1],
+                lambda: earlier.transpose(0, -1),
+                lambda: earlier[0],
+            )
             return pick((*views, lambda: earlier))() if earlier.ndim and earlier.numel() else earlier
         return self._tensor(self.random.choices(self.sizes, k=pick((0, 1, 1, 2, 2, 2, 3, 3))), pick(DTYPES))
 
@@ -113,7 +118,9 @@ class Writer:
         return name
 
     def _operand(self, shape, dtype=None):
-        fitting = [name for name, each in self.values.items() if _broadcasts(each, shape) and dtype in (None, each.dtype)]
+        fitting = [
+            name for name, each in self.values.items() if _broadcasts(each, shape) and dtype in (None, each.dtype)
+        ]
         if fitting and self.random.random() < 0.8:
             return self.random.choice(fitting)
         kept = [size if self.random.random() < 0.8 else 1 for size in shape[self.random.choice((0, 0, 1)) :]]
@@ -185,6 +192,6 @@ def case_of(number):
     return Case(f"program {number}", names["program"], arguments, mode=mode, differentiates=trains)
 
 
-def cases(seed, share=1.0, count=1, names=()):
-    first = seed * 1_000_000
-    return map(case_of, map(int, names) if names else range(first, first + math.ceil(count * share)))
+def cases(seed, share=1.0, names=()):
+    first = seed * PROGRAMS
+    return map(case_of, map(int, names) if names else range(first, first + round(PROGRAMS * share)))

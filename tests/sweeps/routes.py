@@ -60,7 +60,8 @@ def why_not_native(regions):
         facts = [facts_of(bsym) for bsym in region.trace.bound_symbols if hasattr(bsym.sym, "facts")]
         if region.program is not None and not region.program.calls:
             return "its program never ran"
-        if not region.is_compiled and (slow := [each for each in facts if not each.is_view]):
+        slow = [each for each in facts if not each.is_view and each.obstacle != "is linked to autograd"]
+        if slow and not region.is_compiled:
             return slow[0].obstacle or "no program may run it, as when autograd records each operation"
     return ""
 
