@@ -1,14 +1,22 @@
 import copy
+import gc
 import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributions import Categorical, Normal
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 import fastexec
 from benchmarks.workloads import TRAINING
+from fastexec.errors import SlowPathWarning
+from fastexec.graph.calls import leaves
+from fastexec.graph.differentiation import history
+from tests.python_harness import MANY
+from tests.training_harness import assert_native, compare, natively, right
 
 import thunder
 
@@ -145,3 +153,164 @@ def test_autograd_can_record_each_operation_instead():
     (slope,) = torch.autograd.grad(output, x, create_graph=True)
     assert not is_linked(output)
     assert_close(torch.autograd.grad(slope, x)[0], 6 * output.detach())
+
+
+def trains(make, *shapes):
+    """A test that `make()`'s function, of tensors with these shapes, is linked and has eager's gradients."""
+
+    def story(jit):
+        function = make()
+        jitted, weights = jit(function), list(function.parameters()) if isinstance(function, nn.Module) else []
+        for _ in range(2):
+            inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+            outputs = [each for each in leaves(jitted(*inputs)) if each.requires_grad]
+            given = [torch.randn_like(each) for each in outputs]
+            yield outputs, torch.autograd.grad(outputs, [*inputs, *weights], given, allow_unused=True)
+
+    return story
+
+
+def pieces_in_place(x):
+    left, right = (x * 2).unsafe_chunk(2, 1)
+    return left.sigmoid_() * right.tanh_()
+
+
+def squashed(mean, raw):
+    log_prob = Normal(mean, mean.exp()).log_prob(raw).sum(1)
+    log_prob -= torch.log(1 - raw.tanh() ** 2 + 1e-6).sum(1)
+    return log_prob, log_prob.mean()
+
+
+class Heads(nn.Module):
+    def __init__(self, trunk):
+        super().__init__()
+        self.trunk, self.actor, self.critic = trunk, nn.Linear(3, 2), nn.Linear(3, 1)
+
+    def forward(self, x):
+        policy = Categorical(logits=self.actor(hidden := self.trunk(x)))
+        return self.critic(hidden), policy.log_prob(torch.tensor([0, 1])), policy.entropy()
+
+
+class Round(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.round())
+    backward = staticmethod(lambda ctx, grad: grad.clamp(-0.5, 0.5))
+
+
+class Reverse(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.view_as(x))
+    backward = staticmethod(lambda ctx, grad: -grad)
+
+
+LINKED = {
+    "lstm_cell": trains(lambda: nn.LSTMCell(2, 3), (2, 2)),
+    "gru_cell": trains(lambda: nn.GRUCell(2, 3), (2, 2), (2, 3)),
+    "gru": trains(lambda: nn.GRU(2, 3), (3, 2, 2)),
+    "pieces_in_place": trains(lambda: pieces_in_place, (2, 4)),
+    "number_to_a_power": trains(lambda: lambda x: 2.0**x, (3,)),
+    **{
+        loss.__name__: trains(lambda loss=loss: loss, (2, 3), (2, 3))
+        for loss in (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss)
+    },
+    "flatten": trains(lambda: nn.Sequential(nn.Flatten(), nn.Linear(3, 2), nn.Flatten()), (2, 3)),
+    "subtracting_in_place": trains(lambda: squashed, (2, 3), (2, 3)),
+    "two_heads": trains(lambda: Heads(nn.Sequential(nn.Linear(3, 3), nn.Tanh())), (2, 3)),
+    "two_networks": trains(lambda: Heads(nn.Flatten()), (2, 3)),
+    "functions": trains(lambda: lambda x: Reverse.apply(Round.apply(x * 3)).sin(), (4,)),
+    "vector": trains(lambda: lambda a, b: (a @ b).sin(), (3,), (3, 2)),
+}
+
+
+@pytest.mark.parametrize("name", LINKED)
+def test_both_passes_are_programs(name):
+    natively(LINKED[name])()
+
+
+def test_lstm_is_a_program_unless_its_very_bits_are_promised():
+    story = trains(lambda: nn.LSTM(2, 3, num_layers=2, batch_first=True), (2, 3, 2))
+    compare(story, lambda jitted, compiles: compiles and assert_native(jitted))
+
+
+@natively
+def test_changing_numbers_reach_the_backward_pass(jit):
+    f = jit(lambda x, k: (x * k).clamp(-k, k).sin() / (1 + k * x.detach().sum().item() ** 2), fastexec_recompile_limit=8)
+    for count in MANY:
+        yield torch.autograd.grad(f(x := torch.randn(4, requires_grad=True), 0.3 * count).sum(), x)
+
+
+@natively
+def test_a_sparse_gradient_comes_in(jit):
+    table = torch.randn(4, 2, requires_grad=True)
+    F.embedding(torch.tensor([0, 2]), jit(lambda table: table * 2)(table), sparse=True).sum().backward()
+    yield table.grad.to_dense()
+
+
+@natively
+def test_parameters_can_be_swapped_after_a_step(jit):
+    model, x = nn.Linear(2, 2), torch.ones(1, 2)
+    jitted = jit(model)
+    (loss := jitted(x).sum()).backward()
+    torch.utils.swap_tensors(model.bias, nn.Parameter(torch.ones(2)))
+    yield loss, jitted(x)
+
+
+def test_double_backward_takes_the_attention_kernel_of_the_forward_pass(jit):
+    x, results = torch.randn(1, 1, 2, 4, dtype=torch.float64, requires_grad=True), []
+    for route in (lambda function: function, jit):
+        with sdpa_kernel(SDPBackend.MATH):
+            output = route(lambda x: F.scaled_dot_product_attention(x, x, x))(x)
+        (first,) = torch.autograd.grad(output.square().sum(), x, create_graph=True)
+        results.append(torch.autograd.grad(first.square().sum(), x))
+    assert_close(*results)
+
+
+@right
+def test_a_function_reads_its_state_when_backward_runs(jit):
+    class Scaled(torch.autograd.Function):
+        strength = 1.0
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: grad * Scaled.strength)
+
+    f = jit(lambda x: Scaled.apply(x.sin()).cos().sum())
+    for strength in (1.0, 1.0, 2.0):
+        Scaled.strength, x = 1.0, leaf(1.0, 2.0)
+        output, Scaled.strength = f(x), strength
+        yield torch.autograd.grad(output, x)
+
+
+def test_stages_around_a_call_that_runs_as_it_is_are_linked():
+    def function(x):
+        return x.sin()[x > 1].cos().sum()
+
+    x = leaf(0.5, 1.5, 2.5)
+    output = fastexec.jit(function, compile=True)(x)
+    assert any("Fastexec" in node.name() for node in history([output.grad_fn]))
+    assert_close(torch.autograd.grad(output, x), torch.autograd.grad(function(x), x))
+
+
+def test_training_that_autograd_records_is_reported():
+    def function(total, x):
+        total += x.sin()
+
+    with pytest.warns(SlowPathWarning, match="gets a history") as caught:
+        (jitted := fastexec.jit(function, compile=True))(total := torch.zeros(1), x := leaf(1.0))
+        jitted(torch.zeros(1), x)
+    assert len(caught) == 1 and "gets a history" in fastexec.explain(jitted)
+    assert_close(torch.autograd.grad(total, x)[0], x.detach().cos())
+    with pytest.raises(fastexec.FallbackError, match="gets a history"):
+        fastexec.jit(function, compile=True, strict=True)(torch.zeros(1), x)
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_training_trace_leaves_nothing_behind(inside):
+    def count_after(traces):
+        for _ in range(traces):
+            step = fastexec.jit(lambda x: x.exp().tanh().sum().backward() if inside else x.exp().tanh().sum())
+            inside or step(leaf(1.0)).backward()
+            step(leaf(1.0))
+        del step
+        gc.collect()
+        gc.collect()
+        return len(gc.get_objects())
+
+    before = count_after(3)
+    assert count_after(8) - before < 40

@@ -53,10 +53,10 @@ class Stages:
 
     def _runs_as_it_is(self, bsym: core.BoundSymbol) -> bool:
         facts, proxies = facts_of(bsym), (*bsym.flat_proxy_args, *bsym.flat_proxy_outs)
-        if facts.opaque or facts.irregular or (facts.modes or self._ambient).inference != self._ambient.inference:
+        if facts.nodes is None or (facts.modes or self._ambient).inference != self._ambient.inference:
             return True
         function, numbers = bsym.sym.function, [each for each in proxies if not isinstance(each, core.TensorProxy)]
-        if numbers and (facts.nodes is None or any(type(known_layout(each)) is not Number for each in numbers)):
+        if any(type(known_layout(each)) is not Number for each in numbers):
             return True
         name, arguments = name_of(function).strip("_"), tensors_in(bsym.flat_proxy_args)
         takes_graph = facts.uses_grad or any(each.requires_grad for each in arguments)
