@@ -232,7 +232,9 @@ def test_lstm_is_a_program_unless_its_very_bits_are_promised():
 
 @natively
 def test_changing_numbers_reach_the_backward_pass(jit):
-    f = jit(lambda x, k: (x * k).clamp(-k, k).sin() / (1 + k * x.detach().sum().item() ** 2), fastexec_recompile_limit=8)
+    f = jit(
+        lambda x, k: (x * k).clamp(-k, k).sin() / (1 + k * x.detach().sum().item() ** 2), fastexec_recompile_limit=8
+    )
     for count in MANY:
         yield torch.autograd.grad(f(x := torch.randn(4, requires_grad=True), 0.3 * count).sum(), x)
 

@@ -6,7 +6,7 @@ from torch import nn
 from torch.func import functional_call, grad, grad_and_value, hessian, jacfwd, jacrev, jvp, vmap
 
 from tests.python_harness import MANY, outcome
-from tests.training_harness import natively, right
+from tests.training_harness import assert_native, natively, right
 
 
 def move(x):
@@ -87,6 +87,15 @@ def test_what_the_function_reads_is_guarded(jit):
     for count in MANY:
         state.update(scale=0.5 * count, shift=torch.randn(3), function=torch.cos if count > 9 else torch.sin)
         yield f(torch.randn(3))
+
+
+@right
+def test_a_distribution_validates_inside(jit):
+    f = jit(vmap(grad(lambda scale, x: torch.distributions.Normal(0.0, scale, validate_args=True).log_prob(x))))
+    yield f(torch.rand(3) + 1, torch.randn(3)), f(torch.rand(3) + 1, torch.randn(3))
+    if hasattr(f, "_lc_cd"):
+        assert_native(f)
+    yield outcome(f, torch.tensor([1.0, -1.0, 1.0]), torch.randn(3))
 
 
 @right

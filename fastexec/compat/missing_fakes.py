@@ -1,5 +1,6 @@
-"""Fake kernels for operators of optimizers and distributions that torch has none for."""
+"""Fake kernels for operators of optimizers and distributions that torch has none for, and for norms of mixed dtypes."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,10 +15,21 @@ def _like_first(first: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     return first.new_empty(first.shape)
 
 
+def _norm(name: str, first: torch.Tensor, *args: Any) -> tuple[Any, ...]:
+    """With float32 parameters, a CPU keeps the statistics of a half-precision input, and their gradients, in float32."""
+    result, *others = getattr(torch.ops.aten, name).default(first, *args)
+    is_mixed = (
+        first.is_cpu and first.itemsize == 2 and any(getattr(each, "dtype", None) is torch.float32 for each in args)
+    )
+    return result, *(each.float() if is_mixed and each is not None else each for each in others)
+
+
+_NORMS = [f"native_{kind}_norm{suffix}" for kind in ("batch", "layer", "group") for suffix in ("", "_backward")]
 _RESULT_LIKE_FIRST = ("_sample_dirichlet", "_dirichlet_grad", "_standard_gamma_grad", "binomial")
 
 #: By the operator's name.
 FAKE_KERNELS: dict[str, Callable[..., Any]] = {
     **{f"aten::_fused_{name}_{overload}": _nothing for name in ("sgd", "adagrad") for overload in ("", ".tensor_lr")},
+    **{f"aten::{name}": functools.partial(_norm, name) for name in _NORMS},
     **{f"aten::{name}": _like_first for name in _RESULT_LIKE_FIRST},
 }

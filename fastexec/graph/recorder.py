@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fastexec.compat import symbols, torch_ops, torch_tensors
+from fastexec.compat import symbols, torch_func, torch_ops, torch_tensors
 from fastexec.compat import thunder_core as core
 from fastexec.errors import DATA_DEPENDENT_REMEDY, Untraceable
 from fastexec.graph import branches, equivalents
@@ -183,9 +183,9 @@ class Recorder:
         self.append(function, facts, args, kwargs, self._number_proxy(result))
         self.read_sizes = True
 
-    def obstacle_to_branches(self) -> str | None:
+    def obstacle_to_branches(self, is_guessed: bool = False) -> str | None:
         """Why the trace so far could not be run ahead of time, or be undone."""
-        if self._in_scratch:
+        if self._in_scratch and not (is_guessed and torch_func.is_transforming()):
             return "inside an autograd Function or a torch.func transform"
         for bsym in self.body:
             if not isinstance(bsym.sym, TorchCall):
@@ -206,7 +206,7 @@ class Recorder:
             raise self.fail(
                 Untraceable("Python code needs the very value of a float in a tensor", DATA_DEPENDENT_REMEDY)
             )
-        if where := self.obstacle_to_branches():
+        if where := self.obstacle_to_branches(is_guessed=guess is not None):
             raise self.fail(Untraceable(f"it branches on the value of a tensor {where}", DATA_DEPENDENT_REMEDY))
         label, proxy = len(self.decisions), self.proxy(number)
         outcome = self.assumed[label] if label < len(self.assumed) else guess

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fastexec.compat import torch_ops
+from fastexec.compat import torch_func, torch_ops
 from fastexec.errors import DATA_DEPENDENT_REMEDY, Untraceable
 from fastexec.frontend.python import kinds, operators
 
@@ -57,7 +57,9 @@ def _all_close(tracer: "Tracer", *args: Any, **kwargs: Any) -> Any:
 
 def _is_valid(tracer: "Tracer", valid: torch.Tensor) -> bool:
     """A distribution's arguments are as good as always valid, so the trace need not run to find out."""
-    if tracer.recorder.obstacle_to_branches():
+    if torch_func.is_transforming():  # under vmap, this operator alone speaks for the whole batch
+        valid = operators.record(tracer, torch_ops.is_all_true, (valid,), {})
+    if tracer.recorder.obstacle_to_branches(is_guessed=True):
         _number(tracer, validate, valid, bool)
         return True
     return tracer.recorder.decide(_all(tracer, valid), guess=True)

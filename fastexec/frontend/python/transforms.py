@@ -155,6 +155,8 @@ def _record(tracer: "Tracer", apply: Apply, name: str, function: Any, args: Any,
             ),
         )
         recorder.append(lean, facts, operands, {}, outputs)
+        inner = tuple(bsym for body in recording.bodies for bsym in body.calls)
+        recorder.body.append(recorder.body.pop().from_bsym(subsymbols=inner))
         items, spec = torch_func.flatten(result)
         return torch_func.unflatten(list(map(recorder.original, items)), spec)
 
