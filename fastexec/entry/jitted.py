@@ -18,9 +18,17 @@ from fastexec.entry import native
 from fastexec.entry.entries import Entry, fallback_entry, new_writer, traced_entry
 from fastexec.entry.miss import MISS, Miss
 from fastexec.entry.pipeline import Pipeline
+from fastexec.entry.sizes import Sizes
 from fastexec.entry.stats import Counters, Stats
 from fastexec.entry.table import Decisions, Table
-from fastexec.errors import DATA_DEPENDENT_REMEDY, FallbackError, FallbackWarning, NeedsThunder, Untraceable
+from fastexec.errors import (
+    DATA_DEPENDENT_REMEDY,
+    CompileError,
+    FallbackError,
+    FallbackWarning,
+    NeedsThunder,
+    Untraceable,
+)
 from fastexec.frontend.python.call import Failed, Traced, capture
 from fastexec.graph.scalars import NUMBER_TYPES
 from fastexec.guards import records
@@ -53,7 +61,8 @@ class Jitted:
         self.table = Table()
         self.tables: dict[torch.device | None, Table] = defaultdict(Table, {None: self.table})
         self._thunders_entry = thunders_entry
-        self._size = 0
+        self._sizes = Sizes(at_once=thunder_jit.is_symbolic(pipeline.data))
+        self._entry_count = 0
         self._other_paths = 0  # how many of the entries were made for a new path
         #: Weakly, the function or module that users call, until it has been given the native hot function.
         self.front: Callable[[], Any] | None = None
@@ -90,7 +99,7 @@ class Jitted:
                     cause = Untraceable("a branch on data is so close that rounding decides it", DATA_DEPENDENT_REMEDY)
                     return self._fall_back(Failed(cause, None, False), args, kwargs)
                 known, turns = result.known, turns + 1
-            size = self._size
+            size = self._entry_count
             result = table.serve(known, turns, profiling, args, kwargs)
             if result is MISS:
                 if refusal := self._over_limit(table, known) or _lack_of_stack():
@@ -105,11 +114,11 @@ class Jitted:
     ) -> Any:
         table = self.tables[device]
         with compiling(self.name):
-            if size != self._size:  # another thread compiled meanwhile
+            if size != self._entry_count:  # another thread compiled meanwhile
                 return MISS
             is_new_path = bool(known) and not table.on_path(known)
             guards, outcome = self._compile(table, device, known, args, kwargs)
-            self._other_paths += is_new_path and self._size > size
+            self._other_paths += is_new_path and self._entry_count > size
         if isinstance(outcome, Failed):
             return self._after_failure(table, guards, outcome, args, kwargs)
         self.stats.first_calls += 1
@@ -123,29 +132,47 @@ class Jitted:
     def _compile(
         self, table: Table, device: torch.device | None, known: Decisions, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[list[records.Guard], Entry | Failed]:
-        data, writer, reason = self.pipeline.data, new_writer(), _why_missed(table, known, Fetch(args, kwargs))
+        data, sizes, fetch = self.pipeline.data, self._sizes, Fetch(args, kwargs)
+        reason, obstacle = _why_missed(table, known, fetch), ""
         log: list[Any] | None = [] if data.debug_options.record_interpreter_history else None
         function = _without_grad(self.original) if data.disable_torch_autograd_support else self.original
-        language = self.pipeline.language
-        with self._as_thunder_compiles():
+        options: Any = {"varies": self._varies, "default_device": device, "language": self.pipeline.language}
+
+        def trace(writer: GuardWriter, **more: Any) -> tuple[list[records.Guard], Traced | Failed]:
             with self.pipeline.settings.stage("tracing"):
-                guards, outcome = capture(
-                    function,
-                    args,
-                    kwargs,
-                    writer,
-                    varies=self._varies,
-                    default_device=device,
-                    language=language,
-                    log=log,
-                    assumed=known,
-                )
-            if not (isinstance(outcome, Failed) and isinstance(outcome.error, NeedsThunder)):
-                self.stats.cache_misses += 1
-                self.stats.miss_reasons.append(reason)
-            if isinstance(outcome, Failed):
-                return guards, outcome
-            return self._add_traced(table, guards, outcome, writer, Fetch(args, kwargs), log)
+                return capture(function, args, kwargs, writer, log=log, assumed=known, **options, **more)
+
+        with self._as_thunder_compiles():
+            added: tuple[list[records.Guard], Entry | Failed] | None = None
+            if sizes.may_vary and self.pipeline.takes_symbols:
+                guards, outcome = trace(writer := new_writer(), varying_sizes=sizes.varying)
+                try:
+                    added = self._add_with_symbols(table, guards, outcome, writer, fetch, log)
+                except (Untraceable, CompileError) as error:
+                    obstacle = str(error)
+            if added is None:
+                guards, outcome = trace(writer := new_writer())
+                if isinstance(outcome, Failed):
+                    added = guards, outcome
+                else:
+                    added = self._add_traced(table, guards, outcome, writer, fetch, log)
+                    if obstacle:  # and not the call's own fault
+                        sizes.obstacles[torch.is_grad_enabled()] = obstacle
+        if obstacle := sizes.obstacles.get(torch.is_grad_enabled(), ""):
+            reason += f" (sizes stay fixed, because {obstacle})"
+        if not (isinstance(added[1], Failed) and isinstance(added[1].error, NeedsThunder)):
+            self.stats.cache_misses += 1
+            self.stats.miss_reasons.append(reason)
+        return added
+
+    def _add_with_symbols(
+        self, table: Table, guards: list[records.Guard], outcome: Traced | Failed, *rest: Any
+    ) -> tuple[list[records.Guard], Entry]:
+        if isinstance(outcome, Failed):
+            raise Untraceable(outcome.error.cause)
+        if outcome.admission and (obstacle := self.pipeline.obstacle_to_symbols(outcome.trace)):
+            raise Untraceable(obstacle)
+        return self._add_traced(table, guards, outcome, *rest)
 
     @contextlib.contextmanager
     def _as_thunder_compiles(self) -> Iterator[None]:
@@ -166,7 +193,10 @@ class Jitted:
     ) -> tuple[list[records.Guard], Entry]:
         pipeline = self.pipeline
         with pipeline.settings.stage("building callables"):
-            any_size = traced.fits_any_size and pipeline.can_serve_any_size(traced.trace)
+            self._sizes.note(guards)
+            if traced.admission:
+                guards = self._sizes.admitting(guards, traced.admission)
+            any_size = traced.fits_any_size and not traced.admission and pipeline.can_serve_any_size(traced.trace)
             report, returns_result = pipeline.run(traced.trace, [fetch(each) for each in traced.inputs], any_size)
         if returns_result:
             traced = dataclasses.replace(traced, outputs=["result"], finish=["return result"])
@@ -194,7 +224,7 @@ class Jitted:
                 if type(guard) is records.Equals and type(guard.expected) in NUMBER_TYPES:
                     self._numbers_seen[guard.source].add(records.exactly(guard.expected))
             table.add(entry, fetch, self._native)
-            self._size += 1
+            self._entry_count += 1
         front, flags = self.front and self.front(), torch_state.usual_flags()
         if self._native and front is not None and flags:
             front.__call__, self.front = self._native.Door(front.__call__, self.table.roots, self.miss, flags), None
@@ -206,7 +236,7 @@ class Jitted:
     def _over_limit(self, table: Table, known: Decisions) -> Untraceable | None:
         if known and not table.on_path(known) and self._other_paths + 1 >= MOST_PATHS:
             return Untraceable(f"its branches on data reached the limit of {MOST_PATHS} paths", DATA_DEPENDENT_REMEDY)
-        if self._size - self._other_paths < self.options.recompile_limit:
+        if self._entry_count - self._other_paths < self.options.recompile_limit:
             return None
         remedy = "keep what changes in a tensor of fixed shape, or raise fastexec_recompile_limit"
         latest = self.stats.miss_reasons[-1] if self.stats.miss_reasons else "unknown"

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from fastexec.compat import symbols, thunder_jit
 from fastexec.compat import thunder_core as core
-from fastexec.compat import thunder_jit
 from fastexec.compat import thunder_passes as passes
 from fastexec.entry import methods
 from fastexec.entry.stats import Report
@@ -54,13 +54,24 @@ class Pipeline:
         modes = {facts_of(bsym).modes for bsym in core.body_of(trace)}
         return thunder_jit.is_symbolic(self.data) and self._is_ours_alone(trace) and modes <= {None, Modes.current()}
 
+    @property
+    def takes_symbols(self) -> bool:
+        """Only our native programs take sizes at run time."""
+        is_ours = not (self.is_shared or self.changes_meaning)
+        return is_ours and self.settings.options.native and symbols.VARYING.met and self.settings.has_library
+
+    def obstacle_to_symbols(self, trace: core.TraceCtx) -> str:
+        if any(facts_of(bsym).uses_grad for bsym in core.body_of(trace)):
+            return "a backward pass is recorded for fixed sizes"
+        return "" if self._is_ours_alone(trace) else "another executor's operator needs them"
+
     def run(self, trace: core.TraceCtx, values: Sequence[Any], any_size: bool) -> tuple[Report, bool]:
         """Returns the report, and whether its callable returns the final result instead of the trace's outputs."""
         ambient, settings, traces = Modes.current(), self.settings, [trace]
         prologue, twins = self._prologue(trace, values)
         if any_size:
             return Report(
-                Built(ShapeCache(trace, settings, dict.fromkeys(range(len(values)), {}), at_once=True), traces),
+                Built(ShapeCache(trace, settings, {at: {} for at in range(len(values))}, at_once=True), traces),
                 [prologue],
             ), False
         if self._is_ours_alone(trace):

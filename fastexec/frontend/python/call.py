@@ -13,16 +13,27 @@ from fastexec.compat import thunder_core as core
 from fastexec.compat.probe import TRACING
 from fastexec.compat.torch_autograd import private_saved_tensors
 from fastexec.errors import Untraceable
+from fastexec.frontend.python.operators import VaryingSizes
 from fastexec.frontend.python.results import ResultWriter
 from fastexec.frontend.python.tracer import Language, Tracer
 from fastexec.graph import branches
 from fastexec.graph.calls import Facts, facts_of
 from fastexec.graph.equivalents import NeedsViews
 from fastexec.graph.evaluation import FailsOnData
+from fastexec.graph.nodes import Graph
 from fastexec.guards import records
 from fastexec.guards.emit import GuardWriter
 from fastexec.guards.sources import ARGS, KWARGS, Call, Item, Source
 from fastexec.state import Snapshot
+
+
+@dataclass
+class Admission:
+    """The sizes for which a trace with symbols holds."""
+
+    graph: Graph
+    sources: list[Source]  # of the inputs of the graph
+    pinned: list[tuple[Source, int, int]]  # see `GuardingRecorder.pinned_sizes`
 
 
 @dataclass
@@ -36,6 +47,7 @@ class Traced:
     fits_any_size: bool
     decisions: tuple[int, ...]  # the outcomes of its branches on data, in order
     counters: list[Source]  # the numbers that it reads and then changes, so that the next call has others
+    admission: Admission | None = None
 
 
 @dataclass
@@ -57,6 +69,7 @@ def capture(
     language: Language,
     log: list[Any] | None,
     assumed: tuple[int, ...] = (),
+    varying_sizes: VaryingSizes | None = None,
 ) -> tuple[list[records.Guard], Traced | Failed]:
     """The guards of a failed trace hold just for calls that would fail in the same way.
 
@@ -68,6 +81,7 @@ def capture(
     def attempt(copies_items: bool) -> tuple[list[records.Guard], Traced | Failed]:
         tracer = Tracer(varies, default_device, language)
         tracer.recorder.assumed, tracer.recorder.copies_items = assumed, copies_items
+        tracer.recorder.varying_sizes = varying_sizes
         return _trace(tracer, function, args, kwargs, writer, log)
 
     with contextlib.suppress(NeedsViews):
@@ -158,6 +172,7 @@ def _finish(tracer: Tracer, result: Any, writer: GuardWriter, before: Snapshot) 
         results.replay(step)
     tracer.location = last_line
     returned = results.expression(result)
+    varying, pinned = [recorder.sources[at] for at in recorder.varying_inputs], recorder.pinned_sizes()
     # The arguments come first, as in Thunder's traces.
     order = sorted(range(len(recorder.sources)), key=lambda at: not recorder.sources[at].from_arguments)
     recorder.inputs = [recorder.inputs[at] for at in order]
@@ -172,4 +187,5 @@ def _finish(tracer: Tracer, result: Any, writer: GuardWriter, before: Snapshot) 
         fits_any_size=not (recorder.read_sizes or recorder.decisions),
         decisions=tuple(recorder.decisions),
         counters=list(tracer.writes.counters()),
+        admission=Admission(recorder.admission(), varying, pinned) if varying else None,
     )

@@ -45,7 +45,7 @@ def is_value(value: Any) -> bool:
     kind = type(value)
     if kind.__module__ in ("numpy", "numpy.dtypes"):
         return any(base.__name__ in ("number", "bool", "bool_", "dtype") for base in kind.__mro__)
-    return kind in _VALUES
+    return kind in _VALUES and (kind is not torch.Size or all(type(size) is int for size in value))
 
 
 def is_constant(value: Any) -> bool:

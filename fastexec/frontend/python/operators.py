@@ -2,7 +2,7 @@
 
 import contextlib
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -16,26 +16,31 @@ from fastexec.frontend.python import kinds
 from fastexec.frontend.python.reads import VaryingNumber
 from fastexec.graph import differentiation
 from fastexec.graph.calls import Facts, leaves, map_leaves, name_of
-from fastexec.graph.recorder import Recorder, is_array
+from fastexec.graph.fakes import size_of
+from fastexec.graph.recorder import is_array
 from fastexec.graph.scalars import Scalar, concrete
+from fastexec.graph.sizes import SizedRecorder
 from fastexec.guards import records
 from fastexec.guards.sources import Attribute, Call, Fixed, Source
 
 if TYPE_CHECKING:
     from fastexec.frontend.python.tracer import Tracer
 
+#: Says which sizes of the tensor at a source are to be symbols, as `SizedRecorder.add_input` takes them.
+VaryingSizes = Callable[[Source, torch.Tensor], Mapping[Hashable, Hashable]]
 # A fake tensor has no answer to these, so for a tensor from outside they are asked again on each call.
 _ASKED_EACH_CALL = ("is_leaf", "retains_grad", "storage_offset", "is_pinned", "is_shared")
 _UNKNOWN_INSIDE = (*_ASKED_EACH_CALL, *torch_tensors.HISTORY, "grad_fn", "register_hook")
 _MOST_CELLS = 128
 
 
-class GuardingRecorder(Recorder):
+class GuardingRecorder(SizedRecorder):
     """Each tensor, array or number from outside that reaches an operator becomes a guarded input."""
 
     def __init__(self, tracer: "Tracer", default_device: torch.device | None) -> None:
         super().__init__(default_device)
         self.sources: list[Source] = []
+        self.varying_sizes: VaryingSizes | None = None
         self._tracer = tracer
 
     def meet(self, value: Any) -> None:
@@ -51,8 +56,24 @@ class GuardingRecorder(Recorder):
             with torch_tensors.DisableTorchFunction():
                 reads.add(records.TensorIs(source, records.TensorFacts.of(value)))
         with torch_tensors.DisableTorchFunction():
-            self.add_input(value, source.label)
+            varying = self.varying_sizes(source, value) if self.varying_sizes and kinds.is_tensor(value) else None
+            self.add_input(value, source.label, varying)
         self.sources.append(source)
+
+    def call(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[..., Any] | None = None
+    ) -> Any:
+        for each in leaves((args, kwargs)) if self.varying_sizes else ():
+            if kinds.is_tensor(each):
+                self.stand_in(each)  # which may make the first symbol
+        return super().call(function, args, kwargs, run)
+
+    def pinned_sizes(self) -> list[tuple[Source, int, int]]:
+        """The tensor, rank and dimension of each symbol that has turned out to stand for one value."""
+        with torch_tensors.DisableTorchFunction():
+            shapes = {self.sources[at]: self.stand_in(self.inputs[at][1]).shape for at in self.varying_inputs}
+        sizes = [(source, len(shape), *each) for source, shape in shapes.items() for each in enumerate(shape)]
+        return [(*each[:3],) for each in sizes if type(each[3]) is not int and type(size_of(each[3])) is int]
 
     def adopt(self, fake: torch.Tensor, anew: bool = False) -> core.Proxy:
         """The proxy of a fake that no recorded call has made."""

@@ -79,6 +79,8 @@ class ResultWriter:
                 self.sources.append(source)
                 return self._name_for(source)
             return tuple_of(map(self.expression, value))
+        if kind is torch.Size:
+            return self._call(kind, tuple(value))
         if kind is slice:
             return self._call(slice, value.start, value.stop, value.step)
         if kind is types.MethodType:

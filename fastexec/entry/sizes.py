@@ -1,0 +1,70 @@
+"""Decides which sizes of a function's tensors are traced as symbols, so that one entry serves them all."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable
+
+import torch
+
+from fastexec.frontend.python.call import Admission
+from fastexec.guards import records
+from fastexec.guards.records import Guard
+from fastexec.guards.sources import Call, Source
+from fastexec.thunder.shapes import admission_test
+
+#: A size or a stride varies once entries hold this many values for it.
+SIZES_BEFORE_VARYING = 3
+#: A size stops varying once this many traces have needed its very value.
+_MOST_PINS = 2
+#: A tensor, its rank, and a dimension or ("stride", dimension).
+Place = tuple[Source, int, Hashable]
+
+
+def _numbers(shape: Iterable[int], strides: Iterable[int]) -> dict[Hashable, int]:
+    return {**dict(enumerate(shape)), **{("stride", dim): stride for dim, stride in enumerate(strides)}}
+
+
+class Sizes:
+    def __init__(self, at_once: bool) -> None:
+        self._at_once = at_once  # for all sizes of the arguments
+        self._first: dict[tuple[Source, int], records.TensorFacts] = {}
+        self._seen: dict[Place, dict[int, None]] = defaultdict(dict)  # in order, where there was more than one
+        self._pins: Counter[Place] = Counter()
+        #: By grad mode, why the function is traced for each set of sizes after all.
+        self.obstacles: dict[bool, str] = {}
+
+    @property
+    def may_vary(self) -> bool:
+        has_varied = any(len(each) >= SIZES_BEFORE_VARYING for each in self._seen.values())
+        return (self._at_once or has_varied) and torch.is_grad_enabled() not in self.obstacles
+
+    def note(self, guards: Iterable[Guard]) -> None:
+        for guard in guards:
+            if type(guard) is records.TensorIs:
+                facts, tensor = guard.expected, (guard.source, len(guard.expected.shape))
+                if (first := self._first.setdefault(tensor, facts)) != facts:
+                    before = _numbers(first.shape, first.strides)
+                    for dim, number in _numbers(facts.shape, facts.strides).items():
+                        self._seen[*tensor, dim] |= dict.fromkeys((before[dim], number))
+
+    def varying(self, source: Source, tensor: torch.Tensor) -> dict[Hashable, Hashable]:
+        """As `SizedRecorder.add_input` takes them. Sizes that have had the same values share a symbol."""
+        if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
+            return {}
+        keys: dict[Hashable, Hashable] = {}
+        for dim in _numbers(tensor.shape, tensor.stride()):
+            place = source, tensor.dim(), dim
+            if self._pins[place] >= _MOST_PINS:
+                continue
+            if len(self._seen.get(place, ())) >= SIZES_BEFORE_VARYING:
+                keys[dim] = tuple(self._seen[place])
+            elif self._at_once and source.from_arguments and type(dim) is int:
+                keys[dim] = place
+        return keys
+
+    def admitting(self, guards: Iterable[Guard], admission: Admission) -> list[Guard]:
+        """`guards`, with the test of `admission` in place of the sizes and strides of its tensors."""
+        self._pins.update(admission.pinned)
+        admitted = set(admission.sources)
+        kept = [records.for_any_size(each) if each.source in admitted else each for each in guards]
+        label = f"the test of the sizes of {', '.join(each.label for each in admission.sources)[:100]}"
+        return [*kept, records.Is(Call(admission_test(admission.graph), *admission.sources, label=label), ())]

@@ -1,0 +1,132 @@
+"""One entry for all sizes that the code does not branch on."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+
+import fastexec
+
+import thunder
+
+SIZES = (2, 3, 4, 5, 6, 9, 17, 8, 33)
+
+
+def attention(x):
+    batch, length, width = x.shape
+    heads = x.view(batch, length, 2, width // 2).transpose(1, 2)
+    scores = heads @ heads.mT / math.sqrt(heads.size(-1)) + torch.full((length, length), -1e9).triu(1)
+    return (scores.softmax(-1) @ heads).transpose(1, 2).reshape(batch, length, -1)
+
+
+def unpacked(x):
+    *leading, last = x.shape
+    return x.reshape(*leading, 2, last // 2).sum(-1).view((*x.shape[:-1], -1)), x.new_zeros(x.shape[:2] + (1,))  # noqa: RUF005
+
+
+def assigning(x):
+    y = x.clone()
+    y[:, 1:] += x[:, :-1]
+    y[:, len(x[0]) - 1] = 0
+    return y
+
+
+FUNCTIONS = {
+    "elementwise": lambda x: x.sin() * 2 + 1,
+    "attention": attention,
+    "unpacked": unpacked,
+    "assigning": assigning,
+    "mean": lambda x: x.sum(1) / x.size(1) + x.mean(1) * x.numel(),
+    "root": lambda x: x * x.shape[1] ** -0.5,
+    "positions": lambda x: x + torch.arange(x.shape[1])[:, None],
+    "halves": lambda x: torch.cat([x[:, x.shape[1] // 2 :], x[:, : x.shape[1] // 2]], 1),
+    "sizes as results": lambda x: (x + 1, x.shape, x.shape[1:], len(x) * 2, [x.size(1)], x.stride()),
+    "assertions": lambda x: x + 1 if x.shape == (x + 1).shape and x.size(1) <= 64 and x.ndim == 3 else None,
+    "views": lambda x: (x.flatten(0, 1), x[:, -1], x.expand(2, *x.shape)),
+    "functional": lambda x: functional.pad(functional.layer_norm(x, x.shape[-1:]), (0, 0, 1, x.size(0))),
+    "a branch on data": lambda x: x * x.size(1) if x.abs().sum() > 0 else x,
+}
+
+
+def compare(jitted, function, calls, exact):
+    for call in calls:
+        got, expected = jitted(*call), function(*call)
+        assert_close(got, expected, **({"rtol": 0, "atol": 0} if exact else {"rtol": 1e-4, "atol": 1e-4}))
+        assert repr(type(got)) == repr(type(expected))
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_sizes_stop_causing_traces(name, compile):
+    jitted = fastexec.jit(FUNCTIONS[name], compile, strict=True)
+    compare(jitted, FUNCTIONS[name], [(torch.randn(size + 1, 2 * size, 4),) for size in SIZES[:-1]], not compile)
+    assert thunder.cache_misses(jitted) == 4, thunder.compile_stats(jitted).miss_reasons[-1]
+    odd = torch.randn(1, 5, 4), torch.randn(3, 70, 4), torch.randn(7, 4, 4).transpose(0, 1).contiguous()
+    if name != "assertions":
+        compare(jitted, FUNCTIONS[name], [(each,) for each in odd], not compile)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * 2 if len(x) > 7 else x + 1,
+        lambda x: x * 2 if len(x) % 2 else x + 1,
+        lambda x: x * sum(range(len(x))),
+        lambda x: torch.stack([row * at for at, row in enumerate(x)]),
+        lambda x: x * {2: 1.0, 6: 2.0}.get(len(x), 3.0),
+        lambda x: x * len(str(x.shape)) + len(f"{len(x)}"),
+        lambda x: x * (x.shape in [torch.Size([6, 2]), (9, 2)]) + x.shape.numel() + math.prod(x.shape),
+        lambda x: x[:7].squeeze().t().contiguous() + 1,
+        lambda x: [each + 1 for each in x.split(4)],
+    ],
+)
+def test_code_that_depends_on_a_size(function):
+    jitted = fastexec.jit(function, strict=True)
+    compare(jitted, function, [(torch.randn(size, 2),) for size in (*SIZES[:-1], 1, 6, 7, 10)], exact=True)
+
+
+def test_a_wrong_size_raises_eagers_error_and_costs_nothing(jit):
+    jitted = jit(lambda x, y: x + y, strict=True)
+    for size in SIZES:
+        with pytest.raises(RuntimeError, match="must match the size"):
+            jitted(torch.ones(size), torch.ones(size + 1))
+        assert jitted(torch.ones(size), torch.ones(size)).tolist() == [2] * size
+    assert thunder.cache_hits(jitted) == len(SIZES) - 4
+
+
+def test_a_slice_of_a_buffer_and_a_cache_that_grows(jit):
+    class Decoder(nn.Module):
+        cache = torch.zeros(2, 1)
+
+        def forward(self, x):
+            self.cache = torch.cat([self.cache, x.mean(1, keepdim=True)], 1)
+            return self.cache.sum(1)
+
+    jitted, twin = jit(Decoder(), strict=True), Decoder()
+    compare(jitted, twin, [(torch.randn(2, size + 5)[:, :size],) for size in SIZES], exact=False)
+    assert thunder.cache_misses(jitted) <= 5
+
+
+def test_training_is_traced_for_each_size(jit):
+    model = nn.Linear(2, 2)
+    jitted = jit(model, strict=True)
+    for size in SIZES[:5]:
+        x = torch.randn(size, 2)
+        assert_close(*(torch.autograd.grad(each(x).square().mean(), model.weight) for each in (jitted, model)))
+    assert "sizes stay fixed, because a backward pass" in thunder.compile_stats(jitted).miss_reasons[-1]
+    with torch.no_grad():
+        compare(jitted, model, [(torch.randn(size, 2),) for size in SIZES], exact=False)
+    assert thunder.cache_misses(jitted) == 6
+
+
+@pytest.mark.filterwarnings("ignore:The 'symbolic values'")
+def test_with_symbolic_values_sizes_vary_at_once(jit):
+    def function(x, y):
+        return (x @ y).view(x.shape[0], -1) * len(x)
+
+    jitted = jit(function, strict=True, cache="symbolic values")
+    compare(jitted, function, [(torch.randn(size, size + 1), torch.randn(size + 1, 3)) for size in SIZES], exact=False)
+    assert thunder.cache_misses(jitted) == 1
