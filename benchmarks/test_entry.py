@@ -38,10 +38,21 @@ def test_cached_shapes(race, compile):
     calls = {}
     for name, shapes in (("1 shape", [(3, 3, 2)] * 100), ("100 shapes", sizes)):
         jitted, tensors = fastexec.jit(lambda x: x + 1, compile, strict=True), [torch.randn(each) for each in shapes]
-        assert all(torch.equal(jitted(x), x + 1) for x in tensors)
-        assert thunder.cache_misses(jitted) == len(set(shapes))
+        assert all(torch.equal(jitted(x), x + 1) for x in tensors * 300)  # until each shape has its own entry
+        assert thunder.cache_misses(jitted) <= len(set(shapes))
         calls[name] = functools.partial(next, map(jitted, itertools.cycle(tensors)))
     race(f"cached shapes/{'compile_' * compile}executor", calls)
+
+
+@torch.no_grad()
+def test_guards_of_a_module(race):
+    model = torch.nn.Sequential(*[each for _ in range(8) for each in (torch.nn.Linear(4, 4), torch.nn.Tanh())])
+    jitted, x = fastexec.jit(model, compile=True, strict=True), torch.randn(1, 4)
+    torch.testing.assert_close(jitted(x), model(x))
+    (entry,) = thunder.compile_stats(jitted).jitted().table.entries
+    guards = functools.partial(entry.native_guards, (x,), {})
+    assert guards() is not None
+    race("entry/8 layers", {"whole call": functools.partial(jitted, x), "guards": guards})
 
 
 def test_hot_function_holds_only_the_test(race):

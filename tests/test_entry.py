@@ -36,7 +36,8 @@ def test_statistics_follow_the_last_call():
     assert thunder.last_prologue_traces(jitted)
 
 
-def test_a_call_checks_the_guards_of_one_entry_however_many_there_are():
+def test_a_call_checks_the_guards_of_one_entry_however_many_there_are(monkeypatch):
+    monkeypatch.setattr("fastexec.entry.sizes.SIZES_BEFORE_VARYING", 100)
     jitted = fastexec.jit(lambda x, flip: -x if flip else x + 1)
     shapes, kinds = itertools.product(range(1, 6), range(1, 6)), (torch.float32, torch.int64)
     calls = [(torch.ones(shape, dtype=kind), flip) for shape in shapes for kind in kinds for flip in (True, None)]

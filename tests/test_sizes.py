@@ -110,6 +110,19 @@ def test_a_slice_of_a_buffer_and_a_cache_that_grows(jit):
     assert thunder.cache_misses(jitted) <= 5
 
 
+def test_sizes_that_come_often_get_entries_of_their_own(jit):
+    scale = [2]
+    jitted, tensors = jit(lambda x: x * scale[0] + len(x), strict=True), [torch.randn(size) for size in SIZES]
+    for x in tensors * 400:
+        assert torch.equal(jitted(x), x * 2 + len(x))
+    entries = thunder.compile_stats(jitted).jitted().table.entries
+    before = entries[3].native_guards.checks
+    assert [len(jitted(x)) for x in tensors] == list(SIZES)
+    assert (thunder.cache_misses(jitted), len(entries), entries[3].native_guards.checks) == (4, len(SIZES) + 1, before)
+    scale[0] = 3
+    assert torch.equal(jitted(x), x * 3 + len(x))
+
+
 def test_training_is_traced_for_each_size(jit):
     model = nn.Linear(2, 2)
     jitted = jit(model, strict=True)

@@ -91,7 +91,9 @@ def traced_entry(
     counters: Counters,
     original: Callable[..., Any],
     native: Native,
+    sampler: Serve | None = None,
 ) -> Entry:
+    """A native entry shows some of its hits to `sampler`, as runner.h says."""
     decisions, inputs, outputs = traced.decisions, traced.inputs, traced.outputs
     needs = [source for source in dict.fromkeys(traced.needs) if not isinstance(source, Fixed)]
     fetched = {source: at for at, source in enumerate(dict.fromkeys([*inputs, *needs]))}
@@ -106,7 +108,7 @@ def traced_entry(
             writer.variable(source)
     count, last = counters.served_cell, counters.last_cell
 
-    def serve_by(computation: _Computation) -> Serve:
+    def serve_by(computation: _Computation, sampler: Serve | None = None) -> Serve:
         function = computation.function
         if not native:
             names = {"count": count, "last": last, "report": report, "decisions": decisions, "original": rerun}
@@ -115,14 +117,16 @@ def traced_entry(
         # A place among the fetched values, or the complement of one among the outputs.
         places = given | {name: ~at for at, name in enumerate(computation.outputs)}
         passed, picks = tuple(fetched[each] for each in computation.inputs), tuple(places[each] for each in taken)
+        one = computation.returns_one
         return native.Runner(
-            check, count, last, report, rerun, function, passed, computation.returns_one, picks, finish, decisions
+            check, count, last, report, rerun, function, passed, one, picks, finish, decisions, sampler
         )
 
     def make_profiled() -> Serve:
         return serve_by(_Computation(report.built.profiled, inputs, outputs))
 
-    return Entry(guards, decisions, serve_by(_direct(traced, report, guards)), report, lines, make_profiled, check)
+    serve = serve_by(_direct(traced, report, guards), sampler)
+    return Entry(guards, decisions, serve, report, lines, make_profiled, check)
 
 
 def _finish(lines: list[str], known: list[str], names: Namespace) -> tuple[Any, list[str]]:
@@ -162,7 +166,7 @@ def fallback_entry(
     count = counters.fallbacks_cell
     if native:
         check = evaluator(native, guards, (), fetch)
-        runner = native.Runner(check, count, [], None, original, None, (), False, (), None, ())
+        runner = native.Runner(check, count, [], None, original, None, (), False, (), None, (), None)
         return Entry(guards, decisions, runner, native_guards=check)
     writer = new_writer()
     writer.write(guards, fetch)

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import linecache
 import warnings
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -18,7 +19,7 @@ from fastexec.entry import native
 from fastexec.entry.entries import Entry, fallback_entry, new_writer, traced_entry
 from fastexec.entry.miss import MISS, Miss
 from fastexec.entry.pipeline import Pipeline
-from fastexec.entry.sizes import Sizes
+from fastexec.entry.sizes import LONGEST_TO_SETTLE, Sizes, sampler
 from fastexec.entry.stats import Counters, Stats
 from fastexec.entry.table import Decisions, Table
 from fastexec.errors import (
@@ -194,8 +195,12 @@ class Jitted:
         pipeline = self.pipeline
         with pipeline.settings.stage("building callables"):
             self._sizes.note(guards)
+            sample = None
             if traced.admission:
                 guards = self._sizes.admitting(guards, traced.admission)
+                if len(core.body_of(traced.trace)) <= LONGEST_TO_SETTLE:
+                    settle = functools.partial(_settle, weakref.ref(self), weakref.ref(table), traced, writer)
+                    sample = sampler(self._sizes, tuple(guards), settle)
             any_size = traced.fits_any_size and not traced.admission and pipeline.can_serve_any_size(traced.trace)
             report, returns_result = pipeline.run(traced.trace, [fetch(each) for each in traced.inputs], any_size)
         if returns_result:
@@ -205,10 +210,20 @@ class Jitted:
         with pipeline.settings.stage("writing guards"):
             guards = self._completed(list(map(records.for_any_size, guards)) if any_size else guards)
             entry = traced_entry(
-                guards, writer, fetch, traced, report, self.stats.counters, self._slow_path, self._native
+                guards, writer, fetch, traced, report, self.stats.counters, self._slow_path, self._native, sample
             )
             self._add(table, entry, fetch)
         return guards, entry
+
+    def settle(
+        self, table: Table, traced: Traced, writer: GuardWriter, guards: list[records.Guard], fetch: Fetch
+    ) -> None:
+        """Give one set of sizes of a trace with symbols an entry of its own. That is no miss: nothing is traced."""
+        with compiling(self.name), self._as_thunder_compiles(), self.pipeline.settings.stage("building callables"):
+            report, _ = self.pipeline.run(traced.trace, [fetch(each) for each in traced.inputs], any_size=False)
+            guards, counters = self._completed(guards), self.stats.counters
+            entry = traced_entry(guards, writer, fetch, traced, report, counters, self._slow_path, self._native)
+            table.add(entry, fetch, self._native)
 
     def _completed(self, guards: list[records.Guard]) -> list[records.Guard]:
         pipeline = self.pipeline
@@ -289,6 +304,12 @@ class Jitted:
         self.stats.fallback_reasons.append(reason)
         runs = "on Thunder's own tracer" if self.pipeline.changes_meaning else "as the original function"
         warnings.warn_explicit(f"{message} Until then such calls run {runs}.", FallbackWarning, filename, line)
+
+
+def _settle(jitted: weakref.ref[Jitted], table: weakref.ref[Table], *rest: Any) -> None:
+    """An entry must not keep its owners alive."""
+    if (owner := jitted()) and (entries := table()) and stack_bytes() >= _LEAST_STACK:
+        owner.settle(entries, *rest)
 
 
 def _why_missed(table: Table, known: Decisions, fetch: Fetch) -> str:

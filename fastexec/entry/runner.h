@@ -11,13 +11,14 @@ inline bool is_miss(PyObject* result) { return Py_IS_TYPE(result, Py_TYPE(python
 class Runner {
  public:
   // (guards, the cell that counts, the cell for `report`, report, the original function, computation, the places of its
-  // inputs, whether it returns one value, the places of what `finish` takes, finish, decisions); see entries.py.
-  // The original is called where there is no computation, and else, unless it is None, if the computation raises.
+  // inputs, whether it returns one value, the places of what `finish` takes, finish, decisions, sampler); see
+  // entries.py. The original is called where there is no computation, and else, unless it is None, if the computation
+  // raises.
   explicit Runner(PyObject* parts) {
     PyObject *guards, *inputs, *picks;
     Py_buffer counts;
-    require(PyArg_ParseTuple(parts, "Ow*O!OOOOpOOO", &guards, &counts, &PyList_Type, &last_, &report_, &original_,
-                             &computation_, &inputs, &returns_one_, &picks, &finish_, &decisions_));
+    require(PyArg_ParseTuple(parts, "Ow*O!OOOOpOOOO", &guards, &counts, &PyList_Type, &last_, &report_, &original_,
+                             &computation_, &inputs, &returns_one_, &picks, &finish_, &decisions_, &sampler_));
     count_ = static_cast<int64_t*>(counts.buf);  // the cell is never resized
     const bool fits = counts.len == sizeof(*count_);
     PyBuffer_Release(&counts);
@@ -32,6 +33,8 @@ class Runner {
   PyObject* serve(const Call& call) {
     Fetched fetched;
     if (!guards_->check(call, fetched)) return Py_NewRef(python.miss);
+    if (sampler_ != Py_None && --hits_until_sample_ == 0) [[unlikely]]
+      sample(call);
     ++*count_;
     if (computation_ == Py_None) return call_original(call);
     if (PyList_GET_SIZE(last_) && PyList_GET_ITEM(last_, 0) != report_) PyList_SetItem(last_, 0, Py_NewRef(report_));
@@ -58,6 +61,13 @@ class Runner {
     return PySequence_Fast_ITEMS(returned)[index];
   }
 
+  // The sampler says how many hits are to pass until it sees the next; 0 is for ever.
+  [[gnu::noinline]] void sample(const Call& call) {
+    const Owned pause(require(PyObject_CallFunctionObjArgs(sampler_, call.args, call.kwargs, nullptr)));
+    hits_until_sample_ = PyLong_AsLong(pause.get());
+    require(!PyErr_Occurred());
+  }
+
   PyObject* call_original(const Call& call) const {
     return PyObject_Call(original_, call.args, PyDict_GET_SIZE(call.kwargs) ? call.kwargs : nullptr);
   }
@@ -79,7 +89,8 @@ class Runner {
 
   Guards* guards_;
   int64_t* count_;
-  PyObject *last_, *report_, *original_, *computation_, *finish_, *decisions_;
+  PyObject *last_, *report_, *original_, *computation_, *finish_, *decisions_, *sampler_;
+  long hits_until_sample_ = 1;
   int returns_one_;
   std::vector<int> inputs_, picks_;
 };

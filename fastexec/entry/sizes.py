@@ -1,20 +1,25 @@
 """Decides which sizes of a function's tensors are traced as symbols, so that one entry serves them all."""
 
+import itertools
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
 
 import torch
 
 from fastexec.frontend.python.call import Admission
 from fastexec.guards import records
 from fastexec.guards.records import Guard
-from fastexec.guards.sources import Call, Source
+from fastexec.guards.sources import Call, Fetch, Source
 from fastexec.thunder.shapes import admission_test
 
 #: A size or a stride varies once entries hold this many values for it.
 SIZES_BEFORE_VARYING = 3
 #: A size stops varying once this many traces have needed its very value.
 _MOST_PINS = 2
+#: A short trace spends much of a call on working out its sizes, so those that come often get an entry of their own.
+LONGEST_TO_SETTLE, MOST_SETTLED = 64, 128
+_SAMPLES_TO_SETTLE, _HITS_BETWEEN_SAMPLES, _MOST_COUNTED = 3, 24, 1024
 #: A tensor, its rank, and a dimension or ("stride", dimension).
 Place = tuple[Source, int, Hashable]
 
@@ -29,6 +34,7 @@ class Sizes:
         self._first: dict[tuple[Source, int], records.TensorFacts] = {}
         self._seen: dict[Place, dict[int, None]] = defaultdict(dict)  # in order, where there was more than one
         self._pins: Counter[Place] = Counter()
+        self.settled = 0
         #: By grad mode, why the function is traced for each set of sizes after all.
         self.obstacles: dict[bool, str] = {}
 
@@ -68,3 +74,29 @@ class Sizes:
         kept = [records.for_any_size(each) if each.source in admitted else each for each in guards]
         label = f"the test of the sizes of {', '.join(each.label for each in admission.sources)[:100]}"
         return [*kept, records.Is(Call(admission_test(admission.graph), *admission.sources, label=label), ())]
+
+
+def sampler(
+    sizes: Sizes, guards: Sequence[Guard], settle: Callable[[list[Guard], Fetch], None]
+) -> Callable[[tuple[Any, ...], dict[str, Any]], int]:
+    """For an entry whose `guards` are from `Sizes.admitting`: calls `settle` with those for sizes that come often."""
+    test, counts, turns = guards[-1], Counter[Hashable](), itertools.count()
+
+    def sample(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+        fetch = Fetch(args, kwargs)
+        facts = {source: records.TensorFacts.of(fetch(source)) for source in test.source.parents}
+        if len(counts) >= _MOST_COUNTED:
+            counts.clear()
+        counts[key := tuple(facts.values())] += 1
+        if counts[key] == _SAMPLES_TO_SETTLE and sizes.settled < MOST_SETTLED and not test.failure(fetch):
+            sizes.settled += 1
+            exact = {source: records.TensorIs(source, each) for source, each in facts.items()}
+            settle(
+                [exact.get(each.source, each) if type(each) is records.TensorIs else each for each in guards[:-1]],
+                fetch,
+            )
+        # Uneven, so that it sees all of a cycle of sizes, and ever longer, so that sizes that never repeat pay little.
+        turn = next(turns)
+        return _HITS_BETWEEN_SAMPLES + turn % 17 + turn // 16 if sizes.settled < MOST_SETTLED else 0
+
+    return sample
