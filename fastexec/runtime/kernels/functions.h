@@ -15,21 +15,18 @@ struct Quadrant {
   V sine, cosine;
   typename F::Bits quarters;
 
-  // Three parts of pi/2 are too few for larger angles.
-  static FASTEXEC_INLINE bool reaches(V x) {
-    const V size = magnitude_of(x);
-    return !any_lane((size > all<V>(F::kSingle ? 0x1p18 : 0x1p30)) & (size < F::kInfinity));
-  }
+  // Three parts of pi/2 are too few for larger angles. They have one sign, which keeps that of zero.
+  static FASTEXEC_INLINE bool reaches(V x) { return !any_lane(magnitude_of(x) > all<V>(F::kSingle ? 0x1p18 : 0x1p30)); }
 
   FASTEXEC_INLINE explicit Quadrant(V x) {
     const V sum = multiply_add(x, all<V>(2 / std::numbers::pi), splat(F::kRounder)), n = sum - F::kRounder;
-    V r = fused_multiply_add(n, all<V>(F::kSingle ? -0x1.921fb6p0 : -0x1.921fb54442d18p0), x);
-    r = fused_multiply_add(n, all<V>(F::kSingle ? 0x1.777a5cp-25 : -0x1.1a62633145c07p-54), r);
-    r = fused_multiply_add(n, all<V>(F::kSingle ? 0x1.ee59dap-50 : 0x1.f1976b7ed8fbcp-110), r);
+    V r = fused_multiply_add(n, all<V>(F::kSingle ? -0x1.921fb4p0 : -0x1.921fb54442d18p0), x);
+    r = fused_multiply_add(n, all<V>(F::kSingle ? -0x1.4442d0p-24 : -0x1.1a62633145c06p-54), r);
+    r = fused_multiply_add(n, all<V>(F::kSingle ? -0x1.84698ap-48 : -0x1.c1cd129024e09p-107), r);
     constexpr auto odd = taylor_terms<(F::kSingle ? 4 : 8)>(3, 2, -1);
     constexpr auto even = taylor_terms<(F::kSingle ? 4 : 8)>(2, 2, -1);
     const V square = r * r;
-    sine = multiply_add(-square * r, polynomial(square, odd), r);
+    sine = r * multiply_add(-square, polynomial(square, odd), all<V>(1));
     cosine = multiply_add(-square, polynomial(square, even), all<V>(1));
     quarters = (typename F::Bits)sum;
   }
@@ -43,7 +40,7 @@ struct Quadrant {
 template <Floats V>
 FASTEXEC_INLINE V sin(V x) {
   if (!Quadrant<V>::reaches(x)) return each_lane_slowly([](auto lane) { return std::sin(lane); }, x);
-  return x == V{} ? x : Quadrant<V>(x).sine_after(0);
+  return Quadrant<V>(x).sine_after(0);
 }
 
 template <Floats V>
@@ -56,7 +53,7 @@ template <Floats V>
 FASTEXEC_INLINE V tan(V x) {
   if (!Quadrant<V>::reaches(x)) return each_lane_slowly([](auto lane) { return std::tan(lane); }, x);
   const Quadrant<V> angle(x);
-  return x == V{} ? x : angle.sine_after(0) / angle.sine_after(1);
+  return angle.sine_after(0) / angle.sine_after(1);
 }
 
 template <Floats V>

@@ -1,155 +1,98 @@
-// The loop kernel: runs elementwise steps on operands of equal sizes, in tiles that stay in the L1 cache.
+// The loop kernel: runs elementwise steps on operands of equal sizes, one tile at a time.
 //
 // An operand that is contiguous within a tile is used where it is. The others, and all of them in a tile that ends in
 // the middle of a vector, are staged: gathered into a register before the steps, or scattered from one afterwards.
 
-#include <algorithm>
 #include <atomic>
+#include <utility>
 
-#include "loop_program.h"
+#include "loop_tiling.h"
 
 namespace fastexec::loop {
 namespace {
 
-constexpr Index kTileBytes = 20 << 10;  // for all operands and registers
-constexpr Index kTileStep = kChainWidths[0] * kLanes<float>, kLargestTile = 2048;
 constexpr Index kEagerGrain = 32768;  // ATen uses threads beyond this many elements
 
-// Dimensions count from the innermost.
-struct Operand {
-  int index;  // in the request
-  bool read, written;
-  bool contiguous, uniform;  // within a tile
-  Index element_bytes, uniform_count, register_offset;
-  Move gather, scatter;
-  Index strides[kMostDimensions];  // in bytes
+struct NoElements : Kernel {
+  bool run(char* const*, char*) const noexcept override { return true; }
 };
 
-class Loop : public Kernel {
+// All that can be decided is, for this is most loops, and they take tens of nanoseconds.
+class OneTile : public Kernel {
  public:
-  bool prepare(const Request& request) {
-    const Layout& first = request.operands[0];
-    numel_ = first.numel();
-    if (!program_.decode(request, std::max<Index>(numel_, 1))) return false;
-    operands_.reserve(request.operand_count);
-    for (int index = 0; index < request.operand_count; ++index) {
-      const Layout& layout = request.operands[index];
-      if (layout.rank != first.rank || !std::equal(first.sizes, first.sizes + first.rank, layout.sizes)) return false;
-      const Use& use = program_.uses[index];
-      if (use.read || use.written)
-        operands_.push_back({index, use.read, use.written, {}, {}, size_of(layout.dtype), {}, {}, {}, {}, {}});
+  OneTile(Program&& program, const Tiling& tiling, int operand_count)
+      : operand_count_(operand_count),
+        count_(tiling.numel),
+        registers_offset_(tiling.registers_offset),
+        program_(std::move(program)) {
+    scratch_bytes = tiling.scratch_bytes;
+    for (const Operand& each : tiling.operands) {
+      if (each.contiguous && count_ % program_.unit == 0) continue;
+      const bool is_row = each.uniform || each.contiguous;
+      staged_.push_back({each.read ? each.gather : nullptr,
+                         each.written ? each.scatter : nullptr,
+                         {each.strides[0], each.strides[1]},
+                         each.index,
+                         int32_t(each.register_offset),
+                         int32_t(is_row ? each.row_for(count_) : tiling.sizes[0]),
+                         int32_t(is_row ? 1 : tiling.sizes[1])});
     }
-    if (!program_.uses[0].written) return false;
-    if (numel_ == 0) return true;
-    find_dimensions(request);
-    choose_tile();
-    work = numel_ * program_.cost;
-    team_ = Team(request, numel_ > kEagerGrain);
-    return place_operands(request.operand_count);
   }
 
   bool run(char* const* data, char* scratch) const noexcept override {
-    return is_one_tile_ ? run_tile<true>(data, scratch, nullptr, tile_, numel_) : run_tiles(data, scratch);
+    char** const frame = program_.frame_in(scratch, registers_offset_);
+    int index = 0;
+    do {
+      frame[kFirstOperandEntry + index] = data[index];
+    } while (++index < operand_count_);
+    if (!staged_.empty()) return run_staged(data, scratch, frame);
+    return program_.run(frame, count_);
   }
 
  private:
-  // Orders them as the first operand lies in memory, and joins those that all operands allow.
-  void find_dimensions(const Request& request) {
-    const Layout& first = request.operands[0];
-    int order[kMostDimensions], count = 0;
-    for (int dim = first.rank - 1; dim >= 0; --dim) {
-      if (first.sizes[dim] == 1) continue;
-      int at = count++;
-      for (; at > 0 && first.strides[order[at - 1]] > first.strides[dim]; --at) order[at] = order[at - 1];
-      order[at] = dim;
+  struct Staged {
+    Move gather, scatter;
+    Index strides[2];
+    int32_t index, offset, width, rows;
+  };
+
+  __attribute__((noinline)) bool run_staged(char* const* data, char* scratch, char** frame) const {
+    for (const Staged& each : staged_) {
+      frame[kFirstOperandEntry + each.index] = scratch + each.offset;
+      if (each.gather) each.gather(scratch + each.offset, data[each.index], each.strides, each.width, each.rows);
     }
-    std::fill_n(sizes_, kMostDimensions, 1);
-    for (int at = 0; at < count; ++at) {
-      const auto stride = [&](const Operand& each) {
-        return request.operands[each.index].strides[order[at]] * each.element_bytes;
-      };
-      const auto continues = [&](const Operand& each) {
-        return stride(each) == each.strides[rank_ - 1] * sizes_[rank_ - 1];
-      };
-      if (rank_ == 0 || !std::ranges::all_of(operands_, continues)) {
-        for (Operand& each : operands_) each.strides[rank_] = stride(each);
-        ++rank_;
-      }
-      sizes_[rank_ - 1] *= first.sizes[order[at]];
+    if (!program_.run(frame, count_)) return false;
+    for (const Staged& each : staged_) {
+      if (each.scatter) each.scatter(scratch + each.offset, data[each.index], each.strides, each.width, each.rows);
     }
-    rank_ = std::max(rank_, 1);
+    return true;
   }
 
-  // If an operand is contiguous along another dimension than the first, that one becomes the second.
-  bool pair_with_transposed() {
-    for (const Operand& each : operands_) {
-      const int dim = std::find(each.strides, each.strides + rank_, each.element_bytes) - each.strides;
-      if (dim == 0 || dim == rank_ || each.strides[0] == 0) continue;
-      std::swap(sizes_[1], sizes_[dim]);
-      for (Operand& other : operands_) std::swap(other.strides[1], other.strides[dim]);
-      return true;
-    }
-    return false;
+  int32_t operand_count_, count_, registers_offset_;
+  std::vector<Staged> staged_;
+  Program program_;
+};
+
+class ManyTiles : public Kernel {
+ public:
+  ManyTiles(Program&& program, Tiling&& tiling, const Request& request)
+      : program_(std::move(program)), tiling_(std::move(tiling)), team_(request, tiling_.numel > kEagerGrain) {
+    scratch_bytes = tiling_.scratch_bytes * team_.parts;
   }
 
-  // Whether gathering several rows costs more than running the steps on each row by itself.
-  bool has_long_rows() const {
-    const auto is_broken = [&](const Operand& each) { return each.strides[1] != each.strides[0] * sizes_[0]; };
-    const Index vectors = std::ranges::count_if(operands_, is_broken) * sizes_[0] / kLanes<float>;
-    return vectors >= (3 * (program_.length() + std::ssize(operands_)) + 12) * (sizes_[0] % program_.unit ? 3 : 1);
+  bool run(char* const* data, char* scratch) const noexcept override {
+    std::atomic<bool> answered = true;
+    team_.share(tiling_.tiles, [&](int part, Index begin, Index end) {
+      if (!run_tiles(data, scratch + part * tiling_.scratch_bytes, begin, end)) answered = false;
+    });
+    return answered;
   }
 
-  void choose_tile() {
-    const Index fitting = kTileBytes / ((program_.registers + std::ssize(operands_) + 1) * program_.widest);
-    Index room = std::clamp(fitting / kTileStep * kTileStep, 2 * kTileStep, kLargestTile), count = 1;
-    const bool transposes = numel_ > room && pair_with_transposed();
-    std::fill_n(tile_, kMostDimensions, 1);
-    for (int dim = 0; dim < rank_ && room > 1; ++dim) {
-      Index extent = std::min(sizes_[dim], dim == 0 && transposes ? std::max<Index>(32, room / sizes_[1]) : room);
-      // A tile that is cut short of its dimension should end with a vector.
-      const Index whole = std::max(program_.unit / (count & -count), Index{transposes ? 8 : 1});
-      if (extent < sizes_[dim] && extent > whole) extent -= extent % whole;
-      count *= tile_[dim] = extent;
-      tile_rank_ = dim + 1;
-      const bool ends = dim == 0 && transposes ? false : extent < sizes_[dim] || (dim == 0 && has_long_rows());
-      room = ends ? 1 : room / extent;
-    }
-    tile_count_ = count;
-    for (int dim = 0; dim < rank_; ++dim) tiles_ *= ceil_div(sizes_[dim], tile_[dim]);
-    split_beyond_ = (12 + 2 * program_.cost / std::ssize(operands_)) * program_.unit;
-    is_one_tile_ = tiles_ == 1 && !is_better_split(numel_);
-  }
-
-  bool place_operands(int operand_count) {
-    const Index register_bytes = round_up(tile_count_ * program_.widest, 64) + 64;
-    registers_offset_ = round_up((kFirstOperandEntry + operand_count) * sizeof(char*), 64);
-    part_bytes_ = registers_offset_ + program_.registers * register_bytes;
-    for (Operand& each : operands_) {
-      each.contiguous = each.uniform = true;
-      for (Index dim = 0, step = each.element_bytes; dim < tile_rank_; step *= tile_[dim++]) {
-        if (tile_[dim] == 1) continue;
-        each.contiguous &= each.strides[dim] == step && (dim == 0 || tile_[dim - 1] == sizes_[dim - 1]);
-        each.uniform &= each.strides[dim] == 0;
-      }
-      if (each.written && each.uniform && numel_ > 1) return false;
-      each.contiguous &= !each.uniform;
-      program_.uses[each.index].uniform = each.uniform;
-      const Index line[2] = {each.element_bytes, 0};
-      each.gather = find_gather(each.element_bytes, each.strides);
-      each.scatter = find_scatter(each.element_bytes, each.uniform ? line : each.strides);
-      each.uniform_count = kUniformBytes / each.element_bytes;
-      each.register_offset = part_bytes_;
-      part_bytes_ += each.uniform ? std::min(kUniformBytes, register_bytes) : register_bytes;
-    }
-    program_.assemble(register_bytes);
-    scratch_bytes = part_bytes_ * team_.parts;
-    return part_bytes_ <= INT32_MAX;
-  }
-
-  // Whether the whole vectors of a tile are so many that they should not be staged for the sake of the rest.
-  bool is_better_split(Index count) const {
-    return tile_rank_ == 1 && count & (program_.unit - 1) && count > split_beyond_;
-  }
+ private:
+  struct Tile {
+    Index origin[kMostDimensions]{}, extents[kMostDimensions]{1, 1};
+    Index count = 0, previous_count = 0;
+  };
 
   // Returns the end of what it has moved in the register.
   static char* move_planes(Move move, const Operand& operand, char* packed, char* strided, const Index* extents,
@@ -164,91 +107,95 @@ class Loop : public Kernel {
     return packed;
   }
 
-  template <bool IsOnly>
-  FASTEXEC_INLINE bool run_tile(char* const* data, char* scratch, const Index* origin, const Index* extents,
-                                Index count) const {
+  FASTEXEC_INLINE bool run_tile(char* const* data, char* scratch, const Tile& tile) const {
     const auto address = [&](const Operand& each) {
       char* first = data[each.index];
-      for (int dim = 0; !IsOnly && dim < rank_; ++dim) first += origin[dim] * each.strides[dim];
+      for (int dim = 0; dim < tiling_.rank; ++dim) first += tile.origin[dim] * each.strides[dim];
       return first;
     };
     const auto move = [&](Move how, const Operand& each) {
       char* const packed = scratch + each.register_offset;
       if (each.uniform || each.contiguous) {
-        how(packed, address(each), each.strides, each.uniform ? std::min(count, each.uniform_count) : count, 1);
+        how(packed, address(each), each.strides, each.row_for(tile.count), 1);
       } else {
-        move_planes(how, each, packed, address(each), extents, tile_rank_ - 1);
+        move_planes(how, each, packed, address(each), tile.extents, tiling_.tile_rank - 1);
       }
     };
-    char** const frame = reinterpret_cast<char**>(scratch);
-    frame[kRegistersEntry] = scratch + registers_offset_;
-    frame[kConstantsEntry] = program_.constants();
-    const bool is_whole = (count & (program_.unit - 1)) == 0;
+    char** const frame = program_.frame_in(scratch, tiling_.registers_offset);
+    const bool is_whole = (tile.count & (program_.unit - 1)) == 0;
     bool scatters = false;
-    for (const Operand& each : operands_) {
+    for (const Operand& each : tiling_.operands) {
       if (each.contiguous && is_whole) {
         frame[kFirstOperandEntry + each.index] = address(each);
       } else {
         frame[kFirstOperandEntry + each.index] = scratch + each.register_offset;
-        if (each.read) move(each.gather, each);
+        if (each.read && !(each.invariant && tile.count == tile.previous_count)) move(each.gather, each);
         scatters |= each.written;
       }
     }
-    if (!program_.run(frame, count)) return false;
+    if (!program_.run(frame, tile.count)) return false;
     if (scatters) {
-      for (const Operand& each : operands_) {
+      for (const Operand& each : tiling_.operands) {
         if (each.written && !(each.contiguous && is_whole)) move(each.scatter, each);
       }
     }
     return true;
   }
 
-  __attribute__((noinline)) bool run_range(char* const* data, char* scratch, Index begin, Index end) const {
-    Index origin[kMostDimensions]{}, extents[kMostDimensions]{1, 1};
+  __attribute__((noinline)) bool run_tiles(char* const* data, char* scratch, Index begin, Index end) const {
+    const Index *const sizes = tiling_.sizes, *const steps = tiling_.tile;
+    Tile tile;
     for (Index dim = 0, rest = begin; rest > 0; ++dim) {
-      const Index tiles = ceil_div(sizes_[dim], tile_[dim]);
-      origin[dim] = rest % tiles * tile_[dim];
+      const Index tiles = ceil_div(sizes[dim], steps[dim]);
+      tile.origin[dim] = rest % tiles * steps[dim];
       rest /= tiles;
     }
     while (begin < end) {
-      Index count = 1;
-      for (int dim = 0; dim < tile_rank_; ++dim)
-        count *= extents[dim] = std::min(tile_[dim], sizes_[dim] - origin[dim]);
-      const bool splits = is_better_split(count);
-      if (splits) count = extents[0] = count & -program_.unit;
-      if (!run_tile<false>(data, scratch, origin, extents, count)) return false;
-      origin[0] += extents[0];
+      tile.previous_count = std::exchange(tile.count, 1);
+      for (int dim = 0; dim < tiling_.tile_rank; ++dim) {
+        tile.count *= tile.extents[dim] = std::min(steps[dim], sizes[dim] - tile.origin[dim]);
+      }
+      const bool splits = tiling_.is_better_split(tile.count, program_.unit);
+      if (splits) tile.count = tile.extents[0] = tile.count & -program_.unit;
+      if (!run_tile(data, scratch, tile)) return false;
+      tile.origin[0] += tile.extents[0];
       if (splits) continue;  // with the rest of the row
-      for (int dim = 0; dim + 1 < rank_ && origin[dim] >= sizes_[dim]; ++dim) {
-        origin[dim] = 0;
-        origin[dim + 1] += tile_[dim + 1];
+      for (int dim = 0; dim + 1 < tiling_.rank && tile.origin[dim] >= sizes[dim]; ++dim) {
+        tile.origin[dim] = 0;
+        tile.origin[dim + 1] += steps[dim + 1];
       }
       ++begin;
     }
     return true;
   }
 
-  __attribute__((noinline)) bool run_tiles(char* const* data, char* scratch) const {
-    if (numel_ == 0) return true;
-    std::atomic<bool> answered = true;
-    team_.share(tiles_, [&](int part, Index begin, Index end) {
-      if (!run_range(data, scratch + part * part_bytes_, begin, end)) answered = false;
-    });
-    return answered;
-  }
-
-  bool is_one_tile_ = false;
-  int rank_ = 0, tile_rank_ = 1;
-  Index numel_, tile_count_, tiles_ = 1, split_beyond_, registers_offset_, part_bytes_;
-  std::vector<Operand> operands_;
   Program program_;
-  Index sizes_[kMostDimensions], tile_[kMostDimensions];
+  Tiling tiling_;
   Team team_;
 };
 
 std::unique_ptr<Kernel> prepare_loop(const Request& request) {
-  auto loop = std::make_unique<Loop>();
-  return request.operand_count > 0 && loop->prepare(request) ? std::move(loop) : nullptr;
+  if (request.operand_count == 0) return nullptr;
+  const Layout& first = request.operands[0];
+  for (const Layout* each = request.operands; each != request.operands + request.operand_count; ++each) {
+    if (!std::equal(first.sizes, first.sizes + first.rank, each->sizes, each->sizes + each->rank)) return nullptr;
+  }
+  const Index numel = first.numel();
+  Program program;
+  if (!program.decode(request, numel) || !program.uses[0].written) return nullptr;
+  if (numel == 0) return std::make_unique<NoElements>();
+  Tiling tiling;
+  if (!tiling.plan(request, program)) return nullptr;
+  program.assemble(tiling.register_bytes);
+  const Index work = numel * program.cost;
+  std::unique_ptr<Kernel> kernel;
+  if (tiling.tiles == 1 && tiling.rank <= 2 && !tiling.is_better_split(numel, program.unit)) {
+    kernel = std::make_unique<OneTile>(std::move(program), tiling, request.operand_count);
+  } else {
+    kernel = std::make_unique<ManyTiles>(std::move(program), std::move(tiling), request);
+  }
+  kernel->work = work;
+  return kernel;
 }
 
 // Writes ints[0], ints[0] + ints[1], and so on, to a vector of int64.

@@ -72,7 +72,7 @@ ChainParts chain_parts(DType dtype);
 // Copies `rows` of `width` elements between an operand, whose strides count bytes, and a register.
 using Move = void (*)(char* packed, char* strided, const Index* strides, Index width, Index rows);
 // A gather may write up to a vector more than it is asked for.
-Move find_gather(Index element_bytes, const Index* strides);
-Move find_scatter(Index element_bytes, const Index* strides);
+Move find_gather(Index element_bytes, const Index* strides, Index numel);
+Move find_scatter(Index element_bytes, const Index* strides, Index numel);
 
 }  // namespace fastexec::loop

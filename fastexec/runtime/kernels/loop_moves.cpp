@@ -8,6 +8,16 @@ namespace fastexec::loop {
 namespace {
 
 template <typename T>
+void gather_one(char* packed, char* strided, const Index*, Index, Index) {
+  write(packed, splat(read<T>(strided)));
+}
+
+template <typename T>
+void scatter_one(char* packed, char* strided, const Index*, Index, Index) {
+  write(strided, read<T>(packed));
+}
+
+template <typename T>
 void gather_rows(char* packed, char* strided, const Index* strides, Index width, Index rows) {
   const Index whole = width / kLanes<T> * kLanes<T>, step = strides[1];
   T* to = reinterpret_cast<T*>(packed);
@@ -68,10 +78,20 @@ void scatter_rows(char* packed, char* strided, const Index* strides, Index width
   }
 }
 
+using Four = Vec<uint32_t, 16>;
+
+template <int From>
+FASTEXEC_INLINE Four interleaved(Four a, Four b) {
+#if __has_builtin(__builtin_shufflevector)
+  return __builtin_shufflevector(a, b, From, From + 4, From + 1, From + 5);
+#else
+  return __builtin_shuffle(a, b, Four{From, From + 4, From + 1, From + 5});
+#endif
+}
+
 // For an operand whose columns are contiguous, in squares of four by four.
 template <bool Gathers>
 void move_transposed(char* packed, char* strided, const Index* strides, Index width, Index rows) {
-  using Four = Vec<uint32_t, 16>;
   const Index whole_width = width / 4 * 4, whole_rows = rows / 4 * 4, step = strides[0];
   const Index from_step = Gathers ? step : width * 4, to_step = Gathers ? width * 4 : step;
   if (Gathers) store(reinterpret_cast<uint32_t*>(packed) + width * rows, Vec<uint32_t>{});
@@ -82,9 +102,9 @@ void move_transposed(char* packed, char* strided, const Index* strides, Index wi
       Four lines[4];
       FASTEXEC_UNROLL for (int line = 0; line < 4; ++line) lines[line] = read<Four>(from + line * from_step);
       FASTEXEC_UNROLL for (int round = 0; round < 2; ++round) {
-        const auto [a, b, c, d] = lines;
-        lines[0] = Four{a[0], c[0], a[1], c[1]}, lines[1] = Four{a[2], c[2], a[3], c[3]};
-        lines[2] = Four{b[0], d[0], b[1], d[1]}, lines[3] = Four{b[2], d[2], b[3], d[3]};
+        const Four a = lines[0], b = lines[1], c = lines[2], d = lines[3];
+        lines[0] = interleaved<0>(a, c), lines[1] = interleaved<2>(a, c);
+        lines[2] = interleaved<0>(b, d), lines[3] = interleaved<2>(b, d);
       }
       FASTEXEC_UNROLL for (int line = 0; line < 4; ++line) write(to + line * to_step, lines[line]);
     }
@@ -107,16 +127,17 @@ Move for_size(Index bytes, Visit visit) {
 
 }  // namespace
 
-Move find_gather(Index element_bytes, const Index* strides) {
+Move find_gather(Index element_bytes, const Index* strides, Index numel) {
   return for_size(element_bytes, [&]<typename T>(T) -> Move {
-    if (strides[0] == 0) return gather_repeats<T>;
+    if (strides[0] == 0) return numel <= kLanes<T> && strides[1] == 0 ? gather_one<T> : gather_repeats<T>;
     if (strides[0] == element_bytes) return gather_rows<T>;
     return element_bytes == 4 && strides[1] == 4 ? move_transposed<true> : gather_elements<T>;
   });
 }
 
-Move find_scatter(Index element_bytes, const Index* strides) {
+Move find_scatter(Index element_bytes, const Index* strides, Index numel) {
   return for_size(element_bytes, [&]<typename T>(T) -> Move {
+    if (numel == 1) return scatter_one<T>;
     if (strides[0] == element_bytes) return scatter_rows<T>;
     return element_bytes == 4 && strides[1] == 4 ? move_transposed<false> : scatter_elements<T>;
   });

@@ -77,7 +77,7 @@ void Program::add_constant(const void* number, DType from, DType to, Index numel
     from = dtype;
   }
   const Index size = size_of(to), strides[2]{};
-  find_gather(size, strides)(lines[1].bytes, lines[0].bytes, strides, 1, 1);
+  find_gather(size, strides, 1)(lines[1].bytes, lines[0].bytes, strides, 1, 1);
   constants_.insert(constants_.end(), ceil_div(std::min(numel * size, kUniformBytes), kVectorBytes), lines[1]);
 }
 

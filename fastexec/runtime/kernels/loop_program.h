@@ -37,13 +37,21 @@ class Program {
   void assemble(Index register_bytes);
 
   Index length() const { return drafts_.size(); }
-  char* constants() const { return const_cast<char*>(reinterpret_cast<const char*>(constants_.data())); }
+
+  // Starts a frame at the start of `scratch`. The operands' entries are left to the caller.
+  FASTEXEC_INLINE char** frame_in(char* scratch, Index registers_offset) const {
+    char** const frame = reinterpret_cast<char**>(scratch);
+    frame[kRegistersEntry] = scratch + registers_offset;
+    frame[kConstantsEntry] = const_cast<char*>(reinterpret_cast<const char*>(constants_.data()));
+    return frame;
+  }
 
   FASTEXEC_INLINE bool run(Frame frame, Index count) const {
-    for (const Step& step : steps_) {
-      if (!step.run(step, frame, count)) return false;
+    const Step *step = steps_.data(), *const last = &steps_.back();
+    for (; step != last; ++step) {
+      if (!step->run(*step, frame, count)) return false;
     }
-    return true;
+    return last->run(*last, frame, count);
   }
 
  private:

@@ -108,6 +108,8 @@ struct Chain;
 template <typename T, size_t Which, size_t... Each>
 struct Chain<T, Which, std::index_sequence<Each...>> {
   using V = Vec<T>;
+  // Unlike `load`, this lets the compiler make it an operand of the arithmetic instruction.
+  typedef T Unaligned __attribute__((vector_size(kVectorBytes), aligned(1)));
 
   static FASTEXEC_INLINE void enter(const Link* link, Frame frame, Index at, Repeated<V, Each>... held) {
     reinterpret_cast<decltype(&load_link)>((*link->code)[Which])(link, frame, at, held...);
@@ -137,7 +139,7 @@ struct Chain<T, Which, std::index_sequence<Each...>> {
 
   template <typename F, size_t Held, size_t... Operand>
   static FASTEXEC_INLINE V apply(V held, const T* const* from, Index skip) {
-    return F{}((Held == Operand ? held : load(from[Operand] + skip))...);
+    return F{}((Held == Operand ? held : V(*reinterpret_cast<const Unaligned*>(from[Operand] + skip)))...);
   }
 };
 
