@@ -27,7 +27,12 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., "Term"]:
 
 
 def _comparison(name: str, reflected: bool = False) -> Callable[..., "Term"]:
-    return lambda self, other: Term(name, (other, self) if reflected else (self, other), torch.bool)
+    def compare(term: "Term", other: Any) -> "Term":
+        if is_constant(term.value) and is_constant(getattr(other, "value", other)):
+            term = apply("copy", term)  # a step takes the dtype of its operands from a tensor among them
+        return Term(name, (other, term) if reflected else (term, other), torch.bool)
+
+    return compare
 
 
 @dataclass(eq=False, slots=True)

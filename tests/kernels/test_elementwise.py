@@ -234,6 +234,7 @@ def test_other_formulas(dtype):
     functions = {
         **named("xlogy logaddexp"),
         **of_first(named("logit") | named("hardswish silu sigmoid softplus elu mish", F)),
+        "xlogy of a number": lambda x, _: torch.xlogy(0.5, x),
         "xlog1py": torch.special.xlog1py,
         "logit with a margin": lambda x, _: x.logit(1e-3),
         "glu": lambda x, _: F.glu(x[-300:].view(10, 30)),
