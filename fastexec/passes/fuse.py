@@ -4,6 +4,7 @@ A step is held back, in an open loop, until a later node needs it to have run. S
 interleaved, as an optimizer's are, and still make one loop for each. Open loops never depend on each other.
 """
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
@@ -38,6 +39,15 @@ def _may_fail(node: Node) -> bool:
     return node.name != "item" if isinstance(node, Arithmetic) else isinstance(node, AtenCall)
 
 
+def _may_clash(first: Value, second: Value) -> bool:
+    """Unlike `may_overlap`, this tells the columns of a matrix apart."""
+    if first.dtype is second.dtype and first.is_static and second.is_static:
+        period = math.gcd(*first.strides, *second.strides)
+        if period and (first.offset - second.offset) % period:
+            return False
+    return may_overlap(first, second)
+
+
 class _Schedule:
     def __init__(self, graph: Graph) -> None:
         self.inputs = {each.buffer for each in graph.inputs}
@@ -66,7 +76,7 @@ class _Schedule:
                 continue
             if other_window == window and loop.sizes == sizes:
                 same.append(loop)
-            elif len(accesses) > _MOST_WINDOWS or may_overlap(other, value):
+            elif len(accesses) > _MOST_WINDOWS or _may_clash(other, value):
                 self.close(loop)
                 continue
             kept.append(access)

@@ -107,6 +107,7 @@ def random_program(seed):
         lambda t: t[0],
         lambda t: t[1],
         lambda t: t[:, 1],
+        lambda t: t[:, 2],
         lambda t: t[1:3],
         lambda t: t[:2],
     ]
@@ -172,3 +173,9 @@ def test_temporaries_become_registers():
     x, temporary, out = (Value.fresh((3,), torch.float32) for _ in range(3))
     (loop,) = fuse(Graph([x], [Step("neg", temporary, (x,)), Step("mul", out, (temporary, x))], [out])).nodes
     assert (loop.writes, loop.reads) == ((out,), (x,))
+
+
+def test_columns_are_written_in_one_loop():
+    x, matrix = Value.fresh((3,), torch.float32), Value.fresh((3, 2), torch.float32)
+    left, right = (matrix.window((3,), (2,), skip) for skip in (0, 1))
+    assert fused([x, matrix], [Step("neg", left, (x,)), Step("abs", right, (left,))]) == ["neg, abs"]

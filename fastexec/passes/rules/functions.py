@@ -11,7 +11,7 @@ from fastexec.graph.values import Value
 from fastexec.passes.formulas import REALS, Formula, Term, apply, is_constant, pointwise, where
 from fastexec.passes.table import FLOATS, require
 
-_VECTORIZED = ("sqrt", "exp", "expm1", "log", "log1p", "log2", "sin", "cos", "tan", "sinh", "cosh", "tanh", "sigmoid")
+_VECTORIZED = ("sqrt", "exp", "expm1", "log", "log1p", "log2", "sin", "cos", "tan", "tanh", "sigmoid")
 _FROM_LIBM = ("exp2", "log10", "asinh", "acosh", "erfc", "lgamma")
 
 
@@ -37,6 +37,10 @@ def _unary(f: Formula, tensor: Value, *, name: str) -> Term:
 
 for _name in _FORMULAS:
     pointwise(_name, REALS)(functools.partial(_unary, name=_name))
+
+
+pointwise("sinh", FLOATS)(lambda f, x: f.alone("sinh", *f.promote(x)))
+pointwise("cosh", FLOATS)(lambda f, x: f.alone("cosh", *f.promote(x)))
 
 
 @pointwise("atan2", REALS)

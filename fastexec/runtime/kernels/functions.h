@@ -75,22 +75,17 @@ FASTEXEC_INLINE V atan2(V y, V x) {
   return with_sign_of((typename F::Bits)x >= F::kSign ? all<V>(std::numbers::pi) - angle : angle, y);
 }
 
-// Both take exp(|x| / 2) twice where exp(|x|) would overflow before they do.
+// These two are right only while exp(|x|) is finite.
 template <Floats V>
 FASTEXEC_INLINE V sinh(V x) {
-  const V size = magnitude_of(x);
-  const auto large = size > all<V>(40);
-  const V half = half_expm1(large ? size * all<V>(0.5) : size);
-  const V result = large ? (half + all<V>(0.5)) * (half + half + all<V>(1)) : half + half / (half + half + all<V>(1));
-  return size < all<V>(1e-20) ? x : with_sign_of(result, x);
+  const V size = magnitude_of(x), half = half_expm1(size);
+  return size < all<V>(1e-20) ? x : with_sign_of(half + half / (half + half + all<V>(1)), x);
 }
 
 template <Floats V>
 FASTEXEC_INLINE V cosh(V x) {
-  const V size = magnitude_of(x);
-  const auto large = size > all<V>(40);
-  const V power = exp(large ? size * all<V>(0.5) : size), half = power * all<V>(0.5);
-  return large ? half * power : half + all<V>(0.5) / power;
+  const V power = exp(magnitude_of(x));
+  return multiply_add(power, all<V>(0.5), all<V>(0.5) / power);
 }
 
 // Exact at powers of two.

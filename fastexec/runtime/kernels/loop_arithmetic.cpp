@@ -63,22 +63,13 @@ Primitive rounding(DType dtype) {
 }
 
 // Which of two zeros of different signs ATen gives depends on their position, so that is left to it.
-template <typename T, bool Largest>
-bool extreme(const Step& step, Frame frame, Index count) {
-  using Bits = typename Format<Vec<T>>::Bits;
-  Bits ties{};
-  const auto visit = [&](char* out, Vec<T> a, Vec<T> b) {
-    ties |= (Bits)(a == b) & ((Bits)a ^ (Bits)b);
-    write(out, b != b ? b : Largest ? at_least(a, b) : at_most(a, b));
-  };
-  sweep<kLanes<T>, T, T, T>(step, frame, count, visit, std::make_index_sequence<2>{});
-  return !any_lane(ties != 0);
-}
-
-template <bool Largest>
-Primitive extreme(DType dtype) {
-  return for_floats(dtype,
-                    [&]<typename T>(T) { return Primitive{extreme<T, Largest>, 2, dtype, {dtype, dtype}, kLanes<T>}; });
+template <typename F>
+Primitive extreme(DType dtype, F) {
+  return for_floats(dtype, []<typename T>(T) {
+    using Bits = typename Format<Vec<T>>::Bits;
+    return refusing<T, 2>([](auto a, auto b) { return b != b ? b : F{}(a, b); },
+                          [](auto a, auto b) { return (a == b) & ((Bits)a != (Bits)b); });
+  });
 }
 
 Primitive choice(DType dtype) {
@@ -155,9 +146,9 @@ Primitive find_arithmetic(Index name, DType dtype) {
       if (integer) return of_integers<2>(dtype, [](auto x, auto high) { return high < x ? high : x; });
       return cheap<2>(dtype, [](auto x, auto high) { return at_most(x, high); });
     case named("maximum"):
-      return extreme<true>(dtype);
+      return extreme(dtype, [](auto a, auto b) { return at_least(a, b); });
     case named("minimum"):
-      return extreme<false>(dtype);
+      return extreme(dtype, [](auto a, auto b) { return at_most(a, b); });
     case named("if_positive"):
       return cheap<3>(dtype, [](auto x, auto a, auto b) { return x > 0 ? a : b; });
     case named("zero_up_to"):

@@ -25,6 +25,14 @@ Primitive vectorized_for_float(DType dtype, OfFloats of_floats, OfDouble of_doub
   return dtype == DType::kFloat64 ? on_numbers<double, Arity>(of_double) : Primitive{};
 }
 
+// Where ATen's results overflow depends on the math library that it was built with.
+template <typename F>
+Primitive hyperbolic(DType dtype, F function) {
+  return for_floats(dtype, [&]<typename T>(T) {
+    return refusing<T, 1>(function, [](auto x) { return magnitude_of(x) > T(sizeof(T) == 4 ? 88 : 709); }, kCost);
+  });
+}
+
 // What has the sign of the divisor.
 template <Floats V>
 FASTEXEC_INLINE auto needs_wrapping(V rest, V divisor) {
@@ -89,9 +97,9 @@ Primitive find_function(Index name, DType dtype) {
     case named("atan2"):
       return vectorized<2>(dtype, [](auto y, auto x) { return atan2(y, x); });
     case named("sinh"):
-      return vectorized(dtype, [](auto x) { return sinh(x); });
+      return hyperbolic(dtype, [](auto x) { return sinh(x); });
     case named("cosh"):
-      return vectorized(dtype, [](auto x) { return cosh(x); });
+      return hyperbolic(dtype, [](auto x) { return cosh(x); });
     case named("tanh"):
       return vectorized(dtype, [](auto x) { return tanh(x); });
     case named("sigmoid"):

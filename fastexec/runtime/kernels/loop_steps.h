@@ -79,6 +79,23 @@ constexpr Primitive on_vectors(F, int cost = 1) {
   return primitive;
 }
 
+// `Refuses` takes the same vectors as F, and gives the mask of the lanes that are left to ATen.
+template <typename T, size_t Arity, typename F, typename Refuses>
+constexpr Primitive refusing(F, Refuses, int cost = 1) {
+  return []<size_t... Which>(int cost, std::index_sequence<Which...>) {
+    const Run run = [](const Step& step, Frame frame, Index count) __attribute__((flatten)) {
+      decltype(Vec<T>{} < 0) refused{};
+      const auto visit = [&](char* out, auto... operands) {
+        refused |= Refuses{}(operands...);
+        write(out, F{}(operands...));
+      };
+      sweep<kLanes<T>, T, Repeated<T, Which>...>(step, frame, count, visit, std::index_sequence<Which...>{});
+      return !any_lane(refused);
+    };
+    return Primitive{run, Arity, dtype_of<T>(), {dtype_of<Repeated<T, Which>>()...}, kLanes<T>, cost};
+  }(cost, std::make_index_sequence<Arity>{});
+}
+
 inline constexpr auto kRefusesNothing = [](auto...) { return false; };
 
 // F takes numbers. `Refuses` takes the same, and says whether they are left to ATen.
