@@ -1,5 +1,6 @@
 """torch's operators: which callables are one, their schemas, and the cheapest way to call them."""
 
+import contextlib
 import contextvars
 import functools
 import logging
@@ -26,6 +27,8 @@ TRACING("torch._ops:OpOverloadPacket._qualified_op_name", instance=torch.ops.ate
 _has_kernel = TRACING("torch._C:_dispatch_has_kernel_for_dispatch_key")
 _EXPLICIT = TRACING("torch._C:DispatchKey.CompositeExplicitAutograd")
 _COMPOSITE = TRACING("torch._C:DispatchKey.CompositeImplicitAutograd")
+_Key, _KeySet = TRACING("torch._C:DispatchKey"), TRACING("torch._C:DispatchKeySet")
+_Excluding = TRACING("torch._C:_ExcludeDispatchKeyGuard")
 TRACING("torch._ops:OpOverload._op_dk", instance=torch.ops.aten.relu.default)
 
 without_dispatch_modes = TRACING("torch._C:_DisableTorchDispatch")
@@ -124,7 +127,16 @@ def composite_kernel(op: Any) -> Callable[..., Any] | None:
         return functools.partial(op._op_dk, _EXPLICIT)
     keys = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CPU", "CUDA")
     is_composite = op.namespace == "aten" and [_has_kernel(op.name(), key) for key in keys] == [True] + [False] * 3
-    return functools.partial(op._op_dk, _COMPOSITE) if is_composite else None
+    return functools.partial(_run_composite, op) if is_composite else None
+
+
+def _run_composite(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A mode runs below autocast and the tracking of views and versions. In eager, a composite's parts pass them."""
+    with torch.overrides.enable_reentrant_dispatch(), contextlib.ExitStack() as stack:
+        for key in ("AutocastCPU", "AutocastCUDA"):
+            if _has_kernel(op.name(), key):  # which has cast the arguments, and switched itself off
+                stack.enter_context(_Excluding(_KeySet(getattr(_Key, key))))
+        return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.scenarios.helpers import ramp
-from tests.sweeps.observations import Case
+from tests.sweeps.observations import Case, inference_and_autocast
 
 INF, NAN = math.inf, math.nan
 #: Each makes its case. With a size, the same function serves small and large tensors.
@@ -317,3 +317,11 @@ edge("dropout in inference", lambda a: F.dropout(a * 2, 0.5, False).add_(1) * 3,
 edge(
     "views in inference", lambda a: (a.reshape(-1).add_(1), a.flatten().to(a.dtype)), rows(1), mode=torch.inference_mode
 )
+edge("versions in inference", lambda a: a.square_().clip_(0, 1).multiply_(2), rows(1), mode=torch.inference_mode)
+edge(
+    "folded product in inference",
+    nn.Linear(9, 9),
+    lambda n: (wave(3, n, 9).transpose(0, 1),),
+    mode=torch.inference_mode,
+)
+edge("autocast in inference", lambda a: (a.inner(a), a @ a.t()), rows(1), mode=inference_and_autocast)

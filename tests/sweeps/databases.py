@@ -11,7 +11,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_map_only
 
-from tests.sweeps.observations import Case, is_dense
+from tests.sweeps.observations import Case, autocast, inference_and_autocast, is_dense
 
 OTHER_DTYPES = (torch.float64, torch.int64, torch.bool, torch.bfloat16)
 SAMPLES_TO_CHOOSE_FROM = 60
@@ -74,19 +74,27 @@ def _picks(chooser, samples, count):
 
 def _variants(op, dtype, chooser):
     trains = op.supports_autograd and dtype.is_floating_point and dtype in op.supported_backward_dtypes("cpu")
-    samples = _first(lambda: op.sample_inputs("cpu", dtype, requires_grad=trains))
+    samples = _first(lambda: op.sample_inputs_func(op, "cpu", dtype, trains))
     function = _calling(op.op)
+    inference = {"mode": torch.inference_mode, "has_inference_tensors": chooser.random() < 0.5}
     variants = {
         "plain": (function, None, {}),
         "with gaps": (function, _with_gaps, {}),
         "transposed": (_consumed(op.op), _reversed_in_memory, {}),
-        "inference": (function, None, {"mode": torch.inference_mode}),
+        "inference": (function, None, inference),
     }
+    if dtype is torch.float32:
+        variants["autocast"] = (function, None, {"mode": chooser.choice((autocast, inference_and_autocast))})
     if trains:
         variants["gradients"] = (function, None, {"differentiates": True})
     if op.inplace_variant is not None:
-        variants["in place"] = (_calling(op.inplace_variant), chooser.choice((None, _with_gaps)), {})
-    for label, (call, relaid, settings) in variants.items():
+        variants["in place"] = (
+            _calling(op.inplace_variant),
+            chooser.choice((None, _with_gaps)),
+            chooser.choice(({}, inference)),
+        )
+    for label in variants if dtype is torch.float32 else chooser.sample(list(variants), 3):
+        call, relaid, settings = variants[label]
         for at in _picks(chooser, samples, 1):
             args, kwargs = (samples[at].input, *samples[at].args), samples[at].kwargs
             if relaid and "as_strided" not in op.name:  # which reads the memory as it lies
@@ -96,7 +104,9 @@ def _variants(op, dtype, chooser):
 
 
 def _errors(op, chooser):
-    samples = [each.sample_input for each in _first(lambda: op.error_inputs("cpu") if op.error_inputs_func else ())]
+    samples = [
+        each.sample_input for each in _first(lambda: op.error_inputs_func(op, "cpu") if op.error_inputs_func else ())
+    ]
     for at in _picks(chooser, samples, 3):
         sample = samples[at]
         yield Case(f"{op.full_name} error {at}", _calling(op.op), (sample.input, *sample.args), sample.kwargs)
@@ -112,7 +122,7 @@ def _chosen(infos, name_of, seed, share, names):
 
 
 def operator_cases(seed, share=1.0, names=()):
-    """One sample of each variant, in float32 and in one other dtype, for a `share` of the operators."""
+    """A sample for each variant in float32, and for three of them in another dtype, for a `share` of the operators."""
     for op, chooser in _chosen(op_db, lambda op: op.full_name, seed, share, names):
         supported = op.supported_dtypes("cpu")
         others = [dtype for dtype in OTHER_DTYPES if dtype in supported]
@@ -123,7 +133,8 @@ def operator_cases(seed, share=1.0, names=()):
 
 def _module_case(info, sample, label, dtype, training, **settings):
     made, given = sample.constructor_input, sample.forward_input
-    module = info.module_cls(*made.args, **made.kwargs).to(dtype).train(training)
+    with warnings.catch_warnings(action="ignore"):
+        module = info.module_cls(*made.args, **made.kwargs).to(dtype).train(training)
     args, kwargs = given.args, given.kwargs
     if info.is_lazy:
         module(*args, **kwargs)
@@ -138,6 +149,8 @@ def module_cases(seed, share=1.0, names=()):
         ("gradients in eval", torch.float64, False, {"differentiates": True}),
         ("transposed", torch.float32, True, {"mode": torch.no_grad}),
         ("inference", torch.float32, False, {"mode": torch.inference_mode}),
+        ("autocast", torch.float32, False, {"mode": inference_and_autocast}),
+        ("training under autocast", torch.float32, True, {"mode": autocast, "differentiates": True}),
     )
     for info, chooser in _chosen(module_db, lambda info: info.name, seed, share, names):
         cases = []

@@ -22,8 +22,26 @@ class Case:
     args: tuple
     kwargs: dict = field(default_factory=dict)
     mode: Callable = contextlib.nullcontext
+    has_inference_tensors: bool = False
     differentiates: bool = False
     has_values: bool = True  # `empty` and its like have only layouts
+
+
+@contextlib.contextmanager
+def autocast():
+    with torch.autocast("cpu"):
+        yield
+
+
+@contextlib.contextmanager
+def inference_and_autocast():
+    with torch.inference_mode(), torch.autocast("cpu"):
+        yield
+
+
+def slack_for(case, exact):
+    """The least share by which results may differ, or None if they must have the very bits."""
+    return None if exact else TOLERANCES[torch.bfloat16] * (case.mode in (autocast, inference_and_autocast))
 
 
 def is_dense(value):
@@ -87,12 +105,13 @@ def fresh_function(case):
 
 def observe(case, call, function):
     """`call` is `function`, or what a route has made of it."""
-    with case.mode():
+    with torch.inference_mode(case.has_inference_tensors):
         args, kwargs = copy_of((case.args, case.kwargs), case.differentiates)
-        inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
-        if isinstance(function, torch.nn.Module):
-            inputs += [*function.parameters(), *function.buffers()]
-        torch.default_generator.manual_seed(0)
+    inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+    if isinstance(function, torch.nn.Module):
+        inputs += [*function.parameters(), *function.buffers()]
+    torch.default_generator.manual_seed(0)
+    with case.mode():
         result, error = _attempt(call, *args, **kwargs)
     outputs = tree_leaves(result)
     dense = [each for each in (*inputs, *outputs) if is_dense(each)]
@@ -116,16 +135,16 @@ def one_line(value):
     return " ".join(str(value).split())[:200]
 
 
-def _tensor_difference(got, want, exact):
+def _tensor_difference(got, want, slack):
     got, want = got.detach(), want.detach()
     if is_dense(got) and is_dense(want) and not want.is_meta and (got.dtype, got.shape) == (want.dtype, want.shape):
-        if want.is_floating_point() and want.itemsize > 1 and exact:
+        if want.is_floating_point() and want.itemsize > 1 and slack is None:
             signs_agree = (got.signbit() == want.signbit()) | want.isnan() | (got != want)
             if not signs_agree.all():
                 return "a zero has the other sign"
         if torch.equal(got, want):
             return None
-    share, scale = 0 if exact else TOLERANCES.get(want.dtype, 0), 1.0
+    share, scale = 0 if slack is None or want.dtype not in TOLERANCES else max(slack, TOLERANCES[want.dtype]), 1.0
     if share and is_dense(want) and want.numel():
         scale = max(1.0, float(want.to(torch.complex128).abs().nan_to_num(0, 0, 0).max()))
     try:
@@ -135,9 +154,9 @@ def _tensor_difference(got, want, exact):
     return None
 
 
-def _difference(got, want, exact):
+def _difference(got, want, slack):
     if isinstance(got, torch.Tensor) and isinstance(want, torch.Tensor):
-        return _tensor_difference(got, want, exact)
+        return _tensor_difference(got, want, slack)
     if isinstance(want, Exception):
         is_same = str(got).partition("\n")[0] == str(want).partition("\n")[0]
     else:
@@ -145,12 +164,12 @@ def _difference(got, want, exact):
     return None if is_same and type(got) is type(want) else f"{one_line(repr(got))}, not {one_line(repr(want))}"
 
 
-def difference(got, want, exact):
+def difference(got, want, slack):
     """Describe the first one, if there is any."""
     for key, values in want.items():
         if len(got[key]) != len(values):
             return f"{key}: {one_line(got[key])}, not {one_line(values)}"
         for position, pair in enumerate(zip(got[key], values, strict=True)):
-            if found := _difference(*pair, exact):
+            if found := _difference(*pair, slack):
                 return f"{key}[{position}]: {found}"
     return None

@@ -189,7 +189,8 @@ def case_of(number):
     trains = mode is contextlib.nullcontext and writer.random.random() < 0.25
     for each in arguments if trains else ():
         each.requires_grad_(each.dtype in (torch.float32, torch.float64) and writer.random.random() < 0.6)
-    return Case(f"program {number}", names["program"], arguments, mode=mode, differentiates=trains)
+    is_inference = mode is torch.inference_mode and writer.random.random() < 0.5
+    return Case(f"program {number}", names["program"], arguments, {}, mode, is_inference, differentiates=trains)
 
 
 def cases(seed, share=1.0, names=()):

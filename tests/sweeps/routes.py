@@ -11,7 +11,7 @@ import torch
 import fastexec
 from fastexec.graph.calls import facts_of
 from fastexec.thunder.regions import Region
-from tests.sweeps.observations import difference, fresh_function, observe, one_line
+from tests.sweeps.observations import difference, fresh_function, observe, one_line, slack_for
 
 VERDICTS = {
     "native": "programs ran all that is not a view",
@@ -73,8 +73,8 @@ def _observe_twice(case, route):
     return [observe(case, call, function) for _ in range(2)]
 
 
-def _first_difference(got, want, exact):
-    found = (difference(*pair, exact) for pair in zip(got, want, strict=True))
+def _first_difference(got, want, slack):
+    found = (difference(*pair, slack) for pair in zip(got, want, strict=True))
     return next((f"call {at}: {each}" for at, each in enumerate(found, start=1) if each), None)
 
 
@@ -85,12 +85,12 @@ def judge(case, route_names):
         want = _observe_twice(case, lambda function: function)
         for name in route_names:
             caught.clear()
-            is_backend, exact = name in BACKENDS, "compile" not in name
+            is_backend, slack = name in BACKENDS, slack_for(case, exact="compile" not in name)
             with regions_made() as regions:
                 got = _observe_twice(case, ROUTES[name])
             fallbacks = [each.message for each in caught if each.category is fastexec.FallbackWarning]
-            if found := _first_difference(got, want, exact):
-                is_dynamos = is_backend and not _first_difference(got, _observe_twice(case, through("eager")), exact)
+            if found := _first_difference(got, want, slack):
+                is_dynamos = is_backend and not _first_difference(got, _observe_twice(case, through("eager")), slack)
                 yield name, "dynamo" if is_dynamos else "DIFFERS", found
             elif want[0]["error"]:
                 yield name, "raises", ""
