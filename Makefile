@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The benchmarks that are also reported for another torch.
 HEADLINE := test_suite or test_training or test_empty_function or test_no_autocast or test_call
 
-.PHONY: demo test sweep lint bench bench-headline matrix thunder-tests
+.PHONY: native wheel sanitize demo test sweep lint bench bench-headline matrix thunder-tests
 
 $(VENV)/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -16,10 +16,21 @@ $(VENV)/peers-installed: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet --editable '.[peers]'
 	touch $@
 
-demo: $(VENV)/installed
+# The first call would build it too.
+native: $(VENV)/installed
+	$(BIN)/python -m fastexec.runtime
+
+wheel: $(VENV)/installed
+	rm -rf build
+	FASTEXEC_WITH_LIBRARY=1 $(BIN)/python -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir dist .
+
+sanitize: $(VENV)/installed
+	$(BIN)/python -m tests.sanitize $(ARGS)
+
+demo: native
 	$(BIN)/python -m examples.demo
 
-test: $(VENV)/installed
+test: native
 	$(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
 
 # ARGS='--seed 2' takes other samples and programs.
@@ -35,7 +46,7 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/peers-installed
+bench: $(VENV)/peers-installed native
 	mkdir -p .benchmarks
 	$(BIN)/python -m pytest -v -s benchmarks --benchmark-quiet --benchmark-json .benchmarks/all.json
 	$(BIN)/python -m benchmarks.report .benchmarks/all.json

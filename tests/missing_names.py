@@ -25,7 +25,7 @@ def load_alone(name):
     return module
 
 
-def use_without_compiler():
+def use_exact():
     import fastexec
 
     model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.GELU())
@@ -50,10 +50,10 @@ def use_without_compiler():
         assert (x.tolist(), x._version) == ([7, 7], 1)
 
 
-def use_compiler(disk_cache):
+def use_compiled():
     import fastexec
 
-    jitted = fastexec.jit(lambda x: x.sin() * 2, compile=True, fastexec_disk_cache=disk_cache)
+    jitted = fastexec.jit(lambda x: x.sin() * 2, compile=True)
     for x in torch.randn(3, 4):
         assert_close(jitted(x), x.sin() * 2)
 
@@ -91,17 +91,11 @@ def in_a_fork(missing, *uses):
 def main():
     torch.set_num_threads(1)
     load_alone("thunder_import").import_thunder()
-    # Or each fork would repeat Inductor's imports and its test builds, and lack its pool of threads.
-    importlib.import_module("torch._inductor.config").compile_threads = 1
-    torch.compile(lambda x: x.cos() + 1, options={"fx_graph_cache": False})(torch.ones(4))
+    # Or each fork would repeat Dynamo's imports and its set-up.
+    torch.compile(lambda x: x.cos() + 1, backend="eager")(torch.ones(4))
     gc.freeze()  # or each fork's first collection copies the whole heap
-    from_disk, afresh = (lambda: use_compiler(True)), (lambda: use_compiler(False))
-    whole = in_a_fork(None, use_without_compiler, from_disk, afresh)
-    early = in_a_fork(None, use_without_compiler)["probed"]
-    outcomes = {
-        path: in_a_fork(path, use_without_compiler, from_disk) if path in early else in_a_fork(path, afresh)
-        for path in whole["probed"]
-    }
+    whole = in_a_fork(None, use_exact, use_compiled)
+    outcomes = {path: in_a_fork(path, use_exact, use_compiled) for path in whole["probed"]}
     print(json.dumps({"whole": whole, "without": outcomes}))
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import linecache
+import shutil
 import weakref
 
 import pytest
@@ -13,7 +14,7 @@ import fastexec
 from benchmarks.workloads import OTHERS, SUITE
 from fastexec.source import source_of
 from fastexec.thunder.regions import regions_in
-from tests.processes import run_code
+from tests.processes import ROOT, run_code
 
 import thunder
 
@@ -33,7 +34,11 @@ def test_workloads_are_one_region(jit, workload):
     jitted = jit(function)
     assert_close(jitted(*args), function(*args), rtol=1e-4, atol=1e-5)
     (region,) = regions(jitted)
-    assert region.status.startswith("compiled" if jit.keywords["compile"] else "lean")
+    assert (region.program.calls, region.declined.reasons) == (1, {})
+    if jit.keywords["compile"]:
+        assert region.program.dispatched == []
+    else:
+        assert_close(jitted(*args), function(*args), rtol=0, atol=0)
 
 
 def test_lean_source_has_no_no_ops_and_no_needless_switches():
@@ -43,7 +48,7 @@ def test_lean_source_has_no_no_ops_and_no_needless_switches():
             y = F.dropout(x.contiguous().float(), training=False).to(x.device)
             return torch.add(y, 1, alpha=1).sin()
 
-    jitted = fastexec.jit(fn)
+    jitted = fastexec.jit(fn, fastexec_native=False)
     assert_close(jitted(torch.ones(2)), fn(torch.ones(2)))
     assert source(jitted).splitlines()[1:] == ["    t1 = add(x, constant)", "    t2 = sin(t1)", "    return (t2,)"]
 
@@ -52,12 +57,13 @@ def test_lean_source_has_no_no_ops_and_no_needless_switches():
     "dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.bool]
 )
 @pytest.mark.parametrize("shape", [(), (37,)])
-def test_ready_scalars_give_eagers_bits(dtype, shape):
+@pytest.mark.parametrize("native", [False, True])
+def test_scalars_give_eagers_bits(dtype, shape, native):
     def fn(x):
         return [(x + n, n + x, x * n, n * x, x / n, n / x) for n in (0.1, 3, -0.0, 1e39, 2**40 + 1, True, float("nan"))]
 
     x = (100 * torch.rand(shape)).to(dtype)
-    assert_close(fastexec.jit(fn)(x), fn(x), rtol=0, atol=0, equal_nan=True)
+    assert_close(fastexec.jit(fn, fastexec_native=native)(x), fn(x), rtol=0, atol=0, equal_nan=True)
 
 
 def test_intermediates_are_freed_early(jit):
@@ -125,7 +131,7 @@ def test_random_ops_keep_eagers_stream_and_do_not_split_regions():
         torch.manual_seed(3)
         results.append((route(torch.ones(4)), route(torch.ones(4)), torch.rand(1)))
     assert_close(*results)
-    assert [region.is_compiled for region in regions(jitted)] == [False, True]
+    assert [region.is_compiled for region in regions(jitted)] == [True]
 
 
 def test_sizes_that_depend_on_data(jit):
@@ -166,19 +172,40 @@ def test_a_float64_scalar_stays_an_input():
 def test_equal_regions_compile_once():
     first, second = (fastexec.jit(fn, compile=True) for fn in (lambda a: a.erf() - 7, lambda other: other.erf() - 7))
     assert_close(first(torch.ones(5)), second(torch.ones(5)))
-    assert regions(second)[0].status == "compiled, from the memory cache"
+    assert regions(second)[0].status == "compiled to a native program, from the memory cache"
 
 
-def test_compiling_leaves_the_checks_of_distributions_on():
-    run_code("""
-        import pytest, torch, fastexec
-        fastexec.jit(lambda x: x.cos() + 11, compile=True, fastexec_disk_cache=False)(torch.ones(1))
-        with pytest.raises(ValueError, match="scale"):
-            torch.distributions.Normal(0.0, -1.0)
-    """)
+def chain(x, y):
+    return (x * y + 1).sin() * x - (y * 3).tanh()
 
 
-def test_without_a_compiler_it_warns_once_and_runs_lean(tmp_path):
+@pytest.mark.parametrize(("size", "status"), [(2048, "compiled by torch.compile"), (64, "compiled to a native")])
+def test_only_a_long_chain_on_large_tensors_goes_to_torch_compile(size, status):
+    jitted, (x, y) = fastexec.jit(chain, compile=True), torch.randn(2, size, size)
+    with torch.autocast("cpu"):
+        assert_close(fastexec.no_autocast(jitted)(x, y), chain(x, y))
+    (region,) = regions(jitted)
+    assert region.status.startswith(status)
+    assert f"{int(size == 64)} natively, {int(size > 64)} by torch.compile" in fastexec.explain(jitted)
+
+
+def test_without_native_code_torch_compile_gets_what_is_allowed(monkeypatch):
+    def fn(x, index):
+        return (x.cos() + 11)[index].add_(1)
+
+    seen, compile = [], torch.compile
+    monkeypatch.setattr(torch, "compile", lambda fn, **options: seen.append((fn, options)) or compile(fn, **options))
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+    jitted, args = fastexec.jit(fn, compile=True, fastexec_native=False), (torch.ones(2), torch.tensor([1]))
+    assert_close(jitted(*args), fn(*args))
+    assert [each.status for each in regions(jitted)] == ["compiled by torch.compile", "lean"]
+    ((given, options),) = seen
+    assert options["fullgraph"] and not hasattr(given, "__wrapped__")
+    with pytest.raises(ValueError, match="scale"):
+        torch.distributions.Normal(0.0, -1.0)
+
+
+def test_without_a_compiler_and_a_library_it_warns_once_and_runs_lean(tmp_path):
     code = """
         import warnings, torch, fastexec
         with warnings.catch_warnings(record=True) as caught:
@@ -188,6 +215,7 @@ def test_without_a_compiler_it_warns_once_and_runs_lean(tmp_path):
                 assert fastexec.jit(lambda x: x * factor, compile=True)(torch.ones(1)).item() == factor
         print(*[each.message for each in caught if "fastexec" in str(each.message)], sep="\\n")
     """
-    folders = {"FASTEXEC_CACHE_DIR": str(tmp_path / "ours"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
-    (line,) = run_code(code, CXX=str(tmp_path / "no-compiler"), **folders).stdout.splitlines()
-    assert "runs it uncompiled" in line and "compiler" in line
+    shutil.copytree(ROOT / "fastexec", tmp_path / "fastexec", ignore=shutil.ignore_patterns("built"))
+    environment = {"CXX": "no-such-compiler", "FASTEXEC_CACHE_DIR": str(tmp_path / "cache"), "PYTHONPATH": ""}
+    (line,) = run_code(code, cwd=tmp_path, **environment).stdout.splitlines()
+    assert "runs it uncompiled" in line and "Install g++" in line

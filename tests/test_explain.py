@@ -29,28 +29,58 @@ def test_misses_name_the_guard_with_its_old_and_new_value():
         assert reason in report
 
 
-def test_regions_times_and_source(jit):
-    jitted = jit(lambda x: x.sin() * 2)
-    jitted(torch.ones(3))
-    report = fastexec.explain(jitted)
+def test_a_summary_first_and_source_on_request(jit):
+    jitted = jit(lambda x: torch.special.i0(x) * 2)
+    for _ in range(3):
+        jitted(torch.ones(3))
+    summary, whole = fastexec.explain(jitted), fastexec.explain(jitted, source=True)
     for part in (
+        "calls: 3 natively, 0 by torch.compile, 0 lean, 0 by fallback",
         ": 2 operations, ",
+        "i0 (1)",
         "tracing: ",
-        "writing guards: ",
-        "def entry(args, kwargs):",
-        "def computation(x):",
     ):
-        assert part in report
-    assert ("compiles to:" in report) == jit.keywords["compile"]
+        assert part in summary and part in whole
+    for part in ("guards, checked natively", "aten.i0(x)"):
+        assert part in whole and part not in summary
+
+
+def test_the_summary_fits_a_screen():
+    jitted = fastexec.jit(lambda x, name: x + len(name))
+    for length in range(40):
+        jitted(torch.ones(1), "a" * length)
+    assert len(fastexec.explain(jitted).splitlines()) <= 30
+
+
+def test_calls_that_run_from_python_are_named_with_their_line():
+    def fn(x):
+        return torch.ops.explain.twice(x.sin())
+
+    fastexec.custom_op("explain::twice", mutates_args=())(twice).register_fake(torch.empty_like)
+    jitted = fastexec.jit(fn, compile=True)
+    jitted(torch.ones(1))
+    place = f"{__file__}:{fn.__code__.co_firstlineno + 1}"
+    assert f"twice() runs from Python, since it runs code of its own, at {place}" in fastexec.explain(jitted)
+
+
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+def test_lean_calls_are_not_called_native():
+    jitted = fastexec.jit(lambda x: x.sin(), fastexec_native=False)
+    jitted(torch.ones(1))
+    assert "calls: 0 natively, 0 by torch.compile, 1 lean" in fastexec.explain(jitted)
 
 
 def test_fallbacks():
-    jitted = fastexec.jit(lambda x: x.tolist())
+    jitted = fastexec.jit(lambda x: print(end="") or x)
     with pytest.warns(fastexec.FallbackWarning):
         for _ in range(3):
             jitted(torch.ones(1))
-    assert "misses: 1, fallbacks: 2" in fastexec.explain(jitted)
-    assert f"tolist() makes Python code depend on the value of a tensor, at {__file__}" in fastexec.explain(jitted)
+    report = fastexec.explain(jitted)
+    assert "misses: 1, fallbacks: 2" in report and "0 lean, 3 by fallback" in report
+    assert f"it calls print(), whose effects a trace cannot repeat, at {__file__}" in report
 
 
 @pytest.mark.parametrize("target", [lambda x: x.sin(), nn.Sequential(nn.Tanh())], ids=["function", "module"])
@@ -59,13 +89,14 @@ def test_a_backend(target):
     compiled = torch.compile(target, backend="fastexec")
     for size in (2, 2, 3, 4):
         compiled(torch.ones(size))
-    report = fastexec.explain(compiled)
+    report = fastexec.explain(compiled, source=True)
     for part in (
         "graphs from Dynamo: 2",
         "hits: 2, misses: 2",
         "expected 2, actual 3",
         "for any shape",
-        "def computation(",
+        "calls: 4 natively",
+        "program fastexec0(",
     ):
         assert part in report
 
@@ -94,5 +125,6 @@ def test_calls_that_a_compiled_region_declined():
     jitted, memory = fastexec.jit(lambda x, y: x.add_(y * 2), compile=True), torch.ones(4)
     jitted(torch.ones(3), torch.ones(3))
     assert "ran lean" not in fastexec.explain(jitted)
-    assert jitted(memory[:3], memory[1:]).tolist() == [3, 3, 3]
+    with pytest.warns(RuntimeWarning, match="overlaps"):
+        assert jitted(memory[:3], memory[1:]).tolist() == [3, 3, 3]
     assert "calls that ran lean: 1 (" in fastexec.explain(jitted)

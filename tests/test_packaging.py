@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from fastexec.runtime import build, library
 from tests.processes import ROOT, run, run_code
 
 pytest.importorskip("pip")
@@ -20,20 +21,37 @@ MAIN_JOB = """
     import fastexec
     jitted = fastexec.jit(model, compile=True, strict=True)
     torch.testing.assert_close(jitted(x), model(x))
-    assert "check_guards" in fastexec.explain(jitted) and "operations, compiled" in fastexec.explain(jitted)
+    report = fastexec.explain(jitted, source=True)
+    assert "checked natively" in report and "calls: 1 natively" in report
     print(pathlib.Path(fastexec.__file__).parent)
 """
+SDIST = "import setuptools.build_meta, sys; setuptools.build_meta.build_sdist(sys.argv[1])"
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", "git", "sdist"])
 def test_install(tmp_path, source):
+    """The builds themselves take minutes, so the parts that the checkout has built stand in for them.
+
+    A part's name is a digest of its sources, so it is found only if the install has every one of them.
+    """
     checkout, site = tmp_path / "checkout", tmp_path / "site"
-    shutil.copytree(ROOT / "fastexec", checkout / "fastexec", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
+    shutil.copytree(ROOT / "fastexec", checkout / "fastexec", ignore=shutil.ignore_patterns("__pycache__", "built"))
+    for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(ROOT / name, checkout)
+    parts = list(map(build.path_of, build.parts([library.instruction_set()])))
     if source == "wheel":
-        run(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, checkout)
-        (package,) = tmp_path.glob("fastexec-*.whl")
+        staged = checkout / "staged" / "fastexec" / "runtime" / "built"
+        staged.mkdir(parents=True)
+        for part in parts:
+            shutil.copy(part, staged)
+        # The other instruction sets would be built, by a compiler that only writes its output.
+        (compiler := tmp_path / "compiler").write_text('for last; do :; done; echo > "$last"')
+        (checkout / "setup.cfg").write_text("[build]\nbuild_lib = staged\n")
+        run(*PIP, "wheel", *OFFLINE, "-w", tmp_path, checkout, FASTEXEC_WITH_LIBRARY="1", CXX=f"sh {compiler}")
+        (package,) = tmp_path.glob("fastexec-*-linux_*.whl")
+    elif source == "sdist":
+        run("-c", SDIST, tmp_path, cwd=checkout)
+        (package,) = tmp_path.glob("fastexec-*.tar.gz")
     else:
         for command in (
             ("init", "-q"),
@@ -44,5 +62,10 @@ def test_install(tmp_path, source):
         package = f"git+{checkout.as_uri()}"
     run(*PIP, "install", *OFFLINE, "--target", site, package)
     shutil.rmtree(checkout)
-    assert run_code(MAIN_JOB, cwd=tmp_path, PYTHONPATH=str(site)).stdout.strip() == str(site / "fastexec")
+    if source != "wheel":
+        (site / "fastexec" / "runtime" / "built").mkdir()
+        for part in parts:
+            shutil.copy(part, site / "fastexec" / "runtime" / "built")
+    done = run_code(MAIN_JOB, cwd=tmp_path, PYTHONPATH=str(site), PATH="", FASTEXEC_CACHE_SIZE_MB="0")
+    assert done.stdout.strip() == str(site / "fastexec")
     assert (site / "fastexec" / "py.typed").exists()

@@ -24,7 +24,6 @@ import torch
 from fastexec.cache.folder import cache_folder, digest, require_private
 from fastexec.compat import torch_abi
 from fastexec.errors import CompileError
-from fastexec.progress import compiling
 
 _RUNTIME = Path(__file__).parent
 #: Where a wheel has its parts. New ones go here too if they can, as bytecode does, so they outlast the cache.
@@ -67,6 +66,10 @@ def extension(room: str) -> Part:
     return Part(f"fastexec_{room}", _RUNTIME.with_name(room), ("-std=c++20", "-fopenmp", "-DNDEBUG"), uses_torch=True)
 
 
+def parts(instruction_sets: Sequence[str]) -> list[Part]:
+    return [extension("entry"), extension("runtime"), *map(kernels, instruction_sets)]
+
+
 def path_of(part: Part) -> Path:
     """Raises CompileError if the part is not there and cannot be built."""
     try:
@@ -93,9 +96,10 @@ def build(part: Part, folder: Path) -> Path:
             "its native library is not built, and there is no C++ compiler. Install g++ (or name another in CXX), "
             "or a wheel of fastexec that was made for this torch"
         )
-    with compiling(f"building {part.name}, once"), filelock.FileLock(folder / f"{part.name}.lock"):
+    with filelock.FileLock(folder / f"{part.name}.lock"):
         if found := _find(part, folder):  # another process has just built it
             return found
+        print(f"fastexec: building {part.name} for this machine, once ...", file=sys.stderr, flush=True)
         flags, libraries = torch_abi.build_flags() if part.uses_torch else ((), ())
         command = [*compiler, *_FLAGS, *part.flags, *flags, f"-I{_RUNTIME}"]
         with tempfile.TemporaryDirectory(dir=folder) as scratch, ThreadPoolExecutor(os.cpu_count()) as workers:

@@ -131,7 +131,7 @@ class Call {
     }
     if (thread) PyEval_RestoreThread(thread);
     if (error) {
-      bump_versions(false);
+      bump_inputs();
       std::rethrow_exception(error);
     }
     if (frame_.mismatch) return raise(*frame_.mismatch);
@@ -139,7 +139,7 @@ class Call {
     for (size_t at = 0; results && !single && at < program_.outputs.size(); ++at) {
       PyTuple_SET_ITEM(results.get(), at, result(program_.outputs[at]));
     }
-    bump_versions(true);
+    bump_inputs();
     if (!results) throw python_error();
     return results.release();
   }
@@ -211,23 +211,32 @@ class Call {
     return false;
   }
 
-  void bump_versions(bool also_outputs) {
+  static void bump(c10::TensorImpl* tensor, int times) {
+    for (int left = tensor->version_counter().enabled() ? times : 0; left > 0; --left) tensor->bump_version();
+  }
+
+  // For the writes that have been made.
+  void bump_inputs() {
     for (const int at : program_.bumps) {
       if (at >= frame_.position) return;
-      const Bump bump = std::get<Bump>(program_.instructions[at].what);
-      const Buffer& buffer = program_.buffers[bump.buffer];
-      const bool is_input = buffer.input != kNone;
-      if (is_input ? !buffer.is_written : !(also_outputs && buffer.is_output)) continue;
-      const at::Tensor& held = frame_.owners[plan_.buffers[bump.buffer].slot].tensor;
-      c10::TensorImpl* tensor =
-          is_input && !held.defined() ? impl_of(inputs_[buffer.input]) : held.unsafeGetTensorImpl();
-      for (int left = tensor->version_counter().enabled() ? bump.times : 0; left > 0; --left) tensor->bump_version();
+      const auto [id, times] = std::get<Bump>(program_.instructions[at].what);
+      const Buffer& buffer = program_.buffers[id];
+      if (buffer.input == kNone || !buffer.is_written) continue;
+      const at::Tensor& held = frame_.owners[plan_.buffers[id].slot].tensor;
+      bump(held.defined() ? held.unsafeGetTensorImpl() : impl_of(inputs_[buffer.input]), times);
     }
   }
 
   PyObject* result(WindowId id) {
-    PyObject* made =
-        program_.windows[id].is_number ? to_python(frame_.number(id)) : THPVariable_Wrap(frame_.output(id));
+    const Window& window = program_.windows[id];
+    PyObject* made;
+    if (window.is_number) {
+      made = to_python(frame_.number(id));
+    } else {
+      at::Tensor tensor = frame_.output(id);
+      if (tensor.defined()) bump(tensor.unsafeGetTensorImpl(), program_.buffers[window.buffer].version);
+      made = THPVariable_Wrap(std::move(tensor));
+    }
     if (!made) throw python_error();
     return made;
   }

@@ -4,10 +4,9 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <c10/core/CPUAllocator.h>
-#include <c10/core/impl/alloc_cpu.h>
 
 #include "load.h"
+#include "memory.h"
 #include "plan.h"
 
 namespace fastexec {
@@ -21,38 +20,6 @@ struct Mismatch {
 // An operator's result has other sizes than on fake tensors.
 struct Misprediction : std::runtime_error {
   using std::runtime_error::runtime_error;
-};
-
-// A thread keeps one workspace for all programs. It is lent out, since an operator may lead to another program.
-class Workspace {
- public:
-  explicit Workspace(Index bytes) : kept_(kept()) {
-    if (kept_.bytes >= bytes) {
-      std::swap(lent_, kept_);
-    } else {
-      kept_ = {};
-      lent_ = {std::unique_ptr<char, Free>(static_cast<char*>(c10::alloc_cpu(bytes))), bytes};
-    }
-  }
-  ~Workspace() {
-    if (lent_.bytes <= 2 * kLargestWorkspace) std::swap(lent_, kept_);
-  }
-  char* data() const { return lent_.data.get(); }
-
- private:
-  struct Free {
-    void operator()(char* data) const { c10::free_cpu(data); }
-  };
-  struct Memory {
-    std::unique_ptr<char, Free> data;
-    Index bytes = 0;
-  };
-  static Memory& kept() {
-    thread_local Memory memory;
-    return memory;
-  }
-  Memory lent_;
-  Memory& kept_;
 };
 
 class Frame {
@@ -100,8 +67,8 @@ class Frame {
 
   at::Tensor output(WindowId id) {
     Owner& owner = owners[plan_.buffers[program_.windows[id].buffer].slot];
-    if (owner.window != id) owner.tensor = view(program_.windows[id], owner.storage, owner.offset), owner.window = id;
-    return owner.tensor;
+    if (std::exchange(owner.window, kNone) == id) return std::move(owner.tensor);
+    return view(program_.windows[id], owner.storage, owner.offset);
   }
 
  private:
@@ -112,9 +79,7 @@ class Frame {
 
   void allocate(int buffer) {
     const int slot = plan_.buffers[buffer].slot;
-    const size_t bytes = plan_.sizes[program_.buffers[buffer].nbytes];
-    c10::Allocator* allocator = c10::GetCPUAllocator();
-    owners[slot] = {c10::Storage({}, bytes, allocator->allocate(bytes), allocator, /*resizable=*/true), 0, {}, kNone};
+    owners[slot].storage = new_storage(plan_.sizes[program_.buffers[buffer].nbytes]);
     bases[slot] = static_cast<char*>(owners[slot].storage.mutable_data());
   }
 

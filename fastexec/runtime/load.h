@@ -245,6 +245,7 @@ class Loader {
     } else {
       TORCH_CHECK(kind == "bump", kind, " is unknown");
       added.what = Bump{position(row[1], program_.buffers.size()), row[2].cast<int>()};
+      program_.buffers[std::get<Bump>(added.what).buffer].version += row[2].cast<int>();
       program_.bumps.push_back(at);
     }
     note_uses(at, added);

@@ -31,6 +31,7 @@ struct Buffer {
   at::Tensor constant;
   int input = kNone;  // the first input that lies in it
   bool is_output = false, is_written = false;
+  int version = 0;                  // after all bumps
   int first = kNone, last = kNone;  // the instructions that touch it
   // Set while only the dispatcher sees it, and by this one window, so that its real layout does not matter.
   WindowId only_window = kNone;

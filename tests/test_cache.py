@@ -1,0 +1,155 @@
+"""Programs in memory and on disk."""
+
+import errno
+import json
+import logging
+import os
+import shutil
+import tempfile
+import zlib
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import fastexec
+from fastexec.cache import disk, keys, memory
+from fastexec.codegen import program
+from fastexec.thunder.fusion import regions_in
+from tests.processes import run_code
+
+import thunder
+
+
+@pytest.fixture(autouse=True)
+def entries(tmp_path, monkeypatch):
+    monkeypatch.setenv("FASTEXEC_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(disk, "_warned", False)
+    memory.entries.clear()
+    return tmp_path / "cache" / "regions"
+
+
+def origin(factor=2.0, size=4, compile=True, **options):
+    """Of the program of a newly jitted function, which must be right."""
+    jitted, x = fastexec.jit(lambda x: x.abs() * factor, compile=compile, **options), torch.randn(size)
+    assert_close(jitted(x), x.abs() * factor, rtol=0, atol=0)
+    (region,) = regions_in(thunder.last_traces(jitted)[-1:])
+    assert region.program.calls == 1
+    return region.program.origin
+
+
+def after_restart(**options):
+    memory.entries.clear()
+    return origin(**options)
+
+
+def test_a_hit_skips_the_passes(monkeypatch):
+    assert origin() == "built"
+    monkeypatch.setattr(program, "optimised", None)
+    assert (origin(), after_restart()) == ("memory", "disk")
+
+
+def test_what_decides_a_program_is_in_its_key():
+    assert [origin(), origin(factor=3.0), origin(size=5), origin(compile=False)] == ["built"] * 4
+    assert [origin(factor=0.0), origin(factor=-0.0)] == ["built"] * 2
+
+
+def test_a_cache_can_be_moved_and_serves_any_thread_count(entries, tmp_path, monkeypatch):
+    origin()
+    (entry,) = entries.iterdir()
+    assert "/" not in zlib.decompress(entry.read_bytes().partition(b"\n")[2]).decode()
+    monkeypatch.setenv("FASTEXEC_CACHE_DIR", str(shutil.move(entries.parent, tmp_path / "elsewhere")))
+    torch.set_num_threads(2)
+    assert after_restart() == "disk"
+
+
+def test_another_process_finds_the_entry():
+    origin()
+    code = """
+        import subprocess, torch, fastexec
+        subprocess.Popen = None
+        jitted = fastexec.jit(lambda x: x.abs() * 2.0, compile=True)
+        assert jitted(torch.ones(4)).tolist() == [2] * 4
+        print(fastexec.explain(jitted))
+    """
+    assert "from the disk cache" in run_code(code).stdout
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda content: b"",
+        lambda content: content[:-5],
+        lambda content: content[:-5] + bytes(5),
+        lambda content: content.replace(b"fastexec 2 ", b"fastexec 1 "),
+        lambda content: content[:11] + b"0" * 8 + content[19:],
+    ],
+    ids=["empty", "cut short", "overwritten", "version 1", "another key"],
+)
+def test_a_damaged_or_foreign_entry_is_built_again(entries, damage):
+    origin()
+    (entry,) = entries.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert (after_restart(), after_restart()) == ("built", "disk")
+
+
+@pytest.mark.parametrize(
+    "payload", [b"no zlib", zlib.compress(b"[1"), zlib.compress(json.dumps({"sizes": 1}).encode())]
+)
+def test_an_intact_entry_that_is_no_program_is_built_again(entries, payload):
+    origin()
+    disk.write(next(entries.iterdir()).stem, payload)
+    assert (after_restart(), after_restart()) == ("built", "disk")
+
+
+def test_the_cache_is_private(entries):
+    origin()
+    assert [each.stat().st_mode & 0o077 for each in (entries, *entries.iterdir())] == [0, 0]
+    entries.chmod(0o777)
+    with pytest.warns(RuntimeWarning, match="others may write"):
+        assert after_restart() == "built"
+
+
+@pytest.mark.parametrize("code", [errno.EROFS, errno.ENOSPC])
+def test_a_read_only_or_full_disk_warns_once_and_still_serves(monkeypatch, code):
+    def fail(*args, **kwargs):
+        raise OSError(code, os.strerror(code))
+
+    origin()
+    monkeypatch.setattr(tempfile, "mkstemp", fail)
+    monkeypatch.setattr(os, "utime", fail)
+    assert after_restart() == "disk"
+    with pytest.warns(RuntimeWarning, match="cannot write") as caught:
+        assert [origin(size=5), origin(size=6)] == ["built"] * 2
+    assert len(caught) == 1
+
+
+def test_the_least_recently_used_entries_are_evicted(entries, monkeypatch):
+    monkeypatch.setenv("FASTEXEC_CACHE_SIZE_MB", str(3500 / 2**20))
+    for age, key in enumerate("abc"):
+        disk.write(key, bytes(1000))
+        os.utime(entries / f"{key}.region", (age, age))
+    assert disk.read("a") == bytes(1000)
+    disk.write("d", bytes(1000))
+    assert sorted(each.stem for each in entries.iterdir()) == ["a", "c", "d"]
+
+
+def test_the_cache_can_be_turned_off(entries, monkeypatch):
+    origin(fastexec_disk_cache=False)
+    monkeypatch.setenv("FASTEXEC_CACHE_SIZE_MB", "0")
+    assert (after_restart(), entries.exists()) == ("built", False)
+
+
+def test_a_bad_limit_warns_and_the_default_holds(monkeypatch):
+    monkeypatch.setenv("FASTEXEC_CACHE_SIZE_MB", "lots")
+    with pytest.warns(RuntimeWarning, match="not a number of megabytes"):
+        assert (origin(), after_restart()) == ("built", "disk")
+
+
+def test_debug_lines_are_made_only_for_debug_logging(monkeypatch, caplog):
+    with monkeypatch.context() as patch:
+        patch.setattr(keys, "debug_lines", None)
+        origin()
+    with caplog.at_level(logging.DEBUG, "fastexec"):
+        origin(size=5), origin(size=5, compile=False)
+    assert "what differed: policy[0]: exact" in caplog.text
