@@ -1,6 +1,9 @@
-"""The two fixtures by which a benchmark reports. pytest-benchmark runs the rounds and stores the results."""
+"""The fixtures by which a benchmark reports. pytest-benchmark runs the rounds and stores the results."""
 
 import gc
+import os
+import statistics
+import time
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ import fastexec  # noqa: F401  (repairs Thunder's import)
 from examples.timing import batch_seconds, batch_size
 
 BATCH_SECONDS = 0.01
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1")
 
 
 @pytest.fixture(autouse=True)
@@ -40,6 +44,32 @@ def race(benchmark):
             benchmark.pedantic(one_round, rounds=rounds)
         benchmark.extra_info.update(unit="µs", values={name: each * 1e6 for name, each in best.items()} | notes)
         return best
+
+    return run
+
+
+@pytest.fixture
+def latencies(benchmark):
+    """Time each call of contenders that take turns in batches. Reports the median and the 99th percentile of each."""
+
+    def run(group, contenders, rounds=40):
+        benchmark.group = group
+        sizes = {name: batch_size(call, 2 * BATCH_SECONDS) for name, call in contenders.items()}
+        times = {name: [] for name in contenders}
+        gc.collect()
+
+        def one_round():
+            for name, call in contenders.items():
+                call()  # the others have just had the processor's caches
+                for _ in range(sizes[name]):
+                    started = time.perf_counter()
+                    call()
+                    times[name].append(1e6 * (time.perf_counter() - started))
+
+        benchmark.pedantic(one_round, rounds=rounds)
+        medians = {name: statistics.median(each) for name, each in times.items()}
+        tails = {f"{name}, p99": statistics.quantiles(each, n=100)[98] for name, each in times.items()}
+        benchmark.extra_info.update(unit="µs", values=medians | tails)
 
     return run
 

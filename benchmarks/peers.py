@@ -36,13 +36,15 @@ def onnx_runtime(function, args):
 
 
 def aot_inductor(function, args):
-    """Its C++ runner is called directly, which skips the pytree handling of the Python wrapper."""
+    """Its Python runner, which users are given, and the C++ one within that, which skips the handling of pytrees."""
     package = io.BytesIO()
     torch._inductor.aoti_compile_and_package(torch.export.export(AsModule(function).eval(), args), package_path=package)
     package.seek(0)
-    return functools.partial(
-        torch._inductor.aoti_load_package(package, run_single_threaded=True).loader.run, list(args)
-    )
+    model = torch._inductor.aoti_load_package(package, run_single_threaded=True)
+    return {
+        "AOTInductor": functools.partial(model, *args),
+        "AOTInductor, C++": functools.partial(model.loader.run, list(args)),
+    }
 
 
 def jax_jit(name, function, args):

@@ -45,13 +45,13 @@ def figures_table(title, unit, rows):
     return f"### {title}{f' ({unit})' if unit else ''}\n\n{markdown(body, ('', *columns))}"
 
 
-def plot(suite, path):
-    routes = [route for route in next(iter(suite.values())) if route != "limit"]
+def plot(rows, path):
+    routes = ["eager", "jax.jit", "executor", "compile_executor"]
     figure, axes = plt.subplots(figsize=(10, 4), layout="constrained")
     for index, route in enumerate(routes):
-        places = [position + (index + 0.5) / (len(routes) + 1) - 0.45 for position in range(len(suite))]
-        axes.bar(places, [values[route] for values in suite.values()], 1 / (len(routes) + 1), label=route)
-    axes.set(yscale="log", ylabel="µs a call (lower is better)", xticks=range(len(suite)), xticklabels=list(suite))
+        places = [position + (index + 0.5) / (len(routes) + 1) - 0.45 for position in range(len(rows))]
+        axes.bar(places, [values[route] for values in rows.values()], 1 / (len(routes) + 1), label=route)
+    axes.set(yscale="log", ylabel="median µs a step (lower is better)", xticks=range(len(rows)), xticklabels=list(rows))
     figure.legend(loc="outside upper center", ncols=len(routes), frameon=False, fontsize="small")
     figure.savefig(path, dpi=110)
 
@@ -60,13 +60,14 @@ def render(run, docs, other):
     results, units = defaultdict(dict), {}
     for benchmark in run["benchmarks"]:
         table, _, row = benchmark["group"].partition("/")
-        results[table][row], units[table] = benchmark["extra_info"]["values"], benchmark["extra_info"]["unit"]
+        values, units[table] = benchmark["extra_info"]["values"], benchmark["extra_info"]["unit"]
+        results[table].update(values if row == "*" else {row: values})  # "*" stands for several rows
     results, machine = dict(results), run["machine_info"]
     setting = f"torch {machine['torch']}, Python {machine['python_version']}, {machine['cpu']['brand_raw']}"
     parts = [f"Measured with {setting}, {machine['cpu']['count']} cores.", targets_table(results)]
     if not other:
-        plot(results["suite"], docs / "benchmarks.png")
-        parts += ["![The suite on each route](benchmarks.png)"]
+        plot(results["whole steps"], docs / "benchmarks.png")
+        parts += ["![Whole steps on each route](benchmarks.png)"]
         parts += [figures_table(title, units[title], rows) for title, rows in results.items()]
     marker, page = "other torch" if other else "figures", docs / "benchmarks.md"
     section = re.compile(rf"(<!-- {marker} -->\n).*(<!-- end of {marker} -->)", re.DOTALL)

@@ -47,13 +47,33 @@ def overheads(results):
     ]
 
 
+def first_steps(results):
+    return max(each[OURS] / max(2 * each["jax.jit"], 5) for each in results["first 12 steps"].values())
+
+
 def peak_memory(results):
     rows = results["peak memory, with tensors of 64 MB"].values()
     return max(round(each[ours]) / round(each["Thunder"]) for each in rows for ours in ("executor", "compile_executor"))
 
 
 COMPILE, EXPORTED, OURS = ["torch.compile"], ["ONNX Runtime", "AOTInductor"], "compile_executor"
+CPP_RUNNER, JAX, EAGER = ["AOTInductor, C++"], ["jax.jit"], ["eager"]
 TARGETS = [
+    Target("Whole steps, `compile_executor` against `jax.jit`", 3, mean("whole steps", JAX, OURS)),
+    Target("The same, worst step", 1, worst("whole steps", JAX, OURS)),
+    Target("Whole steps, `executor` against eager", 2, mean("whole steps", EAGER, "executor")),
+    Target("Other steps, `compile_executor` against eager", 12, mean("other steps", EAGER, OURS)),
+    Target("The same, worst step", 4, worst("other steps", EAGER, OURS)),
+    Target("Stable-Baselines3's PPO against eager", 2, mean("Stable-Baselines3", EAGER, OURS)),
+    Target("The first 12 steps over twice JAX's time or 5 s, worst step", 1, first_steps, at_most=True),
+    Target("The first 50 calls against torch.compile, suite", 8, mean("first 50 calls", COMPILE, OURS)),
+    Target(
+        "Building 10,000 operations over the lean callable's time",
+        1.5,
+        row("first call of a long graph", "10,000 operations", [OURS], "lean callable"),
+        at_most=True,
+    ),
+    Target("Large work against torch.compile, worst workload", 0.9, worst("large work", COMPILE, OURS)),
     Target("`no_autocast` against Thunder's", 3, mean("no_autocast", ["Thunder"], "fastexec")),
     Target(
         "Empty function, `thunder.jit` with `executor`, against stock",
@@ -66,14 +86,16 @@ TARGETS = [
     ),
     Target(
         "`executor` against eager, suite without add_one",
-        1.2,
-        mean("suite", ["eager"], "executor", without=["add_one"]),
+        2.5,
+        mean("suite", EAGER, "executor", without=["add_one"]),
     ),
+    Target("The same, other small models", 1.6, mean("other small models", EAGER, "executor")),
     Target("`compile_executor` against torch.compile, suite", 2.5, mean("suite", COMPILE, OURS)),
     Target("The same, worst workload", 1, worst("suite", COMPILE, OURS)),
-    Target("`compile_executor` against ONNX Runtime or AOTInductor, suite", 1.5, mean("suite", EXPORTED, OURS)),
-    Target("The same, worst workload", 0.9, worst("suite", EXPORTED, OURS)),
-    Target("The same, other small models", 1.2, mean("other small models", EXPORTED, OURS)),
+    Target("`compile_executor` against ONNX Runtime or AOTInductor, suite", 5, mean("suite", EXPORTED, OURS)),
+    Target("The same, worst workload", 1.5, worst("suite", EXPORTED, OURS)),
+    Target("The same, other small models", 4, mean("other small models", EXPORTED, OURS)),
+    Target("`compile_executor` against AOTInductor's C++ runner, suite", 2.5, mean("suite", CPP_RUNNER, OURS)),
     Target("Peak memory over stock Thunder's, worst case", 1, peak_memory, at_most=True),
     Target("Training, `executor` against eager", 1, mean("forward and backward", ["eager"], "executor")),
     Target("Training, `compile_executor` against torch.compile", 1.3, mean("forward and backward", COMPILE, OURS)),

@@ -1,26 +1,29 @@
-"""The cost of a region's cache key, for a region the size of a six-layer encoder."""
+"""The cost of a program's cache key, for four transformer blocks."""
 
 import contextlib
-import copy
 import logging
 
 import pytest
-import torch
-from torch._inductor import config
 
-from fastexec.compiler import Region
-from fastexec.compiler.key import debug_lines, key_of
-from fastexec.compiler.region import Spec
+import fastexec
+from benchmarks.workloads import gpt_blocks
+from fastexec.cache.keys import key_of
+from fastexec.codegen.encoding import Encoder
+from fastexec.thunder.fusion import regions_in
+from fastexec.thunder.regions import graph_of
+
+import thunder
 
 logger = logging.getLogger("fastexec")
 
 
 @pytest.fixture
 def key():
-    source = "".join(f"    t{line + 1} = linear(t{line}, w{line % 100})\n" for line in range(200))
-    schemas = tuple(str(op.default._schema) for op in (torch.ops.aten.linear, torch.ops.aten.layer_norm))
-    region, inputs = Region(print, source, schemas), [Spec.of(torch.empty(384, 384))] * 100
-    return lambda: key_of(region, inputs, True, 1)
+    model, args = gpt_blocks()
+    jitted = fastexec.jit(model.requires_grad_(False), compile=True)
+    jitted(*args)
+    data = Encoder(graph_of(regions_in(thunder.last_traces(jitted))[0].trace)).data
+    return lambda: key_of(data, False, "avx2")
 
 
 @contextlib.contextmanager
@@ -37,21 +40,12 @@ def logging_at(level):
 
 
 def test_technique(race, key):
-    settings = config.get_config_copy()
+    """Before, the lines were made whether or not anyone read them, as they now are only under DEBUG."""
 
-    def before():
-        copied = {name: copy.deepcopy(value) for name, value in settings.items()}
-        return copied, list(debug_lines(key()))
-
-    with logging_at(logging.WARNING):
-        assert len(before()[1]) > 300
-        race("technique/cache key", {"before": before, "after": key})
-
-
-def test_debug_lines(race, key):
     def key_at(level):
         with logging_at(level):
             return key()
 
-    assert key_at(logging.WARNING) == key_at(logging.DEBUG)
-    race("cache key", {"DEBUG off": lambda: key_at(logging.WARNING), "DEBUG on": lambda: key_at(logging.DEBUG)})
+    before, after = (lambda: key_at(logging.DEBUG)), (lambda: key_at(logging.WARNING))
+    assert (before().digest, len(before().lines) > 200, after().lines) == (after().digest, True, ())
+    race("technique/cache key", {"before": before, "after": after})

@@ -7,7 +7,7 @@ import torch
 
 import fastexec
 from benchmarks import peers
-from benchmarks.workloads import OTHERS, SUITE, TRAINING
+from benchmarks.workloads import LARGE, OTHERS, SUITE, TRAINING
 
 import thunder
 
@@ -32,12 +32,13 @@ def race_inference(race, group, workload, exported, threads=1):
     function, args = workload()
     calls = {name: functools.partial(route, *args) for name, route in routes_for(function).items()}
     if exported:
-        calls |= {"ONNX Runtime": peers.onnx_runtime(function, args), "AOTInductor": peers.aot_inductor(function, args)}
+        calls |= {"ONNX Runtime": peers.onnx_runtime(function, args), **peers.aot_inductor(function, args)}
     if exported and workload in SUITE and threads == 1:
         calls["jax.jit"] = peers.jax_jit(workload.__name__, function, args)
     calls = {name: call for name, call in calls.items() if call is not None}
     for call in calls.values():
         torch.testing.assert_close(peers.as_tensors(call()), peers.as_tensors(function(*args)), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(calls["executor"](), function(*args), rtol=0, atol=0)
     tensors = [*args, *getattr(function, "parameters", list)()]
     notes = {"limit": peers.limit_microseconds(calls["eager"], tensors)} if threads == 1 else {}
     race(f"{group}/{workload.__name__}", calls, **notes)
@@ -56,6 +57,19 @@ def test_two_threads(race, workload, with_exported):
 @pytest.mark.parametrize("workload", OTHERS, ids=name_of)
 def test_other_models(race, workload, with_exported):
     race_inference(race, "other small models", workload, with_exported)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("workload", LARGE, ids=name_of)
+@torch.no_grad()
+def test_large_work(race, workload, threads):
+    torch.set_num_threads(threads)
+    function, args = workload()
+    routes = {name: route for name, route in routes_for(function).items() if name != "Thunder"}
+    for route in routes.values():
+        torch.testing.assert_close(route(*args), function(*args), rtol=1e-4, atol=1e-4)
+    calls = {name: functools.partial(route, *args) for name, route in routes.items()}
+    race(f"large work{', two threads' * (threads == 2)}/{workload.__name__}", calls)
 
 
 @pytest.mark.parametrize("workload", TRAINING, ids=name_of)

@@ -61,12 +61,12 @@ def test_switches_built_once(race):
     def before():
         with contextlib.ExitStack() as stack:
             stack.enter_context(setting(torch.is_grad_enabled, torch.set_grad_enabled, False))
-            for device in ("cpu", "cuda"):
-                flag = (functools.partial(f, device) for f in (torch.is_autocast_enabled, torch.set_autocast_enabled))
-                stack.enter_context(setting(*flag, False))
+            flag = (functools.partial(f, "cpu") for f in (torch.is_autocast_enabled, torch.set_autocast_enabled))
+            stack.enter_context(setting(*flag, False))
             return torch.is_grad_enabled()
 
-    enter, undo = switch(Modes.current(), Modes.current()._replace(grad=False))
+    with torch.autocast("cpu"):
+        enter, undo = switch(Modes.current(), Modes.current()._replace(grad=False, autocast=()))
 
     def after():
         for function, args in enter:
@@ -77,5 +77,6 @@ def test_switches_built_once(race):
             for function, args in undo:
                 function(*args)
 
-    assert (before(), after(), torch.is_grad_enabled()) == (False, False, True)
-    race("technique/switches built once", {"before": before, "after": after})
+    with torch.autocast("cpu"):
+        assert (len(enter), before(), after(), torch.is_grad_enabled()) == (2, False, False, True)
+        race("technique/switches built once", {"before": before, "after": after})

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import fastexec
 from benchmarks.workloads import OTHERS, SUITE
 from fastexec.source import source_of
-from fastexec.thunder.regions import regions_in
+from fastexec.thunder.fusion import regions_in
 from tests.processes import ROOT, run_code
 
 import thunder

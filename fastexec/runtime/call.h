@@ -221,7 +221,7 @@ class Call {
       if (at >= frame_.position) return;
       const auto [id, times] = std::get<Bump>(program_.instructions[at].what);
       const Buffer& buffer = program_.buffers[id];
-      if (buffer.input == kNone || !buffer.is_written) continue;
+      if (buffer.input == kNone) continue;
       const at::Tensor& held = frame_.owners[plan_.buffers[id].slot].tensor;
       bump(held.defined() ? held.unsafeGetTensorImpl() : impl_of(inputs_[buffer.input]), times);
     }

@@ -44,8 +44,8 @@ class Loader {
     for (const WindowId output : program_.outputs) {
       Buffer& buffer = buffer_of(output);
       TORCH_CHECK(buffer.input == kNone && !buffer.constant.defined(), "an output is not made by the program");
-      buffer.is_output = true;
-      if (buffer.only_window != output || program_.windows[output].is_number) buffer.only_window = kNone;
+      const bool is_shared = std::exchange(buffer.is_output, true);
+      if (is_shared || buffer.only_window != output || program_.windows[output].is_number) buffer.only_window = kNone;
     }
     return std::move(program_);
   }
@@ -245,7 +245,9 @@ class Loader {
     } else {
       TORCH_CHECK(kind == "bump", kind, " is unknown");
       added.what = Bump{position(row[1], program_.buffers.size()), row[2].cast<int>()};
-      program_.buffers[std::get<Bump>(added.what).buffer].version += row[2].cast<int>();
+      Buffer& bumped = program_.buffers[std::get<Bump>(added.what).buffer];
+      bumped.version += row[2].cast<int>();
+      bumped.is_written = true;
       program_.bumps.push_back(at);
     }
     note_uses(at, added);
