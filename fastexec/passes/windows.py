@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fastexec.graph.values import Size, Value, simplified
+from fastexec.graph.values import Size, Value, is_static, simplified
 from fastexec.passes.select import Emitter
 from fastexec.passes.table import require
 
@@ -27,6 +27,11 @@ def axes(dims: int | Sequence[int] | None, ndim: int) -> list[int]:
     found = sorted({axis(dim, ndim) for dim in named})
     require(len(found) == len(named))
     return found if ndim else []
+
+
+def may_be_within(x: Value, count: int) -> bool:
+    """For a rule that ATen beats on more elements than that."""
+    return not is_static(x.numel) or x.numel <= count
 
 
 def broadcast_sizes(*values: Value) -> tuple[Size, ...]:

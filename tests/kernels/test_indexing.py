@@ -83,6 +83,14 @@ def test_bad_indices_raise_eagers_error(trial, fn, bad):
     trial.same_error(fn, torch.randn(4, 4), torch.tensor([1, bad, 2]))
 
 
+@pytest.mark.parametrize("bad", [-(2**63), -41, 40, 2**63 - 1])
+def test_a_bad_index_among_many(trial, bad):
+    index = trial.indices([37], 40, wraps=True)
+    index[trial.randrange(37)] = bad
+    trial.same_error(lambda x, index: x[index], torch.randn(40), index)
+    trial.same_error(lambda x, index: x[index, index], torch.randn(40, 40), index)
+
+
 def test_two_threads(trial):
     torch.set_num_threads(2)
-    trial.same_bits(lambda x, index: (x[index], x[:, index]), torch.randn(300, 300), trial.indices([301], 300))
+    trial.same_bits(lambda x, index: x[index], torch.randn(300, 300), trial.indices([301], 300))

@@ -106,7 +106,7 @@ def test_ranks_are_eagers_even_on_ties(trial):
         return *x.topk(count, dim, descending), *x.sort(dim, descending), *x.sort(stable=True, dim=dim)
 
     for _ in range(12):
-        shape = [min(size, 100) for size in trial.shape(most=500)]
+        shape = [min(size, 16) for size in trial.shape(most=500)]
         x = trial.tensor(shape, trial.choice((*FLOATS, torch.int64)), among=ODD * trial.flag(), ties=trial.flag())
         dim = trial.dim(x)
         trial.same_bits(fn, x, dim, trial.randint(1, x.shape[dim]), trial.flag())

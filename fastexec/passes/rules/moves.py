@@ -32,7 +32,7 @@ def stack(emit: Emitter, tensors: Sequence[Value], dim: int) -> None:
 
 @rule("flip", dtypes=DTYPES, exact=True)
 def flip(emit: Emitter, x: Value, dims: Sequence[int]) -> None:
-    emit.kernel("flip", [emit.out], [x], [sum(1 << dim for dim in axes(dims, x.ndim)) if dims else 0])
+    emit.kernel("flip", [emit.out], [x], [sum(1 << dim for dim in axes(dims, x.ndim)) if dims else 0], may_decline=True)
 
 
 @rule("roll", dtypes=DTYPES, exact=True)

@@ -11,7 +11,14 @@ from fastexec.passes.formulas import REALS
 from fastexec.passes.quantities import Quantity
 from fastexec.passes.select import Emitter
 from fastexec.passes.table import HALVES, require, rule
-from fastexec.passes.windows import as_lines, aten, axes, count_of, on_lines, results_of, unsqueezed
+from fastexec.passes.windows import as_lines, aten, axes, count_of, may_be_within, on_lines, results_of, unsqueezed
+
+#: ATen makes fewer passes over memory than these decompositions, which wins once its call is paid for.
+_MOST_DECOMPOSED = 1 << 13
+
+
+def _require_few(x: Value, times: int = 1) -> None:
+    require(is_static(x.numel) and x.numel <= _MOST_DECOMPOSED * (times if x.is_contiguous else 1))
 
 
 def _softmax(kernel: str, emit: Emitter, x: Value, dim: int, half_to_float: bool) -> None:
@@ -32,7 +39,9 @@ def safe_softmax(emit: Emitter, x: Value, dim: int, dtype: torch.dtype | None) -
 
 
 def _softmax_backward(kernel: str, emit: Emitter, grad: Value, y: Value, dim: int, dtype: torch.dtype) -> None:
-    require(grad.sizes == y.sizes and grad.dtype is y.dtype is dtype)
+    require(
+        grad.sizes == y.sizes and grad.dtype is y.dtype is dtype and (dtype not in HALVES or may_be_within(y, 1 << 15))
+    )
     dims = axes(dim, y.ndim)
     on_lines(emit, kernel, [as_lines(emit.out, dims)], [as_lines(grad, dims), as_lines(y, dims)])
 
@@ -78,6 +87,7 @@ def layer_norm_backward(
     _require_parameters(x, (*x.sizes[: dims[0]], *[1] * len(dims)), mean, scale)
     require(grad.sizes == x.sizes and grad.dtype is x.dtype)
     x_grad, weight_grad, bias_grad = emit.call.results
+    require(not weight_grad or may_be_within(x, 1 << 18))  # its terms must stay in the cache
     terms = weight_grad and Value.fresh(x.sizes, torch.float32 if x.dtype in HALVES else x.dtype)
     if x_grad or terms:
         reads = [as_lines(each, dims, emit) for each in (grad, x, mean, scale)]
@@ -105,6 +115,7 @@ def group_norm(
     _require_groups(x, batch, channels, groups)
     _require_parameters(x, [channels], weight, bias)
     require(isinstance(eps, (int, float)))
+    _require_few(x, 16)
     out, mean, scale = results_of(emit)
     plain = Value.fresh((batch, channels, area), torch.float32 if x.dtype in HALVES else x.dtype)
     grouped = (batch, groups, simplified(channels // groups * area))
@@ -122,6 +133,7 @@ def group_norm_backward(emit: Emitter, grad: Value, x: Value, mean: Value, scale
     _require_parameters(x, [batch, groups], mean, scale)
     require(grad.sizes == x.sizes and grad.dtype is x.dtype)
     x_grad, weight_grad, bias_grad = emit.call.results
+    _require_few(x, 2)
     split = (batch, groups, channels // groups, area)
     incoming = Quantity.of(emit, _shaped(grad, *split))
     x, mean, scale = _shaped(x, *split), unsqueezed(mean, 2, 3), unsqueezed(scale, 2, 3)
@@ -148,6 +160,7 @@ def batch_norm(emit: Emitter, x: Value, *args: Any) -> None:
     *parameters, training, momentum, eps = args
     dims, (weight, bias, running_mean, running_var) = _by_channel(x, *parameters)
     require(isinstance(eps, (int, float)) and eps > 0 and bool(running_mean) == bool(running_var))
+    _require_few(x, 128 if training else 4)
     out, saved_mean, saved_scale = results_of(emit)
     wide, count = Quantity.of(emit, x), count_of(x, dims)
     if training:
@@ -184,6 +197,7 @@ def batch_norm_backward(emit: Emitter, grad: Value, x: Value, weight: Any, *args
     dims, (weight, mean, spread) = _by_channel(x, weight, *(statistics[2:] if training else statistics[:2]))
     require(mean and spread and grad.sizes == x.sizes and grad.dtype is x.dtype)
     x_grad, weight_grad, bias_grad = emit.call.results
+    _require_few(x)
     scale = Quantity.of(emit, spread) if training else (Quantity.of(emit, spread) + eps).apply(aten.rsqrt.default)
     incoming, centered, count = Quantity.of(emit, grad), Quantity.of(emit, x) - mean, count_of(x, dims)
     total, product = incoming.reduced("sum", dims), (centered * incoming).reduced("sum", dims) * scale

@@ -9,7 +9,7 @@ from fastexec.graph.values import Size, Value, is_static
 from fastexec.passes.formulas import REALS
 from fastexec.passes.select import Emitter
 from fastexec.passes.table import FLOATS, require, rule
-from fastexec.passes.windows import as_lines, results_of
+from fastexec.passes.windows import as_lines, may_be_within, results_of
 
 _ADAPTIVE = (0, 1, 0, 1) * 2
 
@@ -38,6 +38,7 @@ def max_pool_backward(emit: Emitter, grad: Value, x: Value, *settings: Any) -> N
     positions, planes = settings[-1], x.ndim - 2
     require(planes in (1, 2) and positions.sizes == grad.sizes and grad.sizes[:-2] == x.sizes[:-2])
     require(grad.dtype is x.dtype and x.dtype in FLOATS and positions.dtype is torch.int64)
+    require(may_be_within(x, 1 << 13))
     table = as_lines(emit.out, (planes, planes + 1))
     emit.kernel("scatter_add", [table], [grad, positions], [0, *range(planes), -1, -1, planes], may_fail=True)
 

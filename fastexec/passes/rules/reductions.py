@@ -12,27 +12,24 @@ from fastexec.passes.formulas import REALS
 from fastexec.passes.quantities import Quantity
 from fastexec.passes.select import Emitter
 from fastexec.passes.table import DTYPES, FLOATS, HALVES, require, rule
-from fastexec.passes.windows import as_lines, axes, converted, count_of, kept, on_lines, results_of
+from fastexec.passes.windows import as_lines, axes, converted, count_of, kept, may_be_within, on_lines, results_of
 
 _COMPUTED = REALS | {torch.int64}
 #: The conversions that kernels make as they read.
 _WIDENINGS = {(torch.bool, torch.int64), (torch.float32, torch.float64), *((half, torch.float32) for half in HALVES)}
-#: A float32 line is copied whole to be computed in double, which must not take much memory.
-_LONGEST_WIDENED = 1 << 22
+#: Kernels widen elements in a pass of its own, which ATen saves.
+_MOST_WIDENED = 1 << 15
 
 
 def _readable(emit: Emitter, x: Value, dtype: torch.dtype) -> Value:
     return x if (x.dtype, dtype) in _WIDENINGS else converted(emit, x, dtype)
 
 
-def _is_short(line: Value) -> bool:
-    return line.dtype is not torch.float32 or not is_static(line.sizes[-1]) or line.sizes[-1] <= _LONGEST_WIDENED
-
-
 def _total(kernel: str, emit: Emitter, x: Value, *args: Any) -> None:
     out, dims = emit.out, axes(args[0] if len(args) > 1 else None, x.ndim)
     require(out.dtype in (REALS if kernel == "mean" else _COMPUTED))
     require(kernel != "mean" or x.dtype is out.dtype or out.dtype in FLOATS)
+    require(x.dtype not in HALVES or may_be_within(x, _MOST_WIDENED))
     # Two terms have one order.
     require(not emit.exact or out.dtype is torch.int64 or (out.dtype in FLOATS and count_of(x, dims) in (1, 2)))
     emit.kernel(kernel, [kept(out, x, dims)], [_readable(emit, x, out.dtype)])
@@ -55,7 +52,7 @@ def trace(emit: Emitter, x: Value) -> None:
 
 
 def _extreme(kernel: str, emit: Emitter, x: Value, dim: Any = None, keepdim: bool = False) -> None:
-    require(0 not in x.sizes)
+    require(0 not in x.sizes and (x.dtype not in HALVES or may_be_within(x, _MOST_WIDENED)))
     avoids_ties = emit.exact and x.dtype.is_floating_point
     out = kept(emit.out, x, axes(dim, x.ndim))
     emit.kernel(f"exact_{kernel}" if avoids_ties else kernel, [out], [x], may_decline=avoids_ties)
@@ -90,7 +87,7 @@ def _position(kernel: str, emit: Emitter, x: Value, dim: int | None, keepdim: bo
     require(not (values and emit.exact and x.dtype in HALVES))  # the bits of a NaN would change
     lines = as_lines(x, dims, emit)
     if x.dtype in HALVES:  # a float32 cannot count the elements of every line
-        require(not is_static(lines.sizes[-1]) or lines.sizes[-1] <= 1 << 24)
+        require(may_be_within(lines.permuted([-1]), 1 << 24))
     on_lines(emit, kernel, [values[0] if values else None, positions], [lines])
 
 
@@ -105,7 +102,7 @@ def _spread(kernel: str, emit: Emitter, x: Value, dim: Any, correction: Any, kee
     require(isinstance(correction, (int, float)) and correction < (count if is_static(count) else 2))
     dtype = torch.float32 if x.dtype in HALVES else x.dtype
     lines = as_lines(converted(emit, x, dtype), dims, emit)
-    require(_is_short(lines))
+    require(may_be_within(lines.permuted([-1]), 1 << 22))  # each is copied whole, to be computed in double
     wide = [out if out.dtype is dtype else Value.fresh(out.sizes, dtype) for out in results_of(emit)]
     writes = [as_lines(kept(out, x, dims), dims) for out in wide]
     on_lines(emit, kernel, [*writes, None][:2], [lines], correction)
@@ -150,7 +147,7 @@ def _scan(kernel: str, emit: Emitter, x: Value, dim: int, dtype: torch.dtype | N
     out, dims = emit.out, axes(dim, x.ndim)
     require(out.dtype in _COMPUTED and x.ndim and (not emit.call.written or dtype in (None, x.dtype)))
     lines = as_lines(_readable(emit, x, out.dtype) if x.dtype is torch.bool else converted(emit, x, out.dtype), dims)
-    require(_is_short(lines))
+    require(lines.strides[-1] != 1 or may_be_within(x, _MOST_WIDENED // 8))
     on_lines(emit, kernel, [as_lines(out, dims)], [lines])
 
 

@@ -2,7 +2,8 @@
 //
 // The indices have the dense tensor's sizes, mostly by broadcasting. The ints are: whether negative indices count
 // from the end; for each dense dimension, the dimension of the table that it walks, or -1; for each index, the
-// dimension of the table that it addresses. All indices become offsets, and are checked, before anything is written.
+// dimension of the table that it addresses. All indices are checked before anything is written. A sole int64 index is
+// used where it lies; others are first added up into offsets.
 
 #include <vector>
 
@@ -10,6 +11,8 @@
 
 namespace fastexec {
 namespace {
+
+constexpr Index kMostSingleElements = 1 << 14;  // ATen moves more of them faster, since it reads each index once
 
 enum class Access { kRead, kWrite, kAdd };
 
@@ -34,6 +37,24 @@ struct IndexOperand {
     });
     return !is_outside;
   }
+
+  bool is_inside(const char* indices, Index wrap) const {
+    // An index is outside if it is below the first, or the last is below it: either difference has the sign bit.
+    Vec<uint64_t> signs{};
+    uint64_t sign = 0;
+    const auto outside = [first = uint64_t(-wrap), last = uint64_t(size - 1)](auto x) {
+      return (x - first) | (last - x);
+    };
+    nest.runs(0, nest.count, [&](const auto& starts, Index length) {
+      const char* from = indices + starts[1];
+      const Index skip = nest.axes[0].strides[1];
+      for (; skip == sizeof(Index) && length >= kLanes<Index>; length -= kLanes<Index>, from += kVectorBytes) {
+        signs |= outside(read<Vec<uint64_t>>(from));
+      }
+      for (; length; --length, from += skip) sign |= outside(read<uint64_t>(from));
+    });
+    return !((sign | fold(signs, [](auto a, auto b) { return a | b; })) >> 63);
+  }
 };
 
 struct Indexed : Kernel {
@@ -41,7 +62,7 @@ struct Indexed : Kernel {
   Nest<3> blocks;  // strides of the dense tensor, the table and the offsets
   Index bytes;     // of a block
   int first_index;
-  bool wraps;
+  bool wraps, is_direct;
 
   bool prepare(const Request& request, const Layout& dense, const Layout& table, Access access) {
     const int count = request.int_count - 1 - dense.rank;
@@ -60,16 +81,19 @@ struct Indexed : Kernel {
       indices[k].size = table.sizes[addressed[k]], indices[k].stride = byte_stride(table, addressed[k]);
       indices[k].is_wide = is_wide;
     }
+    is_direct = count == 1 && indices[0].is_wide;
     scratch_bytes = sizeof(Index);
     for (int dim = dense.rank - 1; dim >= 0; --dim) {
       const Index size = dense.sizes[dim], along = walked[dim];
       if (along >= 0 && (!take(along) || size > table.sizes[along])) return false;
       const bool varies = std::any_of(given, given + count, [&](const Layout& each) { return each.strides[dim]; });
-      blocks.add(size, {byte_stride(dense, dim), along < 0 ? 0 : byte_stride(table, along), scratch_bytes * varies});
+      const Index offset_step = is_direct ? byte_stride(*given, dim) : scratch_bytes * varies;
+      blocks.add(size, {byte_stride(dense, dim), along < 0 ? 0 : byte_stride(table, along), offset_step});
       if (!varies) continue;
       for (int k = 0; k < count; ++k) indices[k].nest.add(size, {scratch_bytes, byte_stride(given[k], dim)});
       scratch_bytes *= size;
     }
+    if (is_direct) scratch_bytes = 0;
     work = blocks.count;
     if (work == 0 || table.numel() == 0) return false;
     for (IndexOperand& each : indices) each.nest.join();
@@ -77,19 +101,22 @@ struct Indexed : Kernel {
     blocks.join();
     bytes = size_of(table.dtype);
     if (blocks.axes[0].strides == Nest<3>::Offsets{bytes, bytes, 0}) bytes *= blocks.remove_innermost();
-    return true;
+    return blocks.count <= kMostSingleElements || bytes > 8;
   }
 
-  bool find_offsets(char* const* data, char* offsets) const {
+  // Returns null if an index is outside the table.
+  char* find_offsets(char* const* data, char* offsets) const {
+    if (is_direct)
+      return indices[0].is_inside(data[first_index], wraps * indices[0].size) ? data[first_index] : nullptr;
     for (size_t k = 0; k < indices.size(); ++k) {
       const IndexOperand& each = indices[k];
       const char* from = data[first_index + k];
       if (!(each.is_wide ? each.add_to<int64_t>(offsets, from, k == 0, wraps)
                          : each.add_to<int32_t>(offsets, from, k == 0, wraps))) {
-        return false;
+        return nullptr;
       }
     }
-    return true;
+    return offsets;
   }
 
   // Calls visit(block of the dense tensor, block of the table).
@@ -97,9 +124,11 @@ struct Indexed : Kernel {
   FASTEXEC_INLINE void each_block(char* dense, char* table, char* offsets, Index begin, Index end, Visit visit) const {
     blocks.runs(begin, end, [&](const auto& starts, Index length) {
       const auto steps = blocks.axes[0].strides;
+      const Index wrap = indices[0].size, scale = is_direct ? indices[0].stride : 1;
       char *block = dense + starts[0], *base = table + starts[1], *offset = offsets + starts[2];
       for (; length; --length, block += steps[0], base += steps[1], offset += steps[2]) {
-        visit(block, base + read<Index>(offset));
+        const Index index = read<Index>(offset);
+        visit(block, base + (index + (index >> 63 & wrap)) * scale);
       }
     });
   }
@@ -109,8 +138,9 @@ struct Indexed : Kernel {
 struct Gather : Indexed {
   Team team;
 
-  bool run(char* const* data, char* offsets) const noexcept override {
-    if (!find_offsets(data, offsets)) return false;
+  bool run(char* const* data, char* scratch) const noexcept override {
+    char* offsets = find_offsets(data, scratch);
+    if (!offsets) return false;
     team.share(blocks.count, [&](int, Index begin, Index end) {
       with_copier(bytes, [&](auto copy) { each_block(data[0], data[1], offsets, begin, end, copy); });
     });
@@ -143,8 +173,9 @@ struct Scatter : Indexed {
     });
   }
 
-  bool run(char* const* data, char* offsets) const noexcept override {
-    if (!find_offsets(data, offsets)) return false;
+  bool run(char* const* data, char* scratch) const noexcept override {
+    char* offsets = find_offsets(data, scratch);
+    if (!offsets) return false;
     if (first_index == 2) {
       std::memset(data[0], 0, initial.bytes);
     } else if (data[0] != data[2]) {

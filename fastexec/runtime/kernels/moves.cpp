@@ -94,7 +94,9 @@ std::unique_ptr<Kernel> prepare_flip(const Request& request) {
   }
   auto kernel = std::make_unique<Assembly>(request);
   kernel->pieces.emplace_back(0, out, in).from = start;
-  return kernel;
+  const Move& move = kernel->pieces[0].move;
+  const bool is_slower = move.blocks.count > 4096 && move.bytes <= 8;  // ATen reverses whole vectors
+  return is_slower ? nullptr : std::move(kernel);
 }
 
 const Registration kKernels[] = {{"cat", prepare_cat}, {"flip", prepare_flip}};

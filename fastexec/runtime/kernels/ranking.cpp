@@ -10,7 +10,7 @@
 namespace fastexec {
 namespace {
 
-constexpr Index kMostRanks = 128;
+constexpr Index kMostRanks = 64, kMostRanksOfMany = 16;  // insertion takes quadratic time
 
 template <typename T>
 struct Ranking : Kernel {
@@ -60,6 +60,7 @@ std::unique_ptr<Kernel> prepare(const Request& request) {
   if (last < 0 || values.rank != in.rank || !std::equal(in.sizes, in.sizes + last, values.sizes)) return nullptr;
   if (values.dtype != in.dtype || positions.dtype != DType::kInt64 || !same_sizes(values, positions)) return nullptr;
   if (values.sizes[last] > std::min(kMostRanks, in.sizes[last])) return nullptr;
+  if (values.sizes[last] > kMostRanksOfMany && in.numel() > 128) return nullptr;
   if (request.threads > 1 && in.numel() >= kWorkForThreads && in.numel() > in.sizes[last]) return nullptr;
   const auto make = [&]<typename T>(T) -> std::unique_ptr<Kernel> {
     auto kernel = std::make_unique<Ranking<T>>();

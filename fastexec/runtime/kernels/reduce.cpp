@@ -107,7 +107,7 @@ enum class Finish { kNothing, kMean, kRoot, kRefuseTies };
 
 template <typename T>
 struct Reduction : Kernel {
-  static constexpr Index kStrip = 256;  // results that are computed together
+  static constexpr Index kStrip = 512;  // results that are computed together
   static constexpr Index kLeafAcross = 64, kLeafAlong = 4 * kLeafAcross * kLanes<T>;
 
   Nest<2> kept;  // the result's strides, then the input's
@@ -146,7 +146,8 @@ struct Reduction : Kernel {
                                                                       : inner.size < 6 && outer.size >= kLanes<T>);
     is_staged = terms.converts || (is_across ? result_step != item : term_step != item && inner.size > 1);
     leaf = is_across ? across : along;
-    longest_leaf = is_across ? kLeafAcross : kLeafAlong;
+    // Rows that lie far apart are streams for the prefetcher, which follows only a few.
+    longest_leaf = !is_across ? kLeafAlong : term_step >= 2048 ? kLeafAcross / 8 : kLeafAcross;
     work = kept.count * reduced.count;
     team = Team(request, work >= kWorkForThreads);
     shares_terms = team.parts > 1 && kept.rank == 1 && kept.count <= kStrip &&

@@ -10,7 +10,7 @@
 namespace fastexec {
 namespace {
 
-constexpr Index kLargestOrder = 32, kMostRightSides = 512, kWidth = kLanes<double>;
+constexpr Index kLargestOrder = 32, kMostRightSides = 256, kWidth = kLanes<double>;
 constexpr int kMostOperands = 6;
 
 struct Matrix {
