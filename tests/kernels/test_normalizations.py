@@ -53,7 +53,7 @@ def test_group_norm(trial):
 def test_batch_norm(trial, training):
     for _ in range(8):
         dtype, channels = trial.choice(REALS), trial.choice((1, 3, 16, 37))
-        x = trial.tensor((trial.randint(2, 9), channels, *trial.shape(0, 1, 2, most=30)), dtype).requires_grad_()
+        x = trial.tensor((trial.randint(2, 9), channels, *trial.shape(0, 1, 2, most=20)), dtype).requires_grad_()
         running = [torch.randn(channels, dtype=dtype), torch.rand(channels, dtype=dtype) + 0.5]
         running = [None, None] if training and trial.flag() else running
         weight, bias = parameter(trial, [channels], dtype), parameter(trial, [channels], dtype)

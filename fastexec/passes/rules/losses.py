@@ -138,6 +138,7 @@ def _likelihood(
 
 @rule("nll_loss_forward", dtypes=REALS | {torch.int64})
 def nll(emit: Emitter, x: Value, target: Value, weight: Value | None, reduction: int, ignored: Size) -> None:
+    require(is_static(ignored))
     operands = _likelihood(x, target, weight, reduction, *results_of(emit))
     emit.kernel("nll_loss", operands[:2], operands[2:], [reduction, ignored], may_fail=True)
 
@@ -145,7 +146,7 @@ def nll(emit: Emitter, x: Value, target: Value, weight: Value | None, reduction:
 @rule("nll_loss_backward", dtypes=REALS | {torch.int64}, exact=True)
 def nll_backward(emit: Emitter, grad: Value, x: Value, target: Value, *args: Any) -> None:
     weight, reduction, ignored, total_weight = args
-    require(not emit.exact or x.dtype in FLOATS)
+    require(is_static(ignored) and (not emit.exact or x.dtype in FLOATS))
     operands = _likelihood(emit.out, target, weight, reduction, grad, total_weight)
     emit.kernel("nll_loss_backward", [operands.pop(2)], operands, [reduction, ignored], may_fail=True)
 
