@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributions import Categorical, Normal
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import fastexec
 from benchmarks.workloads import TRAINING
@@ -277,6 +278,19 @@ def test_a_function_reads_its_state_when_backward_runs(jit):
         Scaled.strength, x = 1.0, leaf(1.0, 2.0)
         output, Scaled.strength = f(x), strength
         yield torch.autograd.grad(output, x)
+
+
+@right
+def test_a_backward_pass_that_is_watched_or_batched(jit):
+    x = leaf(1.0, 2.0)
+    with torch.autograd.set_detect_anomaly(True):
+        yield torch.autograd.grad(jit(lambda x: x.sin() * x)(x).sum(), x)
+    output = jit(lambda x: x.sin() * x)(x)
+    yield torch.autograd.grad(output, x, torch.eye(2), is_grads_batched=True, retain_graph=True)
+    yield torch.vmap(lambda row: torch.autograd.grad(output, x, row, retain_graph=True), 1)(torch.eye(2))
+    output = jit(torch.mm)(x.expand(2, 2), torch.ones(2, 2))
+    with FlopCounterMode(display=False) as counter:
+        yield torch.autograd.grad(output.sum(), x), counter.get_total_flops()
 
 
 def test_stages_around_a_call_that_runs_as_it_is_are_linked():

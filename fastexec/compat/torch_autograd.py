@@ -22,7 +22,11 @@ _AccumulateGrad = TRACING.class_at("torch._C:_functions.AccumulateGrad")
 TRACING("torch:Tensor._backward_hooks")
 TRACING("torch:Tensor._post_accumulate_grad_hooks")
 
-_INEXACT = frozenset(("ProdBackward0", "ProdBackward1", "CumprodBackward0", "LinalgDetBackward0"))
+_INEXACT = frozenset(
+    f"{name}Backward{number}"
+    for number, names in enumerate(("Prod Cumprod LinalgDet Median Nanmedian Ormqr", "Prod MaskedFill"))
+    for name in names.split()
+)
 #: The attributes of a tensor that hold its hooks, each None or a dict.
 HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 #: Questions whose answer is true while something expects to see autograd at work, with its name.

@@ -3,9 +3,10 @@
 The casts and the derivatives are thus torch's own.
 """
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -83,16 +84,28 @@ def is_about_numbers(bsym: core.BoundSymbol) -> bool:
     return bool(nodes) and all(type(node) in (Arithmetic, Check) for node in nodes or ())
 
 
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Keep fakes from what watches the user's own passes."""
+    with (
+        torch_autograd.private_saved_tensors(),
+        torch.autograd.set_detect_anomaly(False),
+        torch_func.outside_transforms(),
+        torch_func.without_dispatch_modes(),
+    ):
+        yield
+
+
 class Lowering:
     """The fakes of its forward pass keep their graph, so that a backward pass can be recorded when it is needed."""
 
     def __init__(self, trace: core.TraceCtx, ambient: Modes, needs_grad: Sequence[bool]) -> None:
-        """Must be called in the modes `ambient`."""
+        """Must be called in the modes `ambient`, and `unwatched`, as must `backward`."""
         self._recorder = recorder = Recorder()
         self._inputs = list(map(self._add_input, trace.args, needs_grad))
         recorder.hand_back_fakes()
         function = write_function(trace, ambient, callee=self._callee)
-        with torch_autograd.private_saved_tensors(), recorder.fake_mode, _RecordEachOp(recorder):
+        with recorder.fake_mode, _RecordEachOp(recorder):
             self._outputs = function(*self._inputs)
         self.forward = recorder.finish(list(map(_carried, self._outputs)), "fastexec, at the dispatcher")
         if any(_needs_grad(each) is not flag for each, flag in zip(self._inputs, needs_grad, strict=True)):

@@ -13,8 +13,9 @@ from fastexec.compat import torch_autograd, torch_tensors
 from fastexec.compat.torch_state import without_function_modes
 from fastexec.errors import Untraceable
 from fastexec.graph.calls import facts_of, layout_of, leaves
+from fastexec.source import define, tuple_of
 from fastexec.state import Modes, entered, no_autocast
-from fastexec.thunder.derivatives import BELOW, Lowering
+from fastexec.thunder.derivatives import BELOW, Lowering, unwatched
 from fastexec.thunder.fusion import callable_of, fuse, sole_region
 from fastexec.thunder.partition import inputs_of, names_in, without_dead_code
 from fastexec.thunder.rewrite import without_round_trips
@@ -25,6 +26,30 @@ _CANNOT_RUN_AGAIN = (
     "random numbers, modifies its inputs, or has an input that was since modified or freed. "
     "Pass fastexec_trace_backward=False to let torch's autograd record each operation."
 )
+_METHODS = {
+    "forward": """\
+def forward(ctx, values, *sources):
+    ctx.save_for_backward({tensors})
+    ctx.set_materialize_grads(False)
+    ctx.numbers = {numbers}
+    ctx.loose = [{loose}]
+    return {outputs}
+""",
+    "backward": """\
+def backward(ctx, {grads}):
+    run = backwards.get({key})
+    if run is None or is_grad_enabled():
+        return unusual(ctx, {grads})
+    inputs = [{inputs}{given}]
+    if release_saved_tensors(ctx):
+        ctx.loose = None
+    return None, *run(inputs)
+""",
+}
+_BINDINGS = {
+    **{each.__name__: each for each in (torch.is_grad_enabled, torch_autograd.release_saved_tensors)},
+    **{"version_of": torch_tensors.version_of, "weak": weakref.ref, "strided": torch.strided},
+}
 
 
 def _picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -49,7 +74,7 @@ class Link:
         settings: Settings,
         on_pass: Callable[[Any], None],
     ) -> None:
-        self.ambient, self.settings, self.on_pass = ambient, settings, on_pass
+        self.needs_grad, self.ambient, self.settings, self.on_pass = needs_grad, ambient, settings, on_pass
         self.lowering = lowering = Lowering(trace, ambient, needs_grad)
         if not settings.executor.compiles and (name := lowering.inexact_derivative()):
             raise Untraceable(f"only autograd gives the very bits of {name}", "use compile=True")
@@ -105,8 +130,7 @@ class _Node:
 
     def __init__(self, link: Link, outputs: list[int]) -> None:
         self._link, self._outputs, self._sources = link, outputs, link.lowering.sources(outputs)
-        self._usual = dict.fromkeys(outputs)
-        self._recorded, needed = self._record(self._usual)
+        self._recorded, needed = self._record(dict.fromkeys(outputs))
         self.saved = sorted(needed, key=lambda proxy: not isinstance(proxy, core.TensorProxy))  # numbers last
         self._usual_traces = self._traces(*self._recorded)
         link.backward_traces += self._usual_traces
@@ -127,18 +151,19 @@ class _Node:
         trace = core.assemble(like, "backward", (*self.saved, *like.args), body, output, "torch's derivatives")
         return self._link.fused(trace, BELOW)
 
-    def _build_backward(self, key: tuple[Any, ...]) -> Callable[..., Any]:
+    def _build_backward(self, key: tuple[Any, ...]) -> None:
         link = self._link
-        with link.settings.stage("building callables"), without_function_modes():
+        with link.settings.stage("building callables"), without_function_modes(), unwatched():
+            if key in self._backwards:
+                return
             traces = self._usual_traces
             if key != tuple(layout_of(each).strides for each in self._recorded[0].args):
                 given = {at: strides for at, strides in zip(self._outputs, key, strict=True) if strides is not None}
-                with torch_autograd.private_saved_tensors():
-                    traces = self._traces(*self._record(given)[0])
+                traces = self._traces(*self._record(given)[0])
                 link.backward_traces += traces
             link.on_pass(backward := callable_of(traces[-1], BELOW, consumes_list=True))
             backward = backward if sole_region(traces[-1]) else torch_autograd.below_autograd(backward)
-            return self._backwards.setdefault(key, no_autocast(backward))
+            self._backwards[key] = no_autocast(backward)
 
     def _differentiate_again(self, inputs: Sequence[Any], grads: Sequence[torch.Tensor | None]) -> Sequence[Any]:
         """Under `create_graph=True` the gradients need a graph, so forward is run again with one."""
@@ -153,58 +178,57 @@ class _Node:
 
     def application(self, values: list[core.Proxy], first: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
         """What makes the node, given the inputs and results of forward, and what picks its other arguments."""
-        place = {proxy.name: at for at, proxy in reversed(list(enumerate(values)))}
-        is_tensor = [isinstance(each, core.TensorProxy) for each in values]
-        saved = [place[each.name] for each in self.saved]
-        tensors, numbers = [at for at in saved if is_tensor[at]], [at for at in saved if not is_tensor[at]]
-        outputs = [first + at for at in self._outputs]
-        # Holding another node's output could close a cycle.
-        last = first + len(self._link.lowering.forward.output)
-        foreign = [index for index, at in enumerate(tensors) if first <= at < last and at not in outputs]
-        unsaved = [at for at in range(first) if at not in saved and self._link.can_run_again]
-        loose, held = [at for at in unsaved if is_tensor[at]], [*numbers, *(at for at in unsaved if not is_tensor[at])]
-        tensors_of, held_of, outputs_of, loose_of = map(_picker, (tensors, held, outputs, loose))
-        node, backwards, no_grads = self, self._backwards, (None,) * (1 + len(self._sources))
-        reference, version_of, strided = weakref.ref, torch_tensors.version_of, torch.strided
+        link, place = self._link, {proxy.name: at for at, proxy in reversed(list(enumerate(values)))}
+        saved, outputs = [place[each.name] for each in self.saved], [first + at for at in self._outputs]
+        unsaved = [at for at in range(first) if at not in saved and link.can_run_again]
+        tensors, loose = ([at for at in part if isinstance(values[at], core.TensorProxy)] for part in (saved, unsaved))
+        numbers = [at for at in (*saved, *unsaved) if at not in (*tensors, *loose)]
 
         def inputs_again(ctx: Any) -> list[Any]:
-            if not node._link.can_run_again or ctx.loose is None:
+            if not link.can_run_again or ctx.loose is None:
                 raise RuntimeError(_CANNOT_RUN_AGAIN)
-            found = dict(zip((*tensors, *held), (*(ctx.saved_tensors if tensors else ()), *ctx.held), strict=True))
-            for at, (kept, version) in zip(loose, ctx.loose, strict=True):
-                found[at] = kept() if isinstance(kept, reference) else kept
-                if found[at] is None or version_of(found[at]) != version:
+            found = dict(
+                zip((*tensors, *numbers), (*(ctx.saved_tensors if tensors else ()), *ctx.numbers), strict=True)
+            )
+            for at, kept, version in zip(loose, ctx.loose[::2], ctx.loose[1::2], strict=True):
+                found[at] = kept() if isinstance(kept, weakref.ref) else kept
+                if found[at] is None or torch_tensors.version_of(found[at]) != version:
                     raise RuntimeError(_CANNOT_RUN_AGAIN)
             return [found[at] for at in range(first)]
 
-        class Fastexec(torch.autograd.Function):
-            @staticmethod
-            def forward(ctx: Any, values: list[Any], *sources: torch.Tensor) -> Sequence[torch.Tensor]:
-                kept = tensors_of(values)
-                if foreign:
-                    kept = [each.detach() if index in foreign else each for index, each in enumerate(kept)]
-                ctx.save_for_backward(*kept)
-                ctx.set_materialize_grads(False)
-                ctx.held = held_of(values)
-                # The graph holds its leaves anyway, and `swap_tensors` refuses a tensor that has a weak reference.
-                ctx.loose = [
-                    (each if each.requires_grad and each.is_leaf else reference(each), version_of(each))
-                    for each in loose_of(values)
-                ]
-                return tuple(outputs_of(values))
+        def unusual(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+            grads = tuple([each if each is None or each.layout is torch.strided else each.to_dense() for each in grads])
+            if all(each is None for each in grads):
+                return (None,) * (1 + len(self._sources))
+            if torch.is_grad_enabled():
+                return None, *self._differentiate_again(inputs_again(ctx), grads)
+            self._build_backward(tuple([None if each is None else each.stride() for each in grads]))
+            return functions["backward"](ctx, *grads)
 
-            @staticmethod
-            def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-                grads = tuple([each if each is None or each.layout is strided else each.to_dense() for each in grads])
-                given = [each for each in grads if each is not None]
-                if not given:
-                    return no_grads
-                if torch.is_grad_enabled():
-                    return None, *node._differentiate_again(inputs_again(ctx), grads)
-                key = tuple([None if each is None else each.stride() for each in grads])
-                inputs = [*(ctx.saved_tensors if tensors else ()), *ctx.held[: len(numbers)], *given]
-                if torch_autograd.release_saved_tensors(ctx):
-                    ctx.loose = None
-                return None, *(backwards.get(key) or node._build_backward(key))(inputs)
+        # Holding another node's output could close a cycle.
+        foreign = set(range(first, first + len(link.lowering.forward.output))).difference(outputs)
+        grads = [f"grad{at}" for at in self._outputs]
+        text = {
+            "tensors": ", ".join(f"values[{at}]" + ".detach()" * (at in foreign) for at in tensors),
+            "numbers": tuple_of(f"values[{at}]" for at in numbers),
+            "loose": "".join(f"{_keeping(at, link.needs_grad[at])}, version_of(values[{at}]), " for at in loose),
+            "outputs": tuple_of(f"values[{at}]" for at in outputs),
+            "grads": ", ".join(grads),
+            "key": tuple_of(
+                f"None if {each} is None else {each}.layout is strided and {each}.stride()" for each in grads
+            ),
+            "inputs": "*ctx.saved_tensors, " * bool(tensors)
+            + f"*ctx.numbers[:{len(saved) - len(tensors)}], " * bool(numbers),
+            "given": grads[0] if len(grads) == 1 else f"*[each for each in {tuple_of(grads)} if each is not None]",
+        }
+        bindings = {**_BINDINGS, "backwards": self._backwards, "unusual": unusual}
+        functions = {name: define(name, source.format(**text), bindings) for name, source in _METHODS.items()}
+        function = type(
+            "Fastexec", (torch.autograd.Function,), {name: staticmethod(each) for name, each in functions.items()}
+        )
+        return torch_autograd.fast_apply(function), _picker(self._sources)
 
-        return torch_autograd.fast_apply(Fastexec), _picker(self._sources)
+
+def _keeping(at: int, needs_grad: bool) -> str:
+    """The graph holds its leaves anyway, and `swap_tensors` refuses a tensor that has a weak reference."""
+    return f"values[{at}] if values[{at}].is_leaf else " * needs_grad + f"weak(values[{at}])"

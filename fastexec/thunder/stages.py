@@ -15,7 +15,7 @@ from fastexec.graph.calls import UNKNOWN, facts_of, known_layout, leaves, make_c
 from fastexec.graph.values import Number
 from fastexec.state import Modes
 from fastexec.thunder.closure import Histories, given_a_graph, obstacle_of, spans_of
-from fastexec.thunder.derivatives import is_about_numbers
+from fastexec.thunder.derivatives import is_about_numbers, unwatched
 from fastexec.thunder.link import Link
 from fastexec.thunder.partition import inputs_of, names_in, outputs_of, split_off_views
 from fastexec.thunder.settings import Settings
@@ -135,7 +135,8 @@ class Stages:
         needs_grad = [getattr(each, "requires_grad", False) or histories.carries(each, piece.start) for each in inputs]
         wanted = [histories.carries(each, piece.stop) for each in inner.output]
         try:
-            link = Link(inner, needs_grad, wanted, self._ambient, self._settings, self.functions.append)
+            with unwatched():
+                link = Link(inner, needs_grad, wanted, self._ambient, self._settings, self.functions.append)
         except Warning:  # one that the user made an error
             raise
         except Untraceable as failure:
