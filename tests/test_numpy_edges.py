@@ -145,6 +145,31 @@ def test_a_list_of_floats_is_an_input(jit):
         yield raised(step, values)
 
 
+@native(most_traces=5)
+def test_python_computes_with_a_list_of_floats(jit):
+    def returns_of(rewards):
+        total, returns = 0, []
+        for reward in rewards[::-1]:
+            total = reward + 0.9 * total
+            returns.insert(0, total)
+        return torch.tensor(returns) / sum(rewards[-3:]) + next(reversed(rewards))
+
+    step = jit(returns_of)
+    for _ in range(8):
+        yield step(torch.rand(120).tolist())
+
+
+@native
+def test_statistics_that_read_their_own_results(jit):
+    step = jit(lambda x: (torch.cov(x.T), torch.corrcoef(x.T) * 1, torch.cov(x[0], correction=0), x.quantile(0.3) * 1))
+    for _ in range(2):
+        yield step(torch.randn(6, 2))
+
+
+def increment(table, k):
+    table[k, k % 3] += 0.1 * (table[k - 1].max() - table[k, k % 3])
+
+
 CHANGING = {
     "np.sin": lambda x, k: x * np.sin(k / 3),
     "np.float32": lambda x, k: x + torch.as_tensor(np.float32(k / 3)),
@@ -156,6 +181,10 @@ CHANGING = {
     "two indices": lambda x, k: x[-k, k % 3] + 1,
     "tensor index": lambda x, k: (x * k)[x[:, 0].argmax()] + 1,
     "item as index": lambda x, k: x[(x[:, 0] * k).argmax().item()] + 1,
+    "window": lambda x, k: x[k : k + 2, 1:].sum(0),
+    "assigned window": lambda x, k: x.__setitem__(slice(k - 1, k + 1), x[0] + k),
+    "incremented": increment,
+    "shifted": lambda x, k: x.__setitem__(k, x[k - 1]),
     "assigned row": lambda x, k: x.__setitem__(k, x[k - 1] + 1),
     "assigned number": lambda x, k: x.__setitem__((slice(1, 4), k % 3), k / 7),
     "assigned ints": lambda x, k: x.__setitem__(k, torch.arange(3)[None]),
@@ -167,7 +196,7 @@ CHANGING = {
 def test_a_changing_number_is_an_input(use, compile):
     def story(jit):
         step, x = jit(CHANGING[use]), torch.randn(12, 3)
-        for k in (*range(1, 10), 12, 11):
+        for k in (*range(1, 10), 12, 10):
             yield raised(step, x, k), x, x._version
 
     compare(story, compile, most_traces=6)
@@ -178,6 +207,8 @@ VIEWS = {
     "written": lambda x, k: x[k].add_(1).sum(),
     "stale": lambda x, k: (lambda row: (x.mul_(2), row + 1))(x[k]),
     "of a tensor index": lambda x, k: x[torch.tensor(k)].add_(1).sum(),
+    "window": lambda x, k: x[k : k + 2],
+    "kept after +=": lambda x, k: (lambda row: (x.__setitem__(k, row.add_(1)), x.mul_(2), row + 1)[2])(x[k]),
     "beside its whole": lambda x, k: (lambda y: (y[k], y))(x + 1),
 }
 

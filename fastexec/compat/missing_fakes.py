@@ -1,4 +1,4 @@
-"""Fake kernels for operators of optimizers and distributions that torch has none for, and for norms of mixed dtypes."""
+"""Fake kernels for operators of optimizers, distributions and filters that torch has none for, and for norms of mixed dtypes."""
 
 import functools
 from collections.abc import Callable
@@ -25,6 +25,12 @@ def _norm(name: str, first: torch.Tensor, *args: Any) -> tuple[Any, ...]:
 
 
 _NORMS = [f"native_{kind}_norm{suffix}" for kind in ("batch", "layer", "group") for suffix in ("", "_backward")]
+def _covariance(rows: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    if rows.dim() > 2 or not rows.is_floating_point():
+        raise RuntimeError("cov() is traced only for floating-point tensors of two or fewer dimensions")
+    return rows.new_empty((len(rows),) * 2 if rows.dim() == 2 and len(rows) != 1 else ())
+
+
 _RESULT_LIKE_FIRST = ("_sample_dirichlet", "_dirichlet_grad", "_standard_gamma_grad", "binomial")
 
 #: By the operator's name.
@@ -32,4 +38,5 @@ FAKE_KERNELS: dict[str, Callable[..., Any]] = {
     **{f"aten::_fused_{name}_{overload}": _nothing for name in ("sgd", "adagrad") for overload in ("", ".tensor_lr")},
     **{f"aten::{name}": functools.partial(_norm, name) for name in _NORMS},
     **{f"aten::{name}": _like_first for name in _RESULT_LIKE_FIRST},
+    "aten::cov": _covariance,
 }

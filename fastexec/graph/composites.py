@@ -9,7 +9,8 @@ from fastexec.compat import torch_ops
 
 #: one_hot would skip its check of the range. The others would compute vectors too, by a method that rounds otherwise.
 KEPT_WHOLE = frozenset(("one_hot", "linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals"))
-_LEAD_TO_THEM = KEPT_WHOLE | {"norm", "nuclear_norm", "linalg_norm", "linalg_matrix_norm", "linalg_cond"}
+KEPT_WHOLE |= {"cov"}  # which reads its own intermediate results
+_LEAD_TO_THEM = KEPT_WHOLE | {"norm", "nuclear_norm", "linalg_norm", "linalg_matrix_norm", "linalg_cond", "corrcoef"}
 
 
 def arriving_whole(name: str, function: Callable[..., Any], operands: Sequence[torch.Tensor]) -> Callable[..., Any]:

@@ -11,13 +11,12 @@ from typing import Any
 
 import torch
 
-from fastexec.compat import symbols, torch_func, torch_ops, torch_tensors
+from fastexec.compat import symbols, torch_ops, torch_tensors
 from fastexec.compat import thunder_core as core
 from fastexec.errors import DATA_DEPENDENT_REMEDY, Untraceable
-from fastexec.graph import branches, equivalents
+from fastexec.graph import equivalents, items
 from fastexec.graph.calls import (
     Facts,
-    TorchCall,
     known_layout,
     layout_of,
     layouts_in,
@@ -28,11 +27,10 @@ from fastexec.graph.calls import (
     set_layout,
 )
 from fastexec.graph.composites import arriving_whole
-from fastexec.graph.evaluation import Evaluation
 from fastexec.graph.facts import arithmetic, describe
 from fastexec.graph.fakes import Memory, fake_like, non_leaf, obstacle
-from fastexec.graph.nodes import Check
 from fastexec.graph.observer import Observer
+from fastexec.graph.paths import Path
 from fastexec.graph.scalars import Scalar, TracedNumber, concrete, example_of, fix_shaping_scalars
 from fastexec.graph.values import NUMBER_DTYPES, Number
 from fastexec.source import Namespace
@@ -79,14 +77,11 @@ class Recorder:
         self.failure: Untraceable | None = None
         self.read_sizes = False
         self.locate: Callable[[], tuple[str, int] | None] = lambda: None
-        #: The outcomes of the branches on data so far, and those that the first of them are to have.
-        self.decisions: list[int] = []
-        self.assumed: tuple[int, ...] = ()
+        self.path = Path(self)
         #: Whether `x[i]` may be a copy if `i` changes, so that a program can do it. `finish` raises if that would show.
         self.copies_items = False
-        self._copied_items: list[equivalents.CopiedItem] = []
-        self._evaluation = Evaluation()
-        self._in_scratch = 0
+        self._copied_items: list[items.CopiedItem] = []
+        self.scratch_depth = 0
         self._names = Namespace(reserved=("torch", "thunder", "prims", "args", "kwargs", "module"))
         self._proxies: dict[int, core.Proxy] = {}
         self._fakes: dict[int, Any] = {}  # for values from outside
@@ -147,17 +142,17 @@ class Recorder:
     def scratch(self) -> Iterator[None]:
         """Forget the operations recorded in this block, and the tensors that they made."""
         length, proxies = len(self.body), dict(self._proxies)
-        self._in_scratch += 1
+        self.scratch_depth += 1
         try:
             yield
         finally:
-            self._in_scratch -= 1
+            self.scratch_depth -= 1
             del self.body[length:]
             self._proxies = {id(self._fakes.get(id(value), value)): proxy for proxy, value in self.inputs} | proxies
 
     def finish(self, outputs: Sequence[Any], by: str) -> core.TraceCtx:
         returned = tuple(self.proxy(value) for value in outputs)
-        equivalents.require_unnoticed(self._copied_items, self.body, self.memory.inputs, returned)
+        items.settle(self._copied_items, self.body, self.memory.inputs, returned)
         return core.assemble(self.trace, "computation", [proxy for proxy, _ in self.inputs], self.body, returned, by)
 
     def append(
@@ -183,43 +178,6 @@ class Recorder:
         self.append(function, facts, args, kwargs, self._number_proxy(result))
         self.read_sizes = True
 
-    def obstacle_to_branches(self, is_guessed: bool = False) -> str | None:
-        """Why the trace so far could not be run ahead of time, or be undone."""
-        if self._in_scratch and not (is_guessed and torch_func.is_transforming()):
-            return "inside an autograd Function or a torch.func transform"
-        for bsym in self.body:
-            if not isinstance(bsym.sym, TorchCall):
-                return f"after another executor's operator {bsym.sym.name}"
-            if bsym.sym.facts.opaque and torch_ops.is_op_object(bsym.sym.function):
-                return f"after the op {bsym.sym.function}, whose effects cannot be undone"
-        written = branches.written_by(self.body)
-        for proxy, value in (each for each in self.inputs if branches.buffer_of(each[0]) in written):
-            with torch_tensors.DisableTorchFunction():
-                fake = self.stand_in(value)
-                if not fake.is_leaf or (fake.shape, fake.stride()) != (value.shape, value.stride()):
-                    return f"after changing the shape or the autograd history of {proxy.name}"
-        return None
-
-    def decide(self, number: TracedNumber, guess: int | None = None) -> Any:
-        """Commit the trace to the value that `number` has in this call, or to `guess`, and record the check of it."""
-        if type(number.example) not in (bool, int):
-            raise self.fail(
-                Untraceable("Python code needs the very value of a float in a tensor", DATA_DEPENDENT_REMEDY)
-            )
-        if where := self.obstacle_to_branches(is_guessed=guess is not None):
-            raise self.fail(Untraceable(f"it branches on the value of a tensor {where}", DATA_DEPENDENT_REMEDY))
-        label, proxy = len(self.decisions), self.proxy(number)
-        outcome = self.assumed[label] if label < len(self.assumed) else guess
-        try:
-            outcome = self._evaluation.value_of(proxy, self.inputs, self.body) if outcome is None else outcome
-        except Untraceable as failure:
-            raise self.fail(failure) from None
-        outcome = type(number.example)(outcome)
-        nodes = (Check(layout_of(proxy), outcome, label),) if abs(outcome) < 2**63 else None
-        self.append(branches.expect, Facts(may_fail=True, nodes=nodes), (proxy, outcome, label), {}, None)
-        self.decisions.append(outcome)
-        return outcome
-
     def _number_proxy(self, value: Any, name: str | None = None) -> core.Proxy:
         proxy = core.value_proxy(self.trace, name)
         if isinstance(value, Scalar) and (dtype := NUMBER_DTYPES.get(type(value.example))):
@@ -240,9 +198,10 @@ class Recorder:
             name = name_of(function)
             if self.default_device and kwargs.get("device") is None and torch_ops.takes_default_device(function):
                 kwargs = kwargs | {"device": self.default_device}
-            args, kwargs = map_leaves(
-                self.stand_in, equivalents.without_numpy(function, *_fix_scalars(name, args, kwargs))
-            )
+            subscripted = (self.stand_in(args[0]), *args[1:]) if name in (items.GET, items.SET) else ()
+            if not (subscripted and self._may_copy_item(name, subscripted[0]) and items.slides(name, subscripted)):
+                args, kwargs = _fix_scalars(name, args, kwargs)
+            args, kwargs = map_leaves(self.stand_in, equivalents.without_numpy(function, args, kwargs))
             if name == "item":
                 return self._item(args[0])
             given = list(leaves((args, kwargs)))
@@ -277,32 +236,33 @@ class Recorder:
         self, function: Any, args: Any, kwargs: Any, operands: list[torch.Tensor], numbers: list[Scalar]
     ) -> tuple[Any, Observer]:
         name, equivalent = name_of(function), equivalents.literal(function, args, kwargs)
-        selects, reads = equivalents.selects(name, args), name.strip("_") == "getitem"
-        if selects and (not reads or (self.copies_items and not self._in_scratch)):
+        selects, reads = items.selects(name, args), name.strip("_") == "getitem"
+        if selects and self._may_copy_item(name, args[0]):
             with self.fake_mode:
-                equivalent = equivalents.item_access(name, args)
+                equivalent = items.equivalent(name, args)
+            numbers = [each for each in numbers if all(each is not end for end in items.ends_of_slices(args[1]))]
         shapes = [each.shape for each in leaves(kwargs.get("out")) if each is not None]
-        run = equivalent or (equivalents.some_item(args[1]) if selects and reads else applier(function))
+        run = equivalent or (items.some_item(args[1]) if selects and reads else applier(function))
         run = arriving_whole(name, run, operands)
         result, seen = self._observe(run, (args, kwargs), operands, numbers, is_torchs=bool(equivalent) or not selects)
         seen.irregular |= shapes != [each.shape for each in leaves(kwargs.get("out")) if each is not None]
         if equivalent and reads:
             item, whole = map(self.memory.buffer_of, (result, args[0]))
-            self._copied_items.append(equivalents.CopiedItem(item, whole, len(self.body)))
+            self._copied_items.append(items.CopiedItem(item, whole, len(self.body)))
         elif equivalent is None:
             # Eager reads a 0-dim index and takes a view, where fakes take a copy.
             seen.irregular |= reads and any(not each.dim() for each in operands[1:])
-            if (
-                name in ("tensor", "as_tensor", "asarray")
-                and operands
-                and not any(each is operands[0] for each in args)
-            ):
+            is_listed = operands and not any(each is operands[0] for each in args)
+            if is_listed and name in ("tensor", "as_tensor", "asarray"):
                 seen.refuse("reads tensors one by one")
             if numbers and seen.obstacle == _TAKES_NUMBER:
                 args, kwargs = map_leaves(self._stored, (args, kwargs))
                 if node := equivalents.with_numbers(name, seen, args, kwargs, len(numbers)):
                     seen.nodes, seen.obstacle = [node], ""
         return result, seen
+
+    def _may_copy_item(self, name: str, tensor: torch.Tensor) -> bool:
+        return (name == items.SET or (self.copies_items and not self.scratch_depth)) and items.can_copy(tensor)
 
     def _stored(self, value: Any) -> Any:
         return known_layout(self.proxy(value)) if isinstance(value, Scalar) else value

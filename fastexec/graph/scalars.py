@@ -59,7 +59,7 @@ class TracedNumber(Scalar):
         if self._outcome is None:
             kind = type(self.example)
             plain = bool if kind is numpy.bool_ else int if issubclass(kind, numpy.integer) else kind
-            self._outcome = kind(self._recorder.decide(self if plain is kind else self.compute(plain, self)))
+            self._outcome = kind(self._recorder.path.decide(self if plain is kind else self.compute(plain, self)))
         return self._outcome
 
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any:

@@ -18,8 +18,8 @@ from fastexec.frontend.python.results import ResultWriter
 from fastexec.frontend.python.tracer import Language, Tracer
 from fastexec.graph import branches
 from fastexec.graph.calls import Facts, facts_of
-from fastexec.graph.equivalents import NeedsViews
 from fastexec.graph.evaluation import FailsOnData
+from fastexec.graph.items import NeedsViews
 from fastexec.graph.nodes import Graph
 from fastexec.guards import records
 from fastexec.guards.emit import GuardWriter
@@ -80,7 +80,7 @@ def capture(
 
     def attempt(copies_items: bool) -> tuple[list[records.Guard], Traced | Failed]:
         tracer = Tracer(varies, default_device, language)
-        tracer.recorder.assumed, tracer.recorder.copies_items = assumed, copies_items
+        tracer.recorder.path.assumed, tracer.recorder.copies_items = assumed, copies_items
         tracer.recorder.varying_sizes = varying_sizes
         return _trace(tracer, function, args, kwargs, writer, log)
 
@@ -115,7 +115,9 @@ def _failed(tracer: Tracer, error: Untraceable, has_raised: bool) -> Failed:
     failure = tracer.recorder.failure or error
     cause = f"{tracer.culprit}() cannot be traced, as {failure.cause}" if tracer.culprit else failure.cause
     is_users = has_raised or tracer.may_be_users_error or isinstance(failure, FailsOnData)
-    return Failed(type(failure)(cause, failure.remedy), tracer.location, is_users, tuple(tracer.recorder.decisions))
+    return Failed(
+        type(failure)(cause, failure.remedy), tracer.location, is_users, tuple(tracer.recorder.path.decisions)
+    )
 
 
 def _read_arguments(
@@ -161,7 +163,7 @@ def _finish(tracer: Tracer, result: Any, writer: GuardWriter, before: Snapshot) 
     repeatable = not any(each.random or each.opaque or each.irregular for each in facts)
     repeatable &= branches.written_by(recorder.body).isdisjoint(recorder.memory.inputs)
     if tracer.catches_errors and not repeatable:
-        if where := recorder.obstacle_to_branches():
+        if where := recorder.path.obstacle():
             raise Untraceable(f"it catches exceptions of torch calls, and would have to start again {where}")
         recorder.append(branches.commit, Facts(may_fail=True, nodes=()), (), {}, None)
     results = ResultWriter(tracer, writer.names, writer.name_for)
@@ -184,8 +186,8 @@ def _finish(tracer: Tracer, result: Any, writer: GuardWriter, before: Snapshot) 
         [*results.lines, f"return {returned}"],
         results.sources,
         reruns_on_error=tracer.catches_errors or (repeatable and bool(steps)),
-        fits_any_size=not (recorder.read_sizes or recorder.decisions),
-        decisions=tuple(recorder.decisions),
+        fits_any_size=not (recorder.read_sizes or recorder.path.decisions),
+        decisions=tuple(recorder.path.decisions),
         counters=list(tracer.writes.counters()),
         admission=Admission(recorder.admission(), varying, pinned) if varying else None,
     )

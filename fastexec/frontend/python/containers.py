@@ -90,6 +90,8 @@ def _collection_method(tracer: "Tracer", method: Any, items: Any, args: tuple[An
     is_outside = reads.source_of(items) is not None
     if name == "__getitem__" and type(concrete(args[0])) is int:
         return reads.read_index(items, concrete(args[0]))
+    if name == "__getitem__" and type(args[0]) is slice and reads.holds_floats(items):
+        return reads.read_slice(items, args[0])
     if name in _APPENDS + _EXTENDS and not kwargs:
         is_bounded = isinstance(items, deque) and concrete(tracer.call(getattr, items, "maxlen")) is not None
         args = tuple(map(tracer.items, args)) if name in _EXTENDS else args

@@ -59,10 +59,10 @@ def _is_valid(tracer: "Tracer", valid: torch.Tensor) -> bool:
     """A distribution's arguments are as good as always valid, so the trace need not run to find out."""
     if torch_func.is_transforming():  # under vmap, this operator alone speaks for the whole batch
         valid = operators.record(tracer, torch_ops.is_all_true, (valid,), {})
-    if tracer.recorder.obstacle_to_branches(is_guessed=True):
+    if tracer.recorder.path.obstacle(is_guessed=True):
         _number(tracer, validate, valid, bool)
         return True
-    return tracer.recorder.decide(_all(tracer, valid), guess=True)
+    return tracer.recorder.path.decide(_all(tracer, valid), guess=True)
 
 
 def validate(valid: torch.Tensor) -> bool:

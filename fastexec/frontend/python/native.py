@@ -187,7 +187,7 @@ def _as_plain_iterable(tracer: "Tracer", value: Any) -> Any:
     method = tracer.class_attribute(tracer.type_of(value), "__iter__")
     if method is MISSING:
         method = tracer.class_attribute(tracer.type_of(value), "__getitem__")
-    if isinstance(method, types.FunctionType) or is_array(value):
+    if isinstance(method, types.FunctionType) or is_array(value) or tracer.reads.holds_floats(value):
         return tracer.iterate(value)
     if type(value).__module__ == "numpy" or type(value) is memoryview:
         raise Untraceable(f"it iterates over a {type(value).__name__}")

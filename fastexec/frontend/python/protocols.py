@@ -143,7 +143,7 @@ def advance(tracer: "Tracer", iterator: Any, *default: Any) -> Any:
 
 
 def backwards(tracer: "Tracer", sequence: Any) -> Any:
-    iterator = _try(tracer, sequence, "__reversed__")
+    iterator = NotImplemented if tracer.reads.holds_floats(sequence) else _try(tracer, sequence, "__reversed__")
     if iterator is not NotImplemented:
         return iterator
     return _by_index(tracer, sequence, concrete(tracer.special(sequence, "__len__")) - 1, -1)

@@ -15,6 +15,7 @@ from fastexec.compat import torch_modules
 from fastexec.compat.thunder_core import is_jitted_object
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import kinds
+from fastexec.graph.recorder import Recorder
 from fastexec.graph.scalars import NUMBER_TYPES, Scalar, TracedNumber, concrete, example_of, is_number
 from fastexec.guards import records
 from fastexec.guards.records import Guard, keys_of
@@ -22,6 +23,7 @@ from fastexec.guards.sources import Attribute, Call, Fixed, Item, Source, item_s
 
 MISSING: Any = object()
 _LONGEST_DERIVATION = 200
+_ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv)
 _MOST_ITEMS = 10_000
 
 
@@ -45,8 +47,10 @@ class VaryingNumber(Scalar):
         if other := [each for each in operands if isinstance(each, TracedNumber)]:
             return other[0].compute_any(function, *operands)
         steps = 1 + sum(each.steps for each in operands if isinstance(each, VaryingNumber))
+        if steps > _LONGEST_DERIVATION and function in _ARITHMETIC:  # the trace takes it over
+            return TracedNumber(self._reads.recorder, self.example).compute(function, *operands)
         try:
-            example = function(*map(example_of, operands)) if steps <= _LONGEST_DERIVATION else None
+            example = function(*map(example_of, operands)) if steps <= 2 * _LONGEST_DERIVATION + 20 else None
         except (ArithmeticError, ValueError):
             example = None
         if not is_number(example):
@@ -60,6 +64,8 @@ class VaryingNumber(Scalar):
 
 
 class Reads:
+    recorder: Recorder
+
     def __init__(self, varies: Callable[[Source], bool]) -> None:
         self.guards: dict[Hashable, Guard] = {}
         self._varies = varies
@@ -247,6 +253,17 @@ class Reads:
             concrete(self.read_length(sequence))
             raise
         return self.read(value, item_source(sequence, source, index + appended))
+
+    def holds_floats(self, value: Any) -> bool:
+        """Whether it is a list from outside whose items are best read one by one, so that they can vary."""
+        return type(value) is list and id(value) in self._known and any(isinstance(each, float) for each in value)
+
+    def read_slice(self, items: list[Any], part: slice) -> list[Any]:
+        start, stop, step = map(concrete, (part.start, part.stop, part.step))
+        length = self.read_length(items)
+        is_tail = type(start) is int and start < 0 and stop is step is None and length >= -start  # of any length
+        places = range(start, 0) if is_tail else range(concrete(length))[start:stop:step]
+        return [self.read_index(items, at) for at in places]
 
     def _contents(self, container: Any) -> list[Any]:
         return self.originals[id(container)][1] if id(container) in self.originals else contents_of(container)

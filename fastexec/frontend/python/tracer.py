@@ -66,7 +66,7 @@ class Tracer:
     ) -> None:
         self.reads = Reads(varies)
         self.writes = Writes(self.reads)
-        self.recorder = operators.GuardingRecorder(self, default_device)
+        self.recorder = self.reads.recorder = operators.GuardingRecorder(self, default_device)
         self.recorder.locate = lambda: self.location
         self.arrays = arrays.Arrays(self)
         self.gradients = gradients.Gradients(self)

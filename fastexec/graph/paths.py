@@ -1,0 +1,62 @@
+"""The path that a trace takes through its branches on data."""
+
+from typing import TYPE_CHECKING, Any
+
+from fastexec.compat import torch_func, torch_ops, torch_tensors
+from fastexec.errors import DATA_DEPENDENT_REMEDY, Untraceable
+from fastexec.graph import branches
+from fastexec.graph.calls import Facts, TorchCall, layout_of
+from fastexec.graph.evaluation import Evaluation
+from fastexec.graph.nodes import Check
+from fastexec.graph.scalars import TracedNumber
+
+if TYPE_CHECKING:
+    from fastexec.graph.recorder import Recorder
+
+
+class Path:
+    def __init__(self, recorder: "Recorder") -> None:
+        #: The outcomes so far, and those that the first branches are to have whatever the data.
+        self.decisions: list[int] = []
+        self.assumed: tuple[int, ...] = ()
+        self._recorder, self._evaluation = recorder, Evaluation()
+
+    def obstacle(self, is_guessed: bool = False) -> str | None:
+        """Why the trace so far could not be run ahead of time, or be undone."""
+        recorder = self._recorder
+        if recorder.scratch_depth and not (is_guessed and torch_func.is_transforming()):
+            return "inside an autograd Function or a torch.func transform"
+        for bsym in recorder.body:
+            if not isinstance(bsym.sym, TorchCall):
+                return f"after another executor's operator {bsym.sym.name}"
+            if bsym.sym.facts.opaque and torch_ops.is_op_object(bsym.sym.function):
+                return f"after the op {bsym.sym.function}, whose effects cannot be undone"
+        written = branches.written_by(recorder.body)
+        for proxy, value in (each for each in recorder.inputs if branches.buffer_of(each[0]) in written):
+            with torch_tensors.DisableTorchFunction():
+                fake, before = recorder.stand_in(value), layout_of(proxy)
+                now = recorder.memory.value_of(fake)
+                if not fake.is_leaf or now is None or (now.sizes, now.strides) != (before.sizes, before.strides):
+                    return f"after changing the shape or the autograd history of {proxy.name}"
+        return None
+
+    def decide(self, number: TracedNumber, guess: int | None = None) -> Any:
+        """Commit the trace to the value that `number` has in this call, or to `guess`, and record the check of it."""
+        recorder, kind = self._recorder, type(number.example)
+        if kind not in (bool, int):
+            cause = "Python code needs the very value of a float that torch computes"
+            raise recorder.fail(Untraceable(cause, DATA_DEPENDENT_REMEDY))
+        if where := self.obstacle(is_guessed=guess is not None):
+            raise recorder.fail(Untraceable(f"it branches on the value of a tensor {where}", DATA_DEPENDENT_REMEDY))
+        label, proxy = len(self.decisions), recorder.proxy(number)
+        outcome = self.assumed[label] if label < len(self.assumed) else guess
+        try:
+            outcome = kind(
+                self._evaluation.value_of(proxy, recorder.inputs, recorder.body) if outcome is None else outcome
+            )
+        except Untraceable as failure:
+            raise recorder.fail(failure) from None
+        nodes = (Check(layout_of(proxy), outcome, label),) if abs(outcome) < 2**63 else None
+        recorder.append(branches.expect, Facts(may_fail=True, nodes=nodes), (proxy, outcome, label), {}, None)
+        self.decisions.append(outcome)
+        return outcome
