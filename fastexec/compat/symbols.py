@@ -53,6 +53,11 @@ def new_size(fake_mode: Any, hint: int, name: str) -> torch.SymInt:
     return shapes.create_symintnode(shapes.create_symbol(hint, _Source(name), _DYNAMIC), hint=hint)
 
 
+def size_from(fake_mode: Any, expression: Any) -> Any:
+    """The inverse of `expression_of`."""
+    return expression if type(expression) is int else fake_mode.shape_env.create_symintnode(expression, hint=None)
+
+
 def hint_of(size: torch.SymInt) -> int:
     return int(size.node.hint)
 

@@ -12,6 +12,7 @@ from fastexec.compat import thunder_core as core
 from fastexec.compat.torch_autograd import private_saved_tensors
 from fastexec.compat.torch_state import default_device, without_function_modes
 from fastexec.errors import Untraceable
+from fastexec.frontend.repeats import RepeatingRecorder, Unmade
 from fastexec.graph.calls import UNKNOWN, TorchCall, leaves, make_call, map_leaves, name_of
 from fastexec.graph.recorder import Recorder
 from fastexec.graph.scalars import Scalar
@@ -19,6 +20,7 @@ from fastexec.graph.sizes import SizedRecorder
 from fastexec.source import Namespace
 from fastexec.state import Modes, Snapshot
 
+_TENSORS = (torch.Tensor, Unmade)
 #: Dynamo's functions of sizes, each with Python's own, which a Scalar knows.
 _SYMBOLIC_ARITHMETIC: dict[Any, Any] = {
     **{torch.sym_float: float, torch.sym_int: int, torch.sym_max: max, torch.sym_min: min},
@@ -78,7 +80,7 @@ def specialise(
 
     Returns the trace, the positions of the inputs that it takes, and the recorder, which knows its conditions.
     """
-    recorder, before = SizedRecorder(default_device()), Snapshot()
+    recorder, before = RepeatingRecorder(default_device()), Snapshot()
     values: dict[str, Any] = {}
 
     def read(each: Any) -> Any:
@@ -119,10 +121,10 @@ def _assign(values: dict[str, Any], output: Any, result: Any) -> None:
 
 def _evaluate(recorder: Recorder, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     module = getattr(function, "__module__", None)
-    has_tensor = any(isinstance(each, torch.Tensor) for each in (*args, *kwargs.values()))
+    has_tensor = any(isinstance(each, _TENSORS) for each in (*args, *kwargs.values()))
     if function is getattr and has_tensor:
         return recorder.call(getattr(torch.Tensor, args[1]), args[:1], {})
-    if function is call_method and isinstance(args[0], torch.Tensor):
+    if function is call_method and isinstance(args[0], _TENSORS):
         return recorder.call(getattr(torch.Tensor, args[1]), (args[0], *args[2:]), kwargs)
     is_python = module in ("_operator", math.__name__, "builtins") or function in _SYMBOLIC_ARITHMETIC
     if is_python and (scalar := next((each for each in args if isinstance(each, Scalar)), None)) is not None:
@@ -135,7 +137,7 @@ def _evaluate(recorder: Recorder, function: Any, args: tuple[Any, ...], kwargs: 
         return function(*args, **kwargs)
     if function is call_method or fx_nodes.changes_dispatch(function):
         raise Untraceable(f"{name_of(function)}() cannot be recorded")
-    if fx_nodes.is_assertion(function) and not any(isinstance(each, (torch.Tensor, Scalar)) for each in leaves(args)):
+    if fx_nodes.is_assertion(function) and not any(isinstance(each, (*_TENSORS, Scalar)) for each in leaves(args)):
         return function(*args, **kwargs)
     is_opaque = isinstance(function, (torch_ops.HigherOrderOperator, torch.nn.Module))
     return recorder.call(function, args, kwargs, run=function if is_opaque else None)

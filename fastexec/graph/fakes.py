@@ -73,6 +73,10 @@ class Memory:
             self._buffers[key] = Buffer(size_of(storage.nbytes()), fake.device), storage
         return self._buffers[key][0]
 
+    def place(self, fake: torch.Tensor, buffer: Buffer) -> None:
+        """Make a new fake the memory of a buffer that had none."""
+        self._buffers[torch_tensors.storage_id(fake)] = buffer, fake.untyped_storage()
+
     def value_of(self, fake: torch.Tensor) -> Value | None:
         """None unless the tensor is just a window, of sizes that do not depend on data."""
         fake = torch_func.unwrapped(fake)
