@@ -1,5 +1,7 @@
 """The torch.compile backends, and thunderfx."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -83,35 +85,124 @@ def pooled(x):
     return F.softmax(x.view(x.size(0), 2, 2) / x.size(0), 0)[: x.size(0) // 2].sum(-1) + torch.arange(2)
 
 
+def served(compiled):
+    """How many calls ran natively, and how many lean."""
+    return tuple(map(int, re.search(r"calls: (\d+) natively, .* (\d+) lean", fastexec.explain(compiled)).groups()))
+
+
 @pytest.mark.parametrize("dynamic", [None, True])
-def test_a_hundred_lengths_do_not_compile_a_hundred_times(backend, dynamic):
+def test_one_program_serves_a_hundred_lengths(backend, dynamic):
     compiled = torch.compile(pooled, backend=backend, dynamic=dynamic)
     for length in range(5, 105):
         x = torch.randn(length, 4)
         assert_close(compiled(x), pooled(x))
-    assert (last_graph().builds, last_graph().generic_calls) == (0, 100 if dynamic else 99)
+    assert (last_graph().builds, served(compiled)) == (1, (100, 0))
 
 
-def test_a_hot_length_is_specialised(backend):
-    compiled = torch.compile(pooled, backend=backend, dynamic=True)
-    for length in [6] * (shapes.FIRST_PRICE + 1) + [7, 6]:
-        x = torch.randn(length, 4)
-        assert_close(compiled(x), pooled(x))
-    assert last_graph().builds == 1
-    assert ("compiled" if backend == "fastexec_compile" else "lean") in fastexec.explain(compiled).partition("region ")[
-        2
-    ][:60]
-
-
-def test_specialisations_grow_logarithmically_and_are_bounded(monkeypatch):
-    monkeypatch.setattr(shapes, "MOST_SPECIALISATIONS", 2)
-    monkeypatch.setattr(shapes, "MOST_COUNTERS", 10)
+def test_sizes_are_read_from_the_tensors_and_not_passed():
     compiled = torch.compile(pooled, backend="fastexec", dynamic=True)
-    for length in range(4, 54):
-        for _ in range(70):
-            compiled(torch.ones(length, 4))
-    assert (last_graph().builds, len(last_graph().specialised)) == (3, 2)
-    assert len(last_graph()._counters) <= 10
+    assert_close(compiled(x := torch.randn(6, 4)), pooled(x))
+    assert len(last_graph().last_traces[0].args) == 1
+
+
+def test_a_backend_that_calls_ours_keeps_its_inputs():
+    def checked(graph, example_inputs):
+        count, compiled = len(example_inputs), backends.lean_backend(graph, example_inputs)
+        assert len(graph.graph.find_nodes(op="placeholder")) == count > 1
+        return compiled
+
+    assert_close(torch.compile(pooled, backend=checked, dynamic=True)(x := torch.randn(6, 4)), pooled(x))
+
+
+def test_sizes_that_were_equal_by_chance_may_part(backend):
+    def fn(*parts):
+        return torch.cat([each * len(each) for each in parts])
+
+    compiled = torch.compile(fn, backend=backend)
+    for lengths in ((2, 3, 4), (5, 5, 5), (6, 6, 6), (7, 7, 3), (4, 9, 2), (3, 3, 3)):
+        parts = list(map(torch.randn, lengths))
+        assert_close(compiled(*parts), fn(*parts))
+    assert (last_graph().builds, last_graph().generic.calls) == (3, 0)
+
+
+def test_training_on_changing_lengths_says_that_it_is_slow_until_one_repeats():
+    compiled = torch.compile(pooled, backend="fastexec_compile", dynamic=True)
+    x = torch.randn(6, 4, requires_grad=True)
+    with pytest.warns(fastexec.SlowPathWarning, match="sizes vary"):
+        results = [compiled(x) for _ in range(shapes.CALLS_BEFORE_SPECIALISING)]
+    assert ["Fastexec" in each.grad_fn.name() for each in results[-2:]] == [False, True]
+    assert_close(*(torch.autograd.grad(each.square().sum(), x) for each in (results[-1], pooled(x))))
+
+
+def test_specialisations_are_bounded(monkeypatch):
+    monkeypatch.setattr(shapes, "MOST_VARIANTS", 2)
+    monkeypatch.setattr(shapes, "MOST_COUNTERS", 3)
+    compiled = torch.compile(pooled, backend="fastexec", dynamic=True, options={"native": False})
+    for length in [*range(4, 12), *sorted([4, 5, 6, 7] * shapes.CALLS_BEFORE_SPECIALISING)]:
+        assert_close(compiled(x := torch.randn(length, 4)), pooled(x))
+    assert len(last_graph().specialised) == 2 < last_graph().builds
+    assert len(last_graph()._counters) <= 3
+
+
+def test_writes_to_rows_with_changing_sizes(backend):
+    def fn(x, v, i):
+        x[i] = v
+        x[-1, 1:] = 7
+        return x[: i + 1] * 2
+
+    compiled = torch.compile(fn, backend=backend)
+    for rows in range(4, 10):
+        x, v = torch.randn(rows, rows + 1), torch.randn(rows + 1)
+        expected = fn(twin := x.clone(), v, rows - 2), twin, twin._version
+        assert_close((compiled(x, v, rows - 2), x, x._version), expected)
+    assert served(compiled) == (6, 0)
+
+
+def test_floats_that_dynamo_passes_as_tensors(backend):
+    model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Dropout(0.1), nn.LeakyReLU(0.2)).eval()
+    compiled = torch.compile(model, backend=backend, dynamic=True)
+    with torch.no_grad():
+        for rows, model[1].eps in ((3, 1e-5), (5, 1e-5), (6, 0.5), (7, 0.5)):
+            assert_close(compiled(x := torch.randn(rows, 4)), model(x))
+    assert served(compiled) == (4, 0)
+
+
+class Wrapped(torch.Tensor):
+    pass
+
+
+def test_a_tensor_subclass_is_reported():
+    x = torch.ones(2).as_subclass(Wrapped)
+    compiled = torch.compile(lambda x: x.sin(), backend="fastexec_compile")
+    with pytest.warns(fastexec.SlowPathWarning, match="Wrapped is a tensor subclass"):
+        assert_close(compiled(x), x.sin())
+    assert "Wrapped is a tensor subclass" in fastexec.explain(compiled)
+    with pytest.raises(fastexec.FallbackError, match="subclass"):
+        torch.compile(lambda x: x.cos(), backend="fastexec_compile", options={"strict": True})(x)
+
+
+def bent(x):
+    return torch.tanh(x * x.sum()).cumsum(0)
+
+
+@pytest.mark.parametrize(
+    "transformed",
+    [torch.vmap(torch.func.jacrev(bent)), torch.func.jacfwd(bent), torch.func.grad(lambda x: bent(x).square().sum())],
+)
+def test_transforms_are_programs(backend, transformed):
+    compiled = torch.compile(lambda x: transformed(x + 1) * 2, backend=backend, fullgraph=True)
+    for rows in (3, 3, 4, 5):
+        assert_close(compiled(x := torch.randn(rows, 3)), transformed(x + 1) * 2, rtol=1e-4, atol=1e-4)
+    assert served(compiled) == (4, 0)
+
+
+def test_a_transform_that_fails_on_fakes_leaves_no_level_open():
+    def fn(x):
+        return torch.func.grad(lambda x: x[x > 0].sum())(x)
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert_close(torch.compile(fn, backend="fastexec")(x := torch.randn(5)), fn(x))
+    assert not torch._C._are_functorch_transforms_active()
 
 
 def test_modes_switched_inside_the_graph(backend):

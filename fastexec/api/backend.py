@@ -13,6 +13,7 @@ from fastexec.compat import thunder_passes as passes
 from fastexec.compat.probe import TRACING
 from fastexec.compat.thunder_core import thunder
 from fastexec.frontend.fx import from_fx
+from fastexec.graph.scalars import fix_shaping_scalars
 from fastexec.options import PREFIX, parse_options
 from fastexec.progress import timed
 from fastexec.thunder.executors import FastExecutor, compile_executor, executor, ours_among
@@ -28,7 +29,7 @@ class Graph(ShapeCache):
         varying = fx_nodes.varying_inputs(graph)
         # Dynamo holds its lock here. Ours must not be taken, since a region takes the two in the other order.
         with timed(settings.seconds, "tracing"):
-            super().__init__(from_fx(graph), settings, varying, at_once=not varying)
+            super().__init__(from_fx(graph), settings, varying, at_once=not varying, is_stored=True)
         self.code, self.owner = dynamo.code_being_compiled(), owner
         thunder_jit.mark(self, None, weakref.proxy(self))
         GRAPHS[next(_serials)] = self
@@ -54,7 +55,12 @@ def _compile_graph(
     if mode not in (None, "default"):
         raise ValueError(f"The backend {ours.name} has no modes; got mode={mode!r}. Leave it out.")
     prefixed = {PREFIX + name.removeprefix(PREFIX): value for name, value in (options or {}).items()}
-    return _callable_of(graph, Settings(ours, parse_options(prefixed)), dynamo.calling_wrapper())
+    settings, wrapper = Settings(ours, parse_options(prefixed)), dynamo.calling_wrapper()
+    # A backend of the user's that calls ours may count on the inputs that it has seen.
+    if getattr(wrapper, "compiler_fn", None) in (lean_backend, compile_backend) and dynamo.decides_arguments(graph):
+        fx_nodes.read_sizes_from_tensors(graph.graph)
+        fx_nodes.fix_floats(graph.graph, lambda name, args: fix_shaping_scalars(name, args, lambda x: x) is not None)
+    return _callable_of(graph, settings, wrapper)
 
 
 def lean_backend(graph: torch.fx.GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:

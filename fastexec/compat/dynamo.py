@@ -36,6 +36,15 @@ def code_being_compiled() -> CodeType | None:
         return None
 
 
+def decides_arguments(graph: torch.fx.GraphModule) -> bool:
+    """Whether Dynamo will pass just the inputs that this graph has once the backend returns."""
+    try:
+        output = _translator().output
+        return output.graph is graph.graph and not output.export and not output.shape_env.specializations
+    except (AttributeError, TypeError):
+        return False
+
+
 def calling_wrapper() -> Any:
     """The object by which one `torch.compile` call reaches the backend that is running now."""
     frame: Any = sys._getframe()

@@ -1,8 +1,10 @@
 """Imports Thunder 0.2.6 on a torch that is newer than it knows."""
 
 import importlib
+import importlib.util
 import logging
 import sys
+import types
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -21,6 +23,21 @@ def _stand_in(name: str) -> Callable[..., NoReturn]:
 
     removed.__name__ = name
     return removed
+
+
+def _loaded_on_use(name: str) -> types.ModuleType:
+    module = types.ModuleType(name)
+    module.__spec__ = importlib.util.find_spec(name)
+
+    def attribute(key: str) -> Any:
+        if key.startswith("__") and key != "__version__":
+            raise AttributeError(key)
+        if sys.modules.get(name) is module:
+            del sys.modules[name]
+        return getattr(importlib.import_module(name), key)
+
+    vars(module)["__getattr__"] = attribute
+    return module
 
 
 def import_thunder() -> None:
@@ -44,6 +61,9 @@ def import_thunder() -> None:
             if not hasattr(torch.Tensor, name):
                 setattr(torch.Tensor, name, _stand_in(name))
                 cleanup.callback(delattr, torch.Tensor, name)
+        if "networkx" not in sys.modules:  # a quarter of Thunder's import, for a pass that our executors never run
+            stand_in = sys.modules["networkx"] = _loaded_on_use("networkx")
+            cleanup.callback(lambda: sys.modules.get("networkx") is stand_in and sys.modules.pop("networkx"))
         function = torch.autograd.Function
         if not hasattr(function.apply, "__func__"):  # written in C since torch 2.16
             cleanup.callback(setattr, function, "apply", vars(function)["apply"])

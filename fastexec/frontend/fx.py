@@ -1,12 +1,14 @@
 """Traces that are valid for any shape, and their specialisation to the shapes of one call."""
 
+import dataclasses
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from fastexec.codegen.lean import write_function
 from fastexec.compat import fx_nodes, torch_ops, torch_state, torch_tensors
 from fastexec.compat import thunder_core as core
 from fastexec.compat.torch_autograd import private_saved_tensors
@@ -14,12 +16,15 @@ from fastexec.compat.torch_state import default_device, without_function_modes
 from fastexec.errors import Untraceable
 from fastexec.frontend.repeats import RepeatingRecorder, Unmade
 from fastexec.graph.calls import UNKNOWN, TorchCall, leaves, make_call, map_leaves, name_of
+from fastexec.graph.facts import is_library_code
 from fastexec.graph.recorder import Recorder
 from fastexec.graph.scalars import Scalar
 from fastexec.graph.sizes import SizedRecorder
 from fastexec.source import Namespace
 from fastexec.state import Modes, Snapshot
 
+#: The facts of a call that nothing has looked into yet.
+UNRECORDED = dataclasses.replace(UNKNOWN, obstacle="")
 _TENSORS = (torch.Tensor, Unmade)
 #: Dynamo's functions of sizes, each with Python's own, which a Scalar knows.
 _SYMBOLIC_ARITHMETIC: dict[Any, Any] = {
@@ -49,7 +54,7 @@ def from_fx(module: torch.fx.GraphModule) -> core.TraceCtx:
             continue
         function, args = _callee(module, node, args, plain_tensors)
         name = names.bind(function, f"torch_{name_of(function)}")
-        body.append(make_call(name, function, UNKNOWN, args, kwargs, values[node]))
+        body.append(make_call(name, function, UNRECORDED, args, kwargs, values[node]))
     return core.assemble(trace, "computation", inputs, body, output, "fastexec, from an FX graph")
 
 
@@ -87,7 +92,7 @@ def specialise(
         return values[each.name] if isinstance(each, core.Proxy) else core.to_torch_value(each)
 
     try:
-        with without_function_modes(), private_saved_tensors():
+        with without_function_modes(), private_saved_tensors(), fx_nodes.closing_transforms():
             tensors = [id(value) for value in inputs if isinstance(value, torch.Tensor)]
             if len(set(tensors)) != len(tensors):
                 raise Untraceable("one tensor is passed twice")
@@ -98,7 +103,7 @@ def specialise(
                     raise Untraceable(f"an input of type {type(inputs[at]).__name__} changes")
                 name = generic.args[at].name
                 values[name] = recorder.add_input(inputs[at], name, varying.get(at))
-            for bsym in core.body_of(generic):
+            for bsym in _with_transforms_joined(generic):
                 function = bsym.sym.function if isinstance(bsym.sym, TorchCall) else core.implementation_of(bsym)
                 _assign(values, bsym.output, _evaluate(recorder, function, *map_leaves(read, (bsym.args, bsym.kwargs))))
             if recorder.failure or before.modes != Modes.current():
@@ -109,6 +114,37 @@ def specialise(
         for value in reversed(values.values()):
             torch_state.close_inference_mode(value)
         before.restore()
+
+
+def _with_transforms_joined(generic: core.TraceCtx) -> list[core.BoundSymbol]:
+    """Dynamo spells out torch.func's transforms. All from their first step to their last is recorded as one call."""
+    body = core.body_of(generic)
+    functions = [bsym.sym.function if isinstance(bsym.sym, TorchCall) else None for bsym in body]
+    steps = [at for at, function in enumerate(functions) if fx_nodes.is_step_of_transform(function)]
+    if not steps:
+        return body
+    start, stop = steps[0], steps[-1] + 1
+    for function in functions[start:stop]:
+        if not (fx_nodes.is_step_of_transform(function) or _is_plain(function)):
+            raise Untraceable(f"{name_of(function)}() is called between torch.func's steps")
+    made = {proxy.name: proxy for bsym in body[start:stop] for proxy in bsym.flat_proxy_outs}
+    inputs = {each.name: each for bsym in body[start:stop] for each in bsym.flat_proxy_args if each.name not in made}
+    later = leaves([generic.output, *(bsym.flat_proxy_args for bsym in body[stop:])])
+    outputs = tuple({each.name: each for each in later if isinstance(each, core.Proxy) and each.name in made}.values())
+    inner = core.assemble(generic, "transformed", tuple(inputs.values()), body[start:stop], outputs, "fastexec")
+    call = make_call("transform", transform, UNRECORDED, (write_function(inner, None), *inner.args), {}, outputs)
+    return [*body[:start], call, *body[stop:]]
+
+
+def _is_plain(function: Any) -> bool:
+    """Whether fake tensors show all that it does. On them, one_hot skips its range check."""
+    if function in (getattr, call_method) or fx_nodes.switches_mode(function):
+        return True
+    return is_library_code(function) and not fx_nodes.changes_dispatch(function) and name_of(function) != "one_hot"
+
+
+def transform(steps: Callable[..., Any], *inputs: Any) -> Any:
+    return steps(*inputs)
 
 
 def _assign(values: dict[str, Any], output: Any, result: Any) -> None:

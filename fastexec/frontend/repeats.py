@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,6 +56,11 @@ class RepeatingRecorder(SizedRecorder):
         self._precedents: dict[Hashable, _Precedent] = {}
         self._layouts_hold = True
 
+    def add_input(self, value: Any, hint: str, varying: Mapping[Hashable, Hashable] | None = None) -> Any:
+        if varying:  # with symbols, an entry of torch's own cache costs more than the few repeats that reach it
+            self.fake_mode.cache_enabled = False
+        return super().add_input(value, hint, varying)
+
     def stand_in(self, value: Any) -> Any:
         if type(value) is not Unmade:
             return super().stand_in(value)
@@ -73,7 +78,7 @@ class RepeatingRecorder(SizedRecorder):
         sizes, strides, offset = map_leaves(functools.partial(symbols.size_from, self.fake_mode), window)
         with torch_tensors.DisableTorchFunction(), torch.inference_mode(unmade.is_inference), self.fake_mode:
             if base is not None:
-                return base.detach().as_strided(sizes, strides, offset)
+                return (base.detach() if base.requires_grad else base).as_strided(sizes, strides, offset)
             fake = torch.empty_strided(sizes, strides, dtype=layout.dtype, device=layout.device)
             self.memory.place(fake, layout.buffer)
             return fake
@@ -143,7 +148,12 @@ class RepeatingRecorder(SizedRecorder):
         self, operands: list[Any], proxies: list[core.Proxy], call: core.BoundSymbol | None, result: Any
     ) -> _Precedent:
         if not any(isinstance(each, torch.Tensor) for each in leaves(result)):
-            if all(type(each) in (*_LITERALS, TracedSize) for each in leaves(result)) and result is not None:
+            is_pure = call is None or not facts_of(call).must_run
+            if (
+                is_pure
+                and result is not None
+                and all(type(each) in (*_LITERALS, TracedSize) for each in leaves(result))
+            ):
                 return _Precedent(proxies, None, _Answer(result))
             if result is not None:
                 raise _Unusual

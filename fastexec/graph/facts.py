@@ -41,7 +41,7 @@ def describe(
         if (buffer := memory.buffer_of(each)) in bumps:
             bumps[buffer] = max(bumps[buffer], torch_tensors.version_of(each) - version)
     is_view = not bumps and any(memory.buffer_of(each) in buffers for each in results)
-    opaque |= seen.opaque or not _is_library_code(function)
+    opaque |= seen.opaque or not is_library_code(function)
     unexplained = not seen.ops and name != "data"
     layouts = [memory.value_of(each) for each in (results if seen.ops else operands)]
     irregular = seen.irregular or unexplained
@@ -73,7 +73,7 @@ def arithmetic(function: Any, operands: tuple[Any, ...], output: Proxy) -> Facts
     return Facts(may_fail=True, nodes=(Arithmetic(name, out, tuple(values)),))
 
 
-def _is_library_code(function: Any) -> bool:
+def is_library_code(function: Any) -> bool:
     """Whether the function's name alone says what it computes."""
     if isinstance(function, (torch_ops.OpOverload, torch_ops.OpOverloadPacket)):
         return str(function).startswith("aten.")

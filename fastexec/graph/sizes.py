@@ -25,7 +25,7 @@ _OF_SIZES: dict[Any, Any] = {
 
 
 class TracedSize(Scalar, torch.SymInt):  # type: ignore[misc]
-    """It derives from SymInt only so that a torch.Size may hold it. Comparing it, or taking its value, is a condition."""
+    """A SymInt only so that a torch.Size may hold it. Comparing it, or taking its value, is a condition."""
 
     def __init__(self, recorder: "SizedRecorder", symbol: torch.SymInt) -> None:
         self._recorder, self.symbol, self.node = recorder, symbol, symbol.node

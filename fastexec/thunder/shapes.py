@@ -1,7 +1,6 @@
 """Runs a trace that fits any shape: as programs whose sizes are symbols, or failing that, as one for each shape."""
 
 import logging
-import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +9,11 @@ import torch
 
 from fastexec.codegen.cheapen import cheapen
 from fastexec.codegen.lean import write_function
-from fastexec.codegen.program import program_of
+from fastexec.codegen.program import Program, program_of
 from fastexec.compat import symbols
 from fastexec.compat import thunder_core as core
 from fastexec.compat.torch_state import interceptor, is_profiling, without_function_modes
-from fastexec.errors import Untraceable
+from fastexec.errors import FallbackError, Mismatch, Untraceable
 from fastexec.frontend.fx import specialise
 from fastexec.graph.calls import facts_of
 from fastexec.graph.nodes import Graph
@@ -22,18 +21,28 @@ from fastexec.progress import collecting_once
 from fastexec.state import Modes
 from fastexec.thunder.build import Built, build
 from fastexec.thunder.settings import Settings
+from fastexec.thunder.stored import Shelf, picker
 
 logger = logging.getLogger("fastexec")
 
+Varying = Mapping[int, Mapping[Any, Any]]
+
 MOST_VARIANTS = 16
 MOST_COUNTERS = 1024
+#: How often recording with symbols may fail, for a graph that it has worked for, before it is given up.
+MOST_FAILURES = 4
 #: Where sizes cannot be symbols, as in training: the calls of one shape that earn it a trace of its own.
 CALLS_BEFORE_SPECIALISING = 16
+_WITHOUT_GRADIENTS = "call it under torch.no_grad(), or for training, pad the inputs to a few sizes"
 
 
 def admission_test(admission: Graph) -> Callable[..., Any]:
-    """A native test of the inputs of `admission`. It returns None unless they have its layouts and meet its conditions."""
-    return program_of(admission, exact=True, disk_cache=False).bind(lambda reason, inputs: None, single=False)[0]
+    """A native test, which returns None unless its inputs have the layouts of `admission` and meet its conditions."""
+    return _test_by(program_of(admission, exact=True, disk_cache=False))
+
+
+def _test_by(admission: Program) -> Callable[..., Any]:
+    return admission.bind(lambda reason, inputs: None, single=False)[0]
 
 
 @dataclass
@@ -42,10 +51,6 @@ class Variant:
     take: Callable[[Sequence[Any]], Any] | None = None  # the inputs that it needs, if not all
     admits: Callable[..., Any] | None = None  # for one whose sizes are symbols
     calls: int = 0
-
-
-def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Any]:
-    return operator.itemgetter(*positions) if len(positions) > 1 else lambda inputs: [inputs[at] for at in positions]
 
 
 def _signature(inputs: Sequence[Any]) -> tuple[Any, ...]:
@@ -59,14 +64,25 @@ def _signature(inputs: Sequence[Any]) -> tuple[Any, ...]:
     )
 
 
+def _sharing_symbols(varying: Varying, inputs: Sequence[Any]) -> Varying:
+    """Sizes that are equal now and have the same place in their tensors, as in the layers of a cache, share a key."""
+    shared: dict[Any, Any] = {}
+    for at, keys in varying.items():
+        if isinstance(tensor := inputs[at], torch.Tensor):
+            for place, key in keys.items():
+                shared.setdefault(key, (tensor.ndim, place))  # a key has a symbol for each of its values
+    return {at: {place: shared.get(key, key) for place, key in keys.items()} for at, keys in varying.items()}
+
+
 class ShapeCache:
     """`varying` has the inputs that can differ between calls, by position; the caller vouches for the rest.
 
     If it also names the sizes that vary, as `SizedRecorder.add_input` takes them, these become symbols.
+    With `is_stored`, the trace has only our calls, and what is built for it is kept on disk.
     """
 
     def __init__(
-        self, generic: core.TraceCtx, settings: Settings, varying: Mapping[int, Mapping[Any, Any]], at_once: bool
+        self, generic: core.TraceCtx, settings: Settings, varying: Varying, at_once: bool, is_stored: bool = False
     ) -> None:
         self.generic = Variant(Built(self._run_generic, [generic]))
         self.settings, self.last = settings, self.generic.built
@@ -75,8 +91,9 @@ class ShapeCache:
         self.builds = self.evicted_calls = 0
         #: Why sizes are not symbols, or no more variants with symbols are made.
         self.obstacle = "" if any(varying.values()) else "no size is known to vary"
-        self._varying, self._pick, self._at_once = varying, _picker(list(varying)), at_once
+        self._varying, self._pick, self._at_once = varying, picker(list(varying)), at_once
         self._counters: dict[Hashable, int] = {}
+        self._is_stored, self._failures = is_stored and settings.options.disk_cache and settings.options.native, 0
 
     def __call__(self, *inputs: Any) -> Any:
         varying = self._pick(inputs)
@@ -88,7 +105,12 @@ class ShapeCache:
         variant.calls += 1
         built = self.last = variant.built
         function = built.profiled if is_profiling() else built.function
-        return function(*inputs) if variant.take is None else function(*variant.take(inputs))
+        try:
+            return function(*inputs) if variant.take is None else function(*variant.take(inputs))
+        except Mismatch:
+            cause = "a call runs operation by operation, because a number in a tensor differs from the recorded one"
+        self.settings.report_slow_path(cause, "keep sizes and branches independent of the values of tensors")
+        return self.generic.built.function(*inputs)
 
     @property
     def variants(self) -> list[Variant]:
@@ -127,22 +149,29 @@ class ShapeCache:
 
     def _with_symbols(self, varying: Sequence[Any], inputs: Sequence[Any]) -> Variant | None:
         with self.settings.stage("building callables"), collecting_once():
+            for variant in self.symbolic:  # another thread may have made it
+                if variant.admits(*varying) is not None:  # type: ignore[misc]
+                    return variant
             try:
                 self._require_symbols(varying)
-                variant = self._build(inputs, self._varying)
-            except Warning:  # one that the user made an error
+                # Sizes that were equal by chance cost a variant each, so the later ones assume nothing.
+                shares = len(self.symbolic) < MOST_VARIANTS // 4
+                variant = self._variant(inputs, _sharing_symbols(self._varying, inputs) if shares else self._varying)
+            except (Warning, FallbackError):  # as the user has asked
                 raise
             except Exception as error:
                 logger.debug("not recorded with symbols", exc_info=True)
-                failure = _summary(error)
+                failure = error
             else:
                 self.symbolic = [*self.symbolic, variant]
                 return variant
             # A call that is wrong for its own sizes says nothing about the others.
-            if not self.symbolic or len(self.symbolic) >= MOST_VARIANTS:
-                self.obstacle = failure
-                cause = f"a graph whose sizes vary runs operation by operation until they repeat, because {failure}"
-                self.settings.report_slow_path(cause, "pad the inputs to a few sizes")
+            self._failures += 1
+            if not self.symbolic or self._failures >= MOST_FAILURES:
+                cause = "a graph whose sizes vary runs operation by operation until they repeat"
+                remedy = _remedy(failure, "pad the inputs to a few sizes")
+                self.settings.report_slow_path(f"{cause}, because {_summary(failure)}", remedy)
+                self.obstacle = _summary(failure)
             return None
 
     def _require_symbols(self, varying: Sequence[Any]) -> None:
@@ -154,28 +183,47 @@ class ShapeCache:
 
     def _for_one_shape(self, inputs: Sequence[Any]) -> Variant:
         try:
-            return self._build(inputs, {})
-        except Warning:
+            return self._variant(inputs, {})
+        except (Warning, FallbackError):
             raise
         except Exception as error:  # the generic callable will run right, or raise eager's error
             logger.debug("not specialised", exc_info=True)
-            generic = self.generic.built
-            note = f"runs operation by operation, because {_summary(error)}"
-            return Variant(Built(lambda *inputs: generic.function(*inputs), generic.traces, note=note))
+            generic, remedy = self.generic.built, _remedy(error, "keep that part out of the compiled function")
+            self.settings.report_slow_path(f"a graph runs operation by operation, because {_summary(error)}", remedy)
+            return Variant(Built(lambda *inputs: generic.function(*inputs), generic.traces))
 
-    def _build(self, inputs: Sequence[Any], varying: Mapping[int, Mapping[Any, Any]]) -> Variant:
-        generic = self.generic.built.traces[0]
+    def _variant(self, inputs: Sequence[Any], varying: Varying) -> Variant:
         self.builds += 1
+        if not (self._is_stored and self.settings.has_library):
+            return self._build(inputs, varying, None)
+        with self.settings.stage("reading the disk cache"):
+            shelf = Shelf(self.generic.built.traces[0], inputs, varying, self.settings)
+            for stored in shelf.entries(MOST_VARIANTS):
+                admits = stored.admission and _test_by(stored.admission)
+                if admits is None or admits(*self._pick(inputs)) is not None:
+                    return Variant(stored.built, None, admits)
+        return self._build(inputs, varying, shelf)
+
+    def _build(self, inputs: Sequence[Any], varying: Varying, shelf: Shelf | None) -> Variant:
+        generic = self.generic.built.traces[0]
         with self.settings.stage("tracing"):
             trace, positions, recorder = specialise(generic, inputs, varying)
         if varying and any(facts_of(bsym).uses_grad for bsym in core.body_of(trace)):
-            raise Untraceable("a backward pass is recorded for fixed sizes")
+            raise Untraceable("a backward pass is recorded for fixed sizes", _WITHOUT_GRADIENTS)
         with without_function_modes():
-            admits = admission_test(recorder.admission()) if varying else None
+            admission = program_of(recorder.admission(), exact=True, disk_cache=False) if varying else None
             built = build(trace, Modes.current(), self.settings)
+        if shelf:
+            shelf.add(built, positions, admission)
         built.traces.insert(0, generic)
-        return Variant(built, None if len(positions) == len(inputs) else _picker(positions), admits)
+        take = None if len(positions) == len(inputs) else picker(positions)
+        return Variant(built, take, admission and _test_by(admission))
 
 
 def _summary(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _remedy(error: Exception, otherwise: str) -> str:
+    """The default remedy of an Untraceable is about fastexec.jit."""
+    return error.remedy if isinstance(error, Untraceable) and error.remedy != Untraceable("").remedy else otherwise
