@@ -58,7 +58,7 @@ def test_an_encoder_on_padded_batches(kind, backend):
 
 
 @pytest.mark.parametrize(
-    ("kind", "cache", "backend"), [("mistral", None, "fastexec_compile"), ("llama", "static", "fastexec")]
+    ("kind", "cache", "backend"), [("mistral", None, "fastexec_compile"), ("llama", "static", "fastexec_compile")]
 )
 def test_generate(kind, cache, backend):
     window = {"sliding_window": 8} if kind == "mistral" else {}
