@@ -83,3 +83,13 @@ def test_a_forked_worker_can_train_after_its_parent():
 def test_forks_and_small_stacks():
     """A fault here hangs or kills the process, so they share one of their own."""
     assert run("-m", "tests.forks_and_stacks").stdout.split() == ["small_stacks", "no_library", "fork_during_a_trace"]
+
+
+def test_without_the_posix_functions_that_windows_lacks():
+    code = """
+        import os, torch
+        del os.register_at_fork, os.geteuid
+        import fastexec
+        print(fastexec.jit(lambda x: x * 2 + 1, compile=True)(torch.ones(1)).item())
+    """
+    assert run_code(code).stdout.strip() == "3.0"

@@ -123,6 +123,21 @@ def test_sizes_that_come_often_get_entries_of_their_own(jit):
     assert torch.equal(jitted(x), x * 3 + len(x))
 
 
+@pytest.mark.parametrize(
+    "block", [lambda: torch.device("cpu"), torch.profiler.profile, torch.inference_mode, lambda: torch.autocast("cpu")]
+)
+@pytest.mark.filterwarnings("ignore:fastexec runs some calls")
+def test_sizes_vary_inside_a_block(block):
+    def function(x, y):
+        return x.add_(1) @ y.t() + len(x)
+
+    jitted = fastexec.jit(function, strict=True)
+    with block():
+        for size in SIZES[:6]:
+            memory, twin = torch.ones(size + 1, 2), torch.ones(size + 1, 2)
+            assert torch.equal(jitted(memory[1:], memory[:-1]), function(twin[1:], twin[:-1]))
+
+
 def test_training_is_traced_for_each_size(jit):
     model = nn.Linear(2, 2)
     jitted = jit(model, strict=True)

@@ -145,7 +145,7 @@ class Jitted:
 
         with self._as_thunder_compiles():
             added: tuple[list[records.Guard], Entry | Failed] | None = None
-            if sizes.may_vary and self.pipeline.takes_symbols:
+            if sizes.may_vary and device is None and self.pipeline.takes_symbols:
                 guards, outcome = trace(writer := new_writer(), varying_sizes=sizes.varying)
                 try:
                     added = self._add_with_symbols(table, guards, outcome, writer, fetch, log)
@@ -197,7 +197,7 @@ class Jitted:
             self._sizes.note(guards)
             sample = None
             if traced.admission:
-                guards = self._sizes.admitting(guards, traced.admission)
+                guards = self._sizes.admitting(guards, traced.admission, fetch)
                 if len(core.body_of(traced.trace)) <= LONGEST_TO_SETTLE:
                     settle = functools.partial(_settle, weakref.ref(self), weakref.ref(table), traced, writer)
                     sample = sampler(self._sizes, tuple(guards), settle)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fastexec.errors import Untraceable
 from fastexec.frontend.python.call import Admission
 from fastexec.guards import records
 from fastexec.guards.records import Guard
@@ -67,13 +68,16 @@ class Sizes:
                 keys[dim] = place
         return keys
 
-    def admitting(self, guards: Iterable[Guard], admission: Admission) -> list[Guard]:
+    def admitting(self, guards: Iterable[Guard], admission: Admission, fetch: Fetch) -> list[Guard]:
         """`guards`, with the test of `admission` in place of the sizes and strides of its tensors."""
         self._pins.update(admission.pinned)
         admitted = set(admission.sources)
         kept = [records.for_any_size(each) if each.source in admitted else each for each in guards]
         label = f"the test of the sizes of {', '.join(each.label for each in admission.sources)[:100]}"
-        return [*kept, records.Is(Call(admission_test(admission.graph), *admission.sources, label=label), ())]
+        test = records.Is(Call(admission_test(admission.graph), *admission.sources, label=label), ())
+        if test.failure(fetch):
+            raise Untraceable("a native program does not take these tensors")
+        return [*kept, test]
 
 
 def sampler(
