@@ -41,7 +41,12 @@ def check(cases, instruction_set=None, native=True, threads=1):
                 tolerance = _TOLERANCES[given[0].dtype] * max(1, want.nan_to_num(0, 0, 0).abs().max().item())
                 layouts = [(each.shape, each.stride()) for each in given]
                 torch.testing.assert_close(
-                    have.double(), want, rtol=0, atol=tolerance, equal_nan=True, msg=lambda text, about=(function, layouts): f"{about}: {text}"
+                    have.double(),
+                    want,
+                    rtol=0,
+                    atol=tolerance,
+                    equal_nan=True,
+                    msg=lambda text, about=(function, layouts): f"{about}: {text}",
                 )
     assert not (native and program.dispatched), program.dispatched
     return program
