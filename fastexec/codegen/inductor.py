@@ -24,8 +24,9 @@ _ELEMENTWISE = frozenset(
 )
 _REDUCTIONS = frozenset(("sum", "mean", "amax", "amin", "_softmax", "_log_softmax", "native_layer_norm"))
 _PRODUCTS = frozenset(("mm", "addmm", "bmm"))
-#: From these on, one generated loop beats a program's passes over its blocks. `benchmarks.compile_rule` measures them.
-LARGE, LONG = 2**20, 4
+#: The operations, and the elements of each, from which torch.compile is worth its wait. It gains earlier where it can
+#: fuse a reduction, which a program cannot. `benchmarks.compile_rule` measures this.
+LONG, LARGE, LARGE_WITH_REDUCTION = 4, 2**22, 2**20
 _LONGEST_SUM = 2**16  # Inductor adds up in order, which loses digits
 
 # Dynamo keeps a record for each file name, so all regions share one. It must be a name that linecache knows:
@@ -78,10 +79,10 @@ def allows(nodes: Iterable[Node]) -> bool:
 
 def is_better_at(graph: Graph) -> bool:
     """Whether this is a long chain of elementwise operations and reductions on large tensors, and nothing else."""
-    large = [node for node in graph.nodes if any(each.is_static and each.numel >= LARGE for each in node.reads)]
-    if len(large) < LONG or not allows(graph.nodes):
-        return False
-    return not any(type(node) is AtenCall and _name(node) in _PRODUCTS for node in graph.nodes)
+    names = {_name(node) for node in graph.nodes if type(node) is AtenCall}
+    least = LARGE_WITH_REDUCTION if names & _REDUCTIONS else LARGE
+    large = [node for node in graph.nodes if any(each.is_static and each.numel >= least for each in node.reads)]
+    return len(large) >= LONG and not names & _PRODUCTS and allows(graph.nodes)
 
 
 def compiled(
