@@ -102,3 +102,24 @@ def test_the_profiler_does_not_see_inside_a_compiled_region():
 def test_a_fused_gelu_of_infinity():
     jitted = fastexec.jit(lambda x, weight: F.gelu(F.linear(x, weight)), compile=True)
     assert jitted(torch.full((2, 1), torch.inf), torch.ones(16, 1)).isposinf().all()
+
+
+def test_the_profiler_does_not_see_labels_inside_a_jitted_function():
+    def fn(x):
+        with torch.profiler.record_function("inner"):
+            return x + 1
+
+    for route, expected in ((fn, True), (fastexec.jit(fn), False)):
+        with torch.profiler.profile() as profile:
+            route(torch.ones(1))
+        assert ("inner" in {event.name for event in profile.events()}) is expected
+
+
+def test_a_distribution_complains_more_briefly_after_a_custom_op():
+    @fastexec.custom_op("differences::negated", mutates_args=())
+    def negated(x: torch.Tensor) -> torch.Tensor:
+        return -x
+
+    negated.register_fake(torch.empty_like)
+    with pytest.raises(ValueError, match="parameters and values of a distribution"):
+        fastexec.jit(lambda x: torch.distributions.Normal(0.0, negated(x)).sample())(torch.ones(1))

@@ -41,7 +41,8 @@ def written_by(calls: Iterable[core.BoundSymbol]) -> set[Buffer]:
 
 
 def buffer_of(proxy: core.Proxy) -> Buffer | None:
-    return (layout := known_layout(proxy)) and layout.buffer
+    layout = known_layout(proxy)
+    return None if layout is None else layout.buffer
 
 
 def generators_of(calls: Iterable[core.BoundSymbol]) -> list[torch.Generator]:

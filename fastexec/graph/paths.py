@@ -16,9 +16,9 @@ if TYPE_CHECKING:
 
 class Path:
     def __init__(self, recorder: "Recorder") -> None:
-        #: The outcomes so far, and those that the first branches are to have whatever the data.
         self.decisions: list[int] = []
-        self.assumed: tuple[int, ...] = ()
+        #: The outcomes of the first branches, whatever the data. None if no caller would handle a Mismatch.
+        self.assumed: tuple[int, ...] | None = None
         self._recorder, self._evaluation = recorder, Evaluation()
 
     def obstacle(self, is_guessed: bool = False) -> str | None:
@@ -43,6 +43,8 @@ class Path:
     def decide(self, number: TracedNumber, guess: int | None = None) -> Any:
         """Commit the trace to the value that `number` has in this call, or to `guess`, and record the check of it."""
         recorder, kind = self._recorder, type(number.example)
+        if self.assumed is None:
+            raise recorder.fail(Untraceable("Python code depends on the value of a tensor", DATA_DEPENDENT_REMEDY))
         if kind not in (bool, int):
             cause = "Python code needs the very value of a float that torch computes"
             raise recorder.fail(Untraceable(cause, DATA_DEPENDENT_REMEDY))

@@ -63,8 +63,8 @@ class TracedNumber(Scalar):
         return self._outcome
 
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
-        # Only the type matters, and examples of 1 cannot divide by zero.
-        kind = type(function(*(type(example_of(each))(1) for each in operands)))
+        # Only the type matters, and examples of 2 cannot divide by zero.
+        kind = type(function(*(type(example_of(each))(2) for each in operands)))
         return self._recorder.number(function, operands, kind)
 
     def compute_any(self, function: Callable[..., Any], *operands: Any) -> Any:

@@ -166,6 +166,7 @@ def _finish(tracer: Tracer, result: Any, writer: GuardWriter, before: Snapshot) 
         if where := recorder.path.obstacle():
             raise Untraceable(f"it catches exceptions of torch calls, and would have to start again {where}")
         recorder.append(branches.commit, Facts(may_fail=True, nodes=()), (), {}, None)
+        recorder.read_sizes = True  # only a callable for these sizes is made to undo its effects
     results = ResultWriter(tracer, writer.names, writer.name_for)
     steps = [*tracer.writes.effects, *before.steps_to(after)]
     last_line = tracer.location
