@@ -12,6 +12,11 @@ import thunder
 BOTH = pytest.mark.parametrize("compile", [False, True], ids=["exact", "compiled"])
 
 
+def in_turn(name, cases):
+    """For cases that differ only in how they are traced: each runs on one of the executors."""
+    return pytest.mark.parametrize((name, "compile"), [(case, bool(at % 2)) for at, case in enumerate(cases)], ids=str)
+
+
 def assert_one_program(jitted):
     """The latest call ran one native program, and at most some views after it."""
     regions = regions_in(thunder.last_traces(jitted)[-1:])

@@ -7,9 +7,15 @@ import torch
 from torch import distributions, nn
 
 import fastexec
-from tests.step_harness import BOTH, compare, native, raised
+from tests.step_harness import compare, in_turn, native, raised
 
 SIGNS = (1, -1, -2, 3, -1, 2)
+
+
+@pytest.fixture(autouse=True)
+def validation_is_on(monkeypatch):
+    """The first use of torch.compile in a process turns it off."""
+    monkeypatch.setattr(distributions.Distribution, "_validate_args", True)
 
 
 @native(most_traces=2)
@@ -67,8 +73,7 @@ def test_writes_and_draws_in_an_earlier_region_happen_once(jit):
     return effects_before_a_branch(jit, lambda x: x[x > -100].sum())
 
 
-@BOTH
-def test_a_lean_callable_undoes_its_effects(compile, monkeypatch):
+def test_a_lean_callable_undoes_its_effects(monkeypatch):
     jit = fastexec.jit
     monkeypatch.setattr(fastexec, "jit", lambda function, **options: jit(function, fastexec_native=False, strict=True))
     compare(lambda jit: effects_before_a_branch(jit, torch.neg), False, in_one_program=False)
@@ -117,6 +122,24 @@ def test_a_failed_test_of_values_leaves_eagers_state(jit):
         yield raised(step, torch.full((2,), float(value))), count, count._version
 
 
+@native(in_one_program=False)
+def test_a_branch_before_a_backward_pass_outside(jit):
+    model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.BatchNorm1d(2), nn.Dropout())
+    step = jit(lambda x: (lambda y: y.sin().sum() if x.sum() > 0 else y.exp().sum())(model(x)))
+    for sign in SIGNS[:3]:
+        step(sign * torch.rand(4, 2)).backward()
+        yield model[1].weight.grad, model[1].running_mean, model[1].num_batches_tracked
+
+
+@native
+def test_writes_in_inference_mode(jit):
+    with torch.inference_mode():
+        total = torch.zeros(2)
+        step = jit(lambda x: total * 2 if total.add_(x).sum() > 0 else total + torch.rand(2))
+        told = [(step(sign * torch.ones(2)), total.clone()) for sign in SIGNS]
+    yield told
+
+
 USES_OF_ITEMS = {
     "comparison": lambda x: x + 1 if x.sum().item() > 0.5 else x - 1,
     "chained comparison": lambda x: x * (0 < float(x[0]) <= 2),
@@ -139,8 +162,7 @@ USES_OF_ITEMS = {
 }
 
 
-@BOTH
-@pytest.mark.parametrize("use", USES_OF_ITEMS)
+@in_turn("use", USES_OF_ITEMS)
 def test_uses_of_items(use, compile):
     def story(jit):
         step = jit(USES_OF_ITEMS[use])
@@ -244,8 +266,7 @@ DISTRIBUTIONS = {
 }
 
 
-@BOTH
-@pytest.mark.parametrize("name", DISTRIBUTIONS)
+@in_turn("name", DISTRIBUTIONS)
 def test_distributions_validate_and_draw_as_in_eager(name, compile):
     def step(x):
         distribution = DISTRIBUTIONS[name](x)

@@ -122,4 +122,4 @@ def test_a_distribution_complains_more_briefly_after_a_custom_op():
 
     negated.register_fake(torch.empty_like)
     with pytest.raises(ValueError, match="parameters and values of a distribution"):
-        fastexec.jit(lambda x: torch.distributions.Normal(0.0, negated(x)).sample())(torch.ones(1))
+        fastexec.jit(lambda x: torch.distributions.Normal(0.0, negated(x), validate_args=True).sample())(torch.ones(1))

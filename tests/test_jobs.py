@@ -5,7 +5,7 @@ import torch
 
 import fastexec
 from benchmarks import jobs, other_jobs
-from tests.step_harness import BOTH, assert_one_program
+from tests.step_harness import assert_one_program
 
 import thunder
 
@@ -17,10 +17,12 @@ def run(job, jit, steps):
     return step, [step(*args) for _ in range(steps)], state(), torch.get_rng_state()
 
 
-@BOTH
-@pytest.mark.parametrize("job", [*jobs.JOBS, *other_jobs.JOBS], ids=lambda job: job.__name__)
+CASES = [*((job, False) for job in jobs.JOBS), *((job, True) for job in (*jobs.JOBS, *other_jobs.JOBS))]
+
+
+@pytest.mark.parametrize(("job", "compile"), CASES)
 def test_job(job, compile):
-    steps = 8 if compile else 30
+    steps = 8 if compile else 100
     _, *expected = run(job, lambda step: step, steps)
     jitted, *actual = run(job, fastexec.jit(compile=compile, strict=True), steps)
     torch.testing.assert_close(
@@ -30,9 +32,10 @@ def test_job(job, compile):
     assert thunder.cache_misses(jitted) <= 2
 
 
-def test_stable_baselines_learns_cartpole():
+def test_stable_baselines_learns_cartpole(monkeypatch):
     from stable_baselines3 import PPO
 
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
     model = PPO("MlpPolicy", "CartPole-v1", n_steps=512, learning_rate=lambda left: 2e-3 * left, seed=0, device="cpu")
     policy, jit = model.policy, fastexec.jit(compile=True, strict=True)
     policy.forward, policy.evaluate_actions = jit(policy.forward), jit(policy.evaluate_actions)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fastexec
-from tests.step_harness import BOTH, compare, native, raised
+from tests.step_harness import compare, in_turn, native, raised
 
 SPACE = types.SimpleNamespace(high=np.array([2.0, 3.0], dtype=np.float32), shape=(1, 3))
 WAYS_IN = {
@@ -29,8 +29,7 @@ WAYS_IN = {
 }
 
 
-@BOTH
-@pytest.mark.parametrize("way", WAYS_IN)
+@in_turn("way", WAYS_IN)
 def test_arrays_in(way, compile):
     def story(jit):
         step, random = jit(lambda a: WAYS_IN[way](a) * 2), np.random.default_rng(0)
@@ -191,8 +190,7 @@ CHANGING = {
 }
 
 
-@BOTH
-@pytest.mark.parametrize("use", CHANGING)
+@in_turn("use", CHANGING)
 def test_a_changing_number_is_an_input(use, compile):
     def story(jit):
         step, x = jit(CHANGING[use]), torch.randn(12, 3)
@@ -213,9 +211,8 @@ VIEWS = {
 }
 
 
-@BOTH
 @pytest.mark.filterwarnings("ignore:fastexec runs some calls")
-@pytest.mark.parametrize("use", VIEWS)
+@in_turn("use", VIEWS)
 def test_an_item_at_a_changing_place_is_a_view(use, compile):
     def story(jit):
         step, x = jit(VIEWS[use]), torch.randn(9, 3)

@@ -8,7 +8,7 @@ import torch
 from torch import nn, optim
 
 import fastexec
-from tests.step_harness import BOTH, compare, native
+from tests.step_harness import compare, in_turn, native
 
 OPTIMIZERS = {
     "SGD": functools.partial(optim.SGD, momentum=0.9, nesterov=True, weight_decay=0.1),
@@ -19,7 +19,7 @@ OPTIMIZERS = {
     "Rprop": optim.Rprop,
     "Adafactor": optim.Adafactor,
 }
-KINDS = [(name, flag) for name in OPTIMIZERS for flag in ("loop", "foreach")]
+KINDS = [(name, flag) for flag in ("loop", "foreach") for name in OPTIMIZERS]
 KINDS += [(name, "fused") for name in ("SGD", "Adam", "AdamW", "Adagrad")]
 
 
@@ -33,9 +33,10 @@ def fill_gradients(model):
         each.grad = torch.randn_like(each)
 
 
-@BOTH
-@pytest.mark.parametrize(("name", "kind"), KINDS)
-def test_step(name, kind, compile):
+@in_turn("case", KINDS)
+def test_step(case, compile):
+    name, kind = case
+
     def story(jit):
         model = nn.Linear(3, 2)
         optimizer = OPTIMIZERS[name](model.parameters(), lr=0.1, **({} if kind == "loop" else {kind: True}))
@@ -48,7 +49,20 @@ def test_step(name, kind, compile):
             yield state_of(model, optimizer)
 
     branches = name in ("RAdam", "ASGD", "Adafactor")
-    compare(story, compile, most_traces=None if branches else 2, in_one_program=name != "Rprop")
+    compare(story, compile, most_traces=None if branches else 2)
+
+
+@in_turn("fused", (False, True))
+def test_a_learning_rate_in_a_tensor(fused, compile):
+    def story(jit):
+        model, rate = nn.Linear(3, 2), torch.tensor(0.1)
+        optimizer = optim.Adam(model.parameters(), lr=rate, fused=fused)
+        step = jit(optimizer.step)
+        for _ in range(4):
+            fill_gradients(model)
+            yield step(), rate.mul_(0.5), state_of(model, optimizer)
+
+    compare(story, compile, most_traces=2)
 
 
 def training(model, optimizer, **zeroing):

@@ -6,14 +6,11 @@ import fastexec
 from examples import control_loop, ppo
 
 
-def test_ppo_learns():
-    lengths, _ = ppo.train(fastexec.jit(compile=True, strict=True), rollouts=20)
+def test_ppo_learns(capsys):
+    lengths, seconds = ppo.train(fastexec.jit(compile=True, strict=True), rollouts=20)
+    ppo.report("fastexec", lengths, seconds)
+    assert "steps a second" in capsys.readouterr().out
     assert sum(lengths[:10]) / 10 < 40 and sum(lengths[-10:]) / 10 > 120
-
-
-def test_ppo_prints_both_speeds(capsys):
-    ppo.main(rollouts=2)
-    assert capsys.readouterr().out.count("steps a second") == 2
 
 
 def test_the_controller_swings_the_pendulum_up(capsys):

@@ -25,17 +25,20 @@ def _norm(name: str, first: torch.Tensor, *args: Any) -> tuple[Any, ...]:
 
 
 _NORMS = [f"native_{kind}_norm{suffix}" for kind in ("batch", "layer", "group") for suffix in ("", "_backward")]
+
+
 def _covariance(rows: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     if rows.dim() > 2 or not rows.is_floating_point():
         raise RuntimeError("cov() is traced only for floating-point tensors of two or fewer dimensions")
     return rows.new_empty((len(rows),) * 2 if rows.dim() == 2 and len(rows) != 1 else ())
 
 
+_FUSED = ("sgd", "adagrad", "adam", "adamw")
 _RESULT_LIKE_FIRST = ("_sample_dirichlet", "_dirichlet_grad", "_standard_gamma_grad", "binomial")
 
 #: By the operator's name.
 FAKE_KERNELS: dict[str, Callable[..., Any]] = {
-    **{f"aten::_fused_{name}_{overload}": _nothing for name in ("sgd", "adagrad") for overload in ("", ".tensor_lr")},
+    **{f"aten::_fused_{name}_{overload}": _nothing for name in _FUSED for overload in ("", ".tensor_lr")},
     **{f"aten::{name}": functools.partial(_norm, name) for name in _NORMS},
     **{f"aten::{name}": _like_first for name in _RESULT_LIKE_FIRST},
     "aten::cov": _covariance,

@@ -62,6 +62,7 @@ _CONVERSIONS: tuple[str, ...] = (
 )
 _CONVERSIONS += ("type_as", "asarray", "flatten", "real", "conj", "resolve_conj", "resolve_neg", "positive", "__pos__")
 _CONVERSIONS += ("atleast_1d", "atleast_2d", "atleast_3d", "broadcast_tensors", "sum_to_size")
+_SCALED, _FACTORS = ("add", "sub", "addcmul", "addcdiv"), ("alpha", "value")
 _TAKES_NUMBER = "takes a number that changes"
 _FROM_NUMPY = (torch.from_numpy, torch.as_tensor, torch.tensor, torch.asarray)
 
@@ -198,6 +199,8 @@ class Recorder:
             name = name_of(function)
             if self.default_device and kwargs.get("device") is None and torch_ops.takes_default_device(function):
                 kwargs = kwargs | {"device": self.default_device}
+            if name.strip("_") in _SCALED:
+                kwargs = {key: self._factor(each) if key in _FACTORS else each for key, each in kwargs.items()}
             subscripted = (self.stand_in(args[0]), *args[1:]) if name in (items.GET, items.SET) else ()
             if not (subscripted and self._may_copy_item(name, subscripted[0]) and items.slides(name, subscripted)):
                 args, kwargs = _fix_scalars(name, args, kwargs)
@@ -344,6 +347,11 @@ class Recorder:
     def _item(self, fake: torch.Tensor) -> TracedNumber:
         kind = bool if fake.dtype is torch.bool else float if fake.is_floating_point() else int
         return self.number(torch.Tensor.item, (fake,), complex if fake.is_complex() else kind)
+
+    def _factor(self, given: Any) -> Any:
+        """torch reads a 0-dim tensor that is given for a number, as optimizers do with a learning rate."""
+        fake = self.stand_in(given) if isinstance(given, torch.Tensor) else None
+        return given if fake is None or fake.dim() or fake.requires_grad else self._item(fake)
 
     def _from_numpy(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
         if function not in _FROM_NUMPY or not args or not is_array(args[0]):

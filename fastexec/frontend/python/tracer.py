@@ -20,6 +20,7 @@ from fastexec.frontend.python import (
     attributes,
     containers,
     control,
+    functions,
     gradients,
     kinds,
     lookasides,
@@ -230,7 +231,7 @@ class Tracer:
     def _call_built_in(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         owner = getattr(function, "__self__", None)
         if function.__name__ == "apply" and isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
-            return operators.apply_function(self, owner, *args, **kwargs)
+            return functions.apply_function(self, owner, *args, **kwargs)
         if function is type.__call__:
             return self._instantiate(args[0], args[1:], kwargs)
         if getattr(function, "__objclass__", None) in kinds.CONTAINERS and args and kinds.container_base(args[0]):
