@@ -18,6 +18,8 @@ REALS = FLOATS | HALVES
 NUMBERS = REALS | INTEGERS
 #: Up to this many elements, the C library's functions beat a call of ATen's vectorized ones.
 _FEW = 96
+#: Beyond this many, one pass of ATen beats several steps with masks.
+_MANY = 4096
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -168,6 +170,9 @@ class Formula:
 
     def uses_libm(self) -> None:
         require(type(count := self.out.numel) is int and count <= _FEW)
+
+    def uses_masks(self) -> None:
+        require(type(count := self.out.numel) is not int or count <= _MANY)
 
     def evaluate(self, term: Any) -> Any:
         if type(term) is not Term:

@@ -5,9 +5,12 @@ import random
 import pytest
 import torch
 
+from fastexec.codegen.program import program_of
+from fastexec.errors import CompileError
 from fastexec.graph.nodes import AtenCall, Bump, Check, Graph, Kernel, Step
 from fastexec.graph.values import Value
 from fastexec.passes.fuse import fuse
+from fastexec.passes.loops import loop_of
 from tests.native import instruction_sets, run_natively
 
 SHAPES = [
@@ -179,3 +182,17 @@ def test_columns_are_written_in_one_loop():
     x, matrix = Value.fresh((3,), torch.float32), Value.fresh((3, 2), torch.float32)
     left, right = (matrix.window((3,), (2,), skip) for skip in (0, 1))
     assert fused([x, matrix], [Step("neg", left, (x,)), Step("abs", right, (left,))]) == ["neg, abs"]
+
+
+@pytest.mark.parametrize(
+    ("position", "damage"), [(0, 1), (1, 3), (2, 99), (3, 2), (4, 7), (5, 9), (6, -1), (8, 1), (slice(7, None), [])]
+)
+def test_a_malformed_loop_is_refused(position, damage):
+    x, out = (Value.fresh((3,), torch.float32) for _ in range(2))
+    loop = loop_of([Step("add", out, (x, 1.0))])
+    assert program_of(Graph([x], [loop], [out]), exact=True, disk_cache=False).kernels == ["loop"]
+    ints = list(loop.ints)
+    ints[position] = damage
+    loop.ints = tuple(ints)
+    with pytest.raises(CompileError, match="refused"):
+        program_of(Graph([x], [loop], [out]), exact=True, disk_cache=False)

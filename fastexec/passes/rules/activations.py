@@ -36,7 +36,8 @@ def _threshold_backward(f: Formula, gradient: Value, x: Value, limit: Any) -> Te
 @pointwise("hardtanh_backward", FLOATS)  # ATen's vector loop and its tail disagree about NaN
 def _hardtanh_backward(f: Formula, gradient: Value, tensor: Value, low: Any, high: Any) -> Term:
     g, x = f.alike(gradient, tensor)
-    return where((x > f.scalar(low)) & (x < f.scalar(high)), g, 0.0)
+    f.uses_masks()
+    return _if_positive(x - f.scalar(low), _if_positive(f.scalar(high) - x, g, 0.0), 0.0)
 
 
 @pointwise("leaky_relu", REALS, exact=FLOATS)

@@ -7,7 +7,7 @@ import torch
 
 from fastexec.compat.torch_modes import plain_eager
 from fastexec.graph.values import Value
-from fastexec.passes.formulas import NUMBERS, REALS, Formula, Term, apply, dtype_of, is_constant, pointwise, where
+from fastexec.passes.formulas import NUMBERS, REALS, Formula, Term, apply, dtype_of, is_constant, pointwise
 from fastexec.passes.table import DTYPES, FLOATS, HALVES, INTEGERS, require
 
 aten = torch.ops.aten
@@ -137,13 +137,15 @@ def _lerp(f: Formula, first: Value, last: Value, weight: Any) -> Term:
     start, end = f.alike(first, last)
     if type(weight) is Value:
         f.approximates()
+        f.uses_masks()
         require(weight.dtype is f.dtype)
     share = f.widened(weight) if type(weight) is Value else f.scalar(weight)
     # It is measured from the nearer end. Rounding to float32 could carry a weight just below one half to it.
     if is_constant(weight) and abs(weight) < 0.499:
         return multiply_add(f, end - start, share, start, first, last)
-    is_near = abs(share) < 0.5
-    return multiply_add(f, end - start, where(is_near, share, share - 1), where(is_near, start, end), first, last)
+    nearness = 0.5 - abs(share)
+    share, base = apply("if_positive", nearness, share, share - 1), apply("if_positive", nearness, start, end)
+    return multiply_add(f, end - start, share, base, first, last)
 
 
 @pointwise("tanh_backward", REALS, exact=FLOATS)

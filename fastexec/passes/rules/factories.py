@@ -94,12 +94,14 @@ def _linspace(f: Formula, first: Any, last: Any, steps: Size, *_: Any) -> Term:
 @pointwise("eye eye.m", DTYPES, exact=DTYPES)
 def _eye(f: Formula, *_: Any) -> Term:
     f.computes_in(f.out.dtype)
+    f.uses_masks()
     return _count(f, -1).equals(_count(f, -2)).to(f.dtype)
 
 
 def _triangle(f: Formula, x: Value, diagonal: Any, lower: bool) -> Term:
     require(x.ndim >= 2 and (not is_constant(diagonal) or abs(diagonal) < 2**62))
     f.computes_in(x.dtype)
+    f.uses_masks()
     column, on_diagonal = _count(f, -1), _count(f, -2, start=diagonal)
     return where(column <= on_diagonal if lower else column >= on_diagonal, f.given(x, x.dtype), 0)
 

@@ -65,6 +65,7 @@ pointwise("isneginf", REALS, exact=REALS)(lambda f, x: f.promote(x)[0].equals(-m
 @pointwise("nan_to_num", REALS, exact=FLOATS)
 def _nan_to_num(f: Formula, tensor: Value, nan: Any, highest: Any, lowest: Any) -> Term:
     (x,) = f.promote(tensor)
+    f.uses_masks()
     most = torch.finfo(f.dtype).max
     nan, highest, lowest = (
         f.scalar(default if given is None else given)
@@ -135,6 +136,8 @@ pointwise("minimum", _ORDERED, exact=_ORDERED)(functools.partial(_extreme, large
 def _clamp_by_tensors(f: Formula, x: Value, low: Value | None, high: Value | None) -> Term:
     bounds = [(op, each) for op, each in ((aten.maximum, low), (aten.minimum, high)) if each is not None]
     require(bounds)
+    if len(bounds) > 1:
+        f.uses_masks()
     f.alike(x, *(each for _, each in bounds))
     for op, bound in bounds:
         limited = Value.fresh(f.out.sizes, f.dtype)

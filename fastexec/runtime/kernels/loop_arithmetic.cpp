@@ -180,11 +180,11 @@ Primitive find_arithmetic(Index name, DType dtype) {
     case named("trunc_divide"):
       return integer_division(dtype, [](auto a, auto b) { return a / b; });
     case named("floor_divide"):
-      return integer_division(dtype, [](auto a, auto b) { return a / b - (a % b != 0 && (a ^ b) < 0); });
+      return integer_division(dtype, [](auto a, auto b) { return a / b - ((a % b != 0) & ((a ^ b) < 0)); });
     case named("fmod"):
       return integer_division(dtype, [](auto a, auto b) { return a % b; });
     case named("remainder"):
-      return integer_division(dtype, [](auto a, auto b) { return a % b + (a % b != 0 && (a ^ b) < 0 ? b : 0); });
+      return integer_division(dtype, [](auto a, auto b) { return a % b + b * ((a % b != 0) & ((a ^ b) < 0)); });
     default:
       return {};
   }

@@ -60,6 +60,7 @@ struct FloatPower {
   FASTEXEC_INLINE Half operator()(Half base, Half exponent) const {
     const Vec<double> x = cast_lanes<double>(base), y = cast_lanes<double>(exponent);
     const Vec<double> size = magnitude_of(x), power = exp(y * log(size));
+    if (!any_lane((x <= 0) | (power != power))) return cast_lanes<float>(power);
     const auto whole = rounded<Towards::kZero>(y) == y, odd = whole & (rounded<Towards::kZero>(y * 0.5) != y * 0.5);
     const Vec<double> signed_power = odd ? with_sign_of(power, x) : power;
     const auto is_one = (y == 0) | (x == 1) | ((size == 1) & (magnitude_of(y) == INFINITY));

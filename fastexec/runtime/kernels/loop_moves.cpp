@@ -43,12 +43,14 @@ FASTEXEC_INLINE void copy_line(char* to, Index to_step, const char* from, Index 
   _Pragma("GCC unroll 4") for (; count > 0; --count, to += to_step, from += from_step) write(to, read<T>(from));
 }
 
-// The inner loop is the longer one.
+// The inner loop follows the operand in memory, unless that is too short.
 template <typename T, bool Gathers>
 FASTEXEC_INLINE void move_elements(char* packed, char* strided, const Index* strides, Index pitch, Index width,
                                    Index rows) {
   Index near = sizeof(T), far = pitch * sizeof(T), inner = strides[0], outer = strides[1];
-  if (width < std::min<Index>(rows, 8)) std::swap(near, far), std::swap(inner, outer), std::swap(width, rows);
+  if (width < std::min<Index>(rows, 8) || (outer == sizeof(T) && rows >= 8)) {
+    std::swap(near, far), std::swap(inner, outer), std::swap(width, rows);
+  }
   for (; rows > 0; --rows, packed += far, strided += outer) {
     Gathers ? copy_line<T>(packed, near, strided, inner, width) : copy_line<T>(strided, inner, packed, near, width);
   }
