@@ -1,6 +1,7 @@
 """Backward passes inside a jitted function, and the attributes of tensors that go with them."""
 
 import functools
+import warnings
 
 import pytest
 import torch
@@ -8,8 +9,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import fastexec
+from fastexec.thunder.fusion import regions_in
 from tests.python_harness import MANY, outcome
-from tests.training_harness import falls_back, natively, right
+from tests.training_harness import compare, falls_back, natively, right
+
+import thunder
 
 grad = torch.autograd.grad
 
@@ -392,6 +396,61 @@ def test_autograd_function_with_effects_in_its_backward():
             yield step(), weight.grad, calls
 
     falls_back(story, "the autograd Function Counted")()
+
+
+@right
+def test_a_graph_for_grad_and_a_loss_under_no_grad(jit):
+    weight = leaf(3)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        jit(lambda: weight.sin().sum().backward(create_graph=True))()
+    yield grad(weight.grad.sum(), weight)
+
+    @jit
+    @torch.enable_grad()
+    def slope(x):
+        (energy := (x := torch.autograd.Variable(x, requires_grad=True)).sin().sum()).backward()
+        return energy, x.grad
+
+    with torch.no_grad():
+        results = slope(torch.randn(3))
+    yield results
+
+
+def test_a_masked_target_leaves_the_pass_in_one_program():
+    def story(jit):
+        model = network()
+
+        @jit
+        def step(x, mask):
+            values, target = model(x).amax(1), torch.zeros(len(x))
+            with torch.no_grad():
+                target[mask] = model(x[mask] + 1).amax(1)
+            F.mse_loss(values, target).backward()
+
+        for _ in range(3):
+            yield step(torch.randn(5, 4), torch.randn(5) > 0), grads_of(model)
+
+    def check(jitted, compiles):
+        last = regions_in(thunder.last_traces(jitted))[-1]
+        assert last.program.calls and "forward_and_backward" in str(last.trace)
+
+    compare(story, check)
+
+
+@natively
+def test_batches_of_changing_size(jit):
+    model = network()
+    step = jit(lambda x: model.zero_grad() or model(x).square().mean().backward())
+    for size in range(2, 9):
+        yield step(torch.randn(size, 4)), grads_of(model)
+
+
+@right
+def test_a_masked_loss(jit):
+    model = network()
+    step = jit(lambda x: (loss := model(x)[x[:, 0] > 0].sum()).backward() or loss)
+    for _ in range(3):
+        yield step(torch.randn(5, 4)), grads_of(model)
 
 
 def test_a_pass_that_autograd_must_run_is_reported():

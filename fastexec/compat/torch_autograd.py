@@ -51,7 +51,7 @@ def is_accumulator(node: Any) -> bool:
 
 
 @functools.cache
-def _saved_names(kind: type) -> list[str]:
+def _saved_names(kind: Any) -> list[str]:
     return [name.removeprefix("_raw") for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
@@ -59,7 +59,7 @@ def complaint_of(node: Any) -> str | None:
     """What running `node` would raise, if what it saved was freed or overwritten."""
     try:
         for name in (
-            ["saved_tensors"] if isinstance(node, torch.autograd.function.FunctionCtx) else _saved_names(type(node))
+            ["saved_tensors"] if isinstance(node, torch.autograd.function.FunctionCtx) else _saved_names(node.__class__)
         ):
             getattr(node, name)
     except RuntimeError as error:
@@ -82,7 +82,7 @@ def release_saved_tensors(ctx: Any) -> bool:
 
 
 def saves_tensors(node: Any) -> bool:
-    return bool(_saved_names(type(node)))
+    return bool(_saved_names(node.__class__))
 
 
 def inexact_among(nodes: Iterable[Any]) -> str | None:

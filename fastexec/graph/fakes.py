@@ -31,7 +31,7 @@ def non_leaf(leaf: torch.Tensor, obstacle: str = "") -> torch.Tensor:
 def origin_of(leaf: torch.Tensor) -> torch.Tensor | str:
     """What a leaf of the fakes' graph stands for."""
     origin = vars(leaf).get("origin", leaf)
-    return origin() if isinstance(origin, weakref.ref) else origin
+    return origin() if type(origin) is weakref.ref else origin  # type: ignore[return-value]  # the recorder keeps it
 
 
 def obstacle(real: torch.Tensor) -> Untraceable | None:

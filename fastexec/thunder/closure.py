@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from fastexec.codegen.cheapen import cheapen
 from fastexec.codegen.lean import write_function
 from fastexec.compat import thunder_core as core
+from fastexec.graph.branches import buffer_of, is_check, written_by
 from fastexec.graph.calls import (
     TorchCall,
     facts_of,
     joined,
-    known_layout,
     layouts_in,
     leaves,
     make_call,
@@ -36,7 +36,7 @@ def given_a_graph(bsym: core.BoundSymbol) -> set[str]:
     if _made_with_graph(bsym) and not facts.opaque:
         return set()
     buffers = {buffer for buffer, _ in facts.writes}
-    return {each.name for each in bsym.flat_proxy_args if (layout := known_layout(each)) and layout.buffer in buffers}
+    return {each.name for each in bsym.flat_proxy_args if buffer_of(each) in (*buffers, None)}
 
 
 class Histories:
@@ -84,6 +84,9 @@ def without_needless_autograd(trace: core.TraceCtx, ambient: Modes) -> core.Trac
     body = core.body_of(trace)
     if not (any(facts_of(bsym).uses_grad for bsym in body) and all(isinstance(bsym.sym, TorchCall) for bsym in body)):
         return trace
+    if any(nodes_of(bsym) is None for bsym in body):
+        for span in spans_of(body, Histories(body)):
+            body[span.start : span.stop] = _forward_pass_last(body[span.start : span.stop], trace.args)
     histories = Histories(body)
     as_they_are = [at for at, bsym in enumerate(body) if facts_of(bsym).uses_grad and nodes_of(bsym) is None]
     visible = [each for each in (*leaves(trace.output), *trace.args) if isinstance(each, core.Proxy)]
@@ -123,6 +126,21 @@ def spans_of(body: Sequence[core.BoundSymbol], histories: Histories) -> list[ran
                 start = min(start, spans.pop().start)
             spans.append(range(start, at + 1))
     return spans
+
+
+def _forward_pass_last(calls: list[core.BoundSymbol], inputs: Sequence[core.Proxy]) -> list[core.BoundSymbol]:
+    """Delay the start of a forward pass until after calls without nodes, as for a target, if nothing can tell."""
+    end = max((at + 1 for at, bsym in enumerate(calls) if nodes_of(bsym) is None), default=0)
+    early, late, made = list[core.BoundSymbol](), list[core.BoundSymbol](), set[str]()
+    for bsym in calls[:end]:
+        is_late = facts_of(bsym).uses_grad or not made.isdisjoint(names_in(bsym.flat_proxy_args))
+        (late if is_late else early).append(bsym)
+        made |= names_in(bsym.flat_proxy_outs if is_late else ())
+    taken = {buffer_of(each) for each in (*inputs, *inputs_of(late))}
+    is_hidden = taken.isdisjoint(written_by(calls[:end])) and all(nodes_of(bsym) is not None for bsym in late)
+    is_hidden &= not any(facts_of(bsym).opaque or facts_of(bsym).random or is_check(bsym) for bsym in calls[:end])
+    is_hidden &= all(bsym.sym.function is not set_requires_grad for bsym in early)
+    return [*early, *late, *calls[end:]] if is_hidden else calls
 
 
 def obstacle_of(bsym: core.BoundSymbol) -> str:

@@ -15,7 +15,7 @@ from fastexec.codegen.lean import write_function
 from fastexec.compat import symbols, torch_autograd, torch_func, torch_tensors
 from fastexec.compat import thunder_core as core
 from fastexec.errors import Untraceable
-from fastexec.graph.calls import facts_of, layout_of, leaves, make_call, map_leaves, name_of, set_layout
+from fastexec.graph.calls import facts_of, layout_of, leaves, make_call, map_leaves, name_of, set_layout, tensors_in
 from fastexec.graph.differentiation import history, leaves_behind
 from fastexec.graph.nodes import Arithmetic, Check
 from fastexec.graph.recorder import Recorder
@@ -125,15 +125,11 @@ class Lowering:
         """Calls that have nothing to do with autograd are recorded as they are, which knows more of some."""
         if is_about_numbers(bsym):
             return functools.partial(self._compute, bsym)
-        tensors = [each for each in bsym.flat_proxy_args if isinstance(each, core.TensorProxy)]
-        facts = getattr(bsym.sym, "facts", None)
-        is_apart = facts and not (facts.uses_grad or facts.writes or any(each.requires_grad for each in tensors))
-        is_literal = name_of(getattr(bsym.sym, "function", None)) in ("tensor", "as_tensor")
-        return (
-            functools.partial(self._call, bsym.sym.function)
-            if is_apart or (is_literal and not facts.uses_grad)
-            else None
-        )
+        facts, function = facts_of(bsym), getattr(bsym.sym, "function", None)
+        takes_graph = any(each.requires_grad for each in tensors_in(bsym.flat_proxy_args))
+        if not function or facts.uses_grad or facts.writes or (takes_graph and name_of(function) != "tensor"):
+            return None
+        return functools.partial(self._call, function)
 
     def _call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         with torch_func.without_dispatch_modes():

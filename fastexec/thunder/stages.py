@@ -11,6 +11,7 @@ from fastexec.codegen.cheapen import ARITHMETIC
 from fastexec.compat import thunder_core as core
 from fastexec.errors import Untraceable
 from fastexec.graph import differentiation
+from fastexec.graph.branches import buffer_of
 from fastexec.graph.calls import UNKNOWN, facts_of, known_layout, leaves, make_call, name_of, tensors_in
 from fastexec.graph.values import Number
 from fastexec.state import Modes
@@ -24,7 +25,7 @@ logger = logging.getLogger("fastexec")
 
 #: The calls that hand a number on to the dispatcher, as do their derivatives.
 _PASS_NUMBERS = ARITHMETIC | {"clamp", "clip", "clamp_min", "clamp_max", "where", "masked_fill", "rdiv", "rtruediv"}
-_REMEDY = "move that out of the jitted function, or accept this by fastexec_trace_backward=False"
+_REMEDY = "do that outside the jitted function (torch.where can replace a mask), or pass fastexec_trace_backward=False"
 
 
 class Stages:
@@ -69,7 +70,7 @@ class Stages:
         ):
             return True
         written = {buffer for buffer, _ in facts.writes}
-        updates = any(each.requires_grad and known_layout(each).buffer in written for each in arguments if written)
+        updates = any(each.requires_grad and buffer_of(each) in written for each in arguments if written)
         is_closed = name == "with_autograd"
         return is_closed or (updates and not facts.uses_grad) or getattr(function, "backward_reads_state", False)
 

@@ -11,7 +11,9 @@ from fastexec.errors import Untraceable
 from fastexec.frontend.python import kinds, operators
 from fastexec.graph.calls import facts_of, leaves, map_leaves
 from fastexec.graph.fakes import non_leaf
+from fastexec.graph.nodes import AtenCall
 from fastexec.graph.scalars import Scalar
+from fastexec.graph.values import Buffer
 from fastexec.guards import records
 
 if TYPE_CHECKING:
@@ -30,7 +32,10 @@ def apply_function(tracer: "Tracer", cls: Any, *args: Any, **kwargs: Any) -> Any
         outputs, is_plain = _forward(tracer, cls, ctx, fakes, keywords)
         if is_plain and not any(isinstance(each, Scalar) for each in leaves((args, kwargs))):
             guards = _backward_guards(tracer, cls, ctx, outputs) if any(needs_grad) else []
-            plain.extend([guards] * (guards is not None))
+            # Another answer in a guard of the trace's means that the trace has changed that state.
+            known = tracer.reads.guards
+            if guards is not None and all(known.get(each.question, each).expected == each.expected for each in guards):
+                plain.append(guards)
         unchanged = {
             id(recorder.stand_in(each) if recorder.knows(each) else each) for each in torch_autograd.marked_outputs(ctx)
         }
@@ -83,14 +88,16 @@ def _forward(tracer: "Tracer", cls: Any, ctx: Any, fakes: Any, keywords: Any) ->
 
 def _is_closed(body: list[Any], given: list[Any]) -> bool:
     """Whether these calls are all torch's own, take no other tensors than `given`, and write to none of those."""
-    known, own = {each.name for each in given}, set()
+    known, own = {each.name for each in given}, set[Buffer]()
     for bsym in body:
         facts = facts_of(bsym)
-        if (not facts.nodes and not facts.is_view) or facts.nodes is None:
+        if facts.nodes is None:
             return False
         if any(each.name not in known for each in bsym.flat_proxy_args):
             return False
-        if any(buffer not in own for buffer, _ in facts.writes) or not all(hasattr(each, "op") for each in facts.nodes):
+        if any(buffer not in own for buffer, _ in facts.writes) or not all(
+            type(each) is AtenCall for each in facts.nodes
+        ):
             return False
         known.update(each.name for each in bsym.flat_proxy_outs)
         own.update(each.buffer for node in facts.nodes for each in node.writes)

@@ -235,7 +235,7 @@ class Gradients:
     def _append(self, function: Callable[..., Any], *args: Any) -> None:
         """A call that changes what autograd knows of its first argument."""
         modes, uses_grad = Modes.current()._replace(grad=True), function is setattr and args[-1].requires_grad
-        facts = Facts(modes, may_fail=True, uses_grad=uses_grad, obstacle=_HANDS_OVER)
+        facts = Facts(modes, irregular=True, uses_grad=uses_grad, obstacle=_HANDS_OVER)
         self._recorder.append(function, facts, tuple(map(self._recorder.proxy, args)), {}, None)
 
 
@@ -258,6 +258,10 @@ def _backward_of(
     tracer.gradients.backward(tensor, gradient, retain_graph, create_graph, inputs=inputs)
 
 
+def _variable(tracer: "Tracer", data: Any, requires_grad: Any = False) -> torch.Tensor:
+    return tracer.gradients.set_requires_grad(tracer.call(torch.Tensor.detach, data), requires_grad)
+
+
 def _method(name: str) -> Callable[..., Any]:
     def call(tracer: "Tracer", *args: Any, **kwargs: Any) -> Any:
         return getattr(tracer.gradients, name)(*map(tracer.recorder.original, args), **kwargs)
@@ -267,6 +271,7 @@ def _method(name: str) -> Callable[..., Any]:
 
 LOOKASIDES: dict[Any, Callable[..., Any]] = {
     torch.Tensor.backward: _backward_of,
+    torch.autograd.Variable: _variable,
     torch.autograd.backward: _method("backward"),
     torch.autograd.grad: _method("grad"),
     torch.Tensor.requires_grad_: _method("set_requires_grad"),

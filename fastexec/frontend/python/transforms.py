@@ -102,7 +102,7 @@ class _Recording:
     def _cut(self) -> None:
         seen = self.seen
         nodes = None if seen.obstacle or seen.irregular else tuple(seen.nodes)
-        flags = {"random": seen.random, "opaque": seen.opaque, "may_fail": seen.may_fail}
+        flags: Any = {"random": seen.random, "opaque": seen.opaque, "may_fail": seen.may_fail}
         self._parts.append(Facts(**flags, nodes=nodes, obstacle=seen.obstacle or "does more than fake tensors show"))
         seen.nodes = []
 
