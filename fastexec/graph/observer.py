@@ -21,6 +21,8 @@ aten = torch.ops.aten
 _INDEXED = ("index", "gather", "scatter", "embedding", "take", "put", "nll_loss", "max_unpool", "multi")
 _CHECKED = ("linalg_", "assert", "cholesky", "binary_cross_entropy", "bincount", "histc", "ctc", "one_hot")
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod", "pow")
+#: Their kernels multiply matrices through the dispatcher, where autocast is still on in eager.
+_CAST_INSIDE = ("_trilinear", "_euclidean_dist", "linalg_matrix_exp")
 _LITERALS = (
     *(type(None), bool, int, float, complex, str, torch.Generator),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
@@ -32,6 +34,7 @@ class Observer(TorchDispatchMode):
         super().__init__()
         self.supports_higher_order_operators = True
         self.memory, self._operands = memory, operands
+        self._is_casting = torch.is_autocast_enabled("cpu")
         self.ops: list[Any] = []
         self.nodes: list[Node] = []
         self.written: set[Buffer] = set()
@@ -106,6 +109,7 @@ class Observer(TorchDispatchMode):
         elif name.startswith("_foreach_") and not torch_ops.counts_versions(op):
             # On a CPU these run one operator for each tensor, which counts.
             torch.autograd.graph.increment_version([each for each in written if not each.is_inference()])
+        self.irregular |= self._is_casting and name in _CAST_INSIDE
         self.irregular |= name == "mkldnn_rnn_layer"  # it keeps what backward needs only if grad mode is on
 
     def _add_node(self, op: Any, operands: tuple[Any, ...], written: list[torch.Tensor], result: Any) -> None:
@@ -125,6 +129,8 @@ class Observer(TorchDispatchMode):
             if any(isinstance(each, Value) for each in leaves(operands[1:])):
                 self.refuse("takes a number that changes")
             return None
+        # Fakes resize the target of some in-place operators, where eager raises.
+        self.irregular |= not set(targets) <= {None, *values_in(operands)}
         made = [each.buffer for each in results if each is not None and each not in targets]
         if len(set(made)) < len(made) or not set(made).isdisjoint(each.buffer for each in values_in(operands)):
             self.refuse("has results that may share memory")

@@ -287,6 +287,8 @@ ERRORS = {
     "shape in index_add": (lambda a, i, b: a.index_add(0, i, b), lambda n: (wave(3, n), at(0, 2), wave(2, 1))),
     "length in index_add": (lambda a, i, b: a.index_add(0, i, b), lambda n: (wave(3, n), at(0, 2), wave(1, n))),
     "shape in index_copy": (lambda a, i, b: a.index_copy(0, i, b), lambda n: (wave(3, n), at(0, 2), wave(2, 1))),
+    "broadcast of a target": (lambda a, b: a[:0, :1].eq_(b[:0]), rows(2)),
+    "bits of floats": (lambda a: a | (a > 0), rows(1)),
     "dtypes of a product": (lambda a, b: a @ b.t().double(), rows(2)),
     "dtypes of lerp": (lambda a, b: a.lerp(b.double(), 0.5), rows(2)),
     "dtype of a result": (lambda a: a.long().mul_(0.5), rows(1)),

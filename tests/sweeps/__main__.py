@@ -10,7 +10,12 @@ import torch
 from tests.sweeps import databases, programs
 from tests.sweeps.routes import EXECUTORS, ROUTES, VERDICTS, sweep
 
-SWEEPS = {"operators": databases.operator_cases, "modules": databases.module_cases, "programs": programs.cases}
+SWEEPS = {
+    "operators": databases.operator_cases,
+    "modules": databases.module_cases,
+    "programs": programs.cases,
+    "sizes": programs.cases_with_changing_sizes,
+}
 
 
 def main():

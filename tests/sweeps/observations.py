@@ -24,6 +24,8 @@ class Case:
     mode: Callable = contextlib.nullcontext
     has_inference_tensors: bool = False
     differentiates: bool = False
+    one_by_one: bool = False  # a backward pass for each result
+    later_args: tuple = ()  # for each further call; by default there is one, with `args` again
     has_values: bool = True  # `empty` and its like have only layouts
 
 
@@ -84,12 +86,17 @@ def _sharing(tensors):
     return [storages.index(each) for each in storages]
 
 
-def _gradients(outputs, inputs):
+def _gradients(outputs, inputs, one_by_one):
     roots = [each for each in outputs if is_dense(each) and each.requires_grad]
     leaves = [each for each in inputs if each.requires_grad]
     generator = torch.Generator().manual_seed(0)
     weights = [torch.randn(each.shape, dtype=each.dtype, generator=generator) for each in roots]
-    return list(torch.autograd.grad(roots, leaves, weights, allow_unused=True)) if roots and leaves else []
+    passes = zip(roots, weights, strict=True) if one_by_one else [(roots, weights)]
+    return [
+        gradient
+        for root, weight in (passes if roots and leaves else ())
+        for gradient in torch.autograd.grad(root, leaves, weight, retain_graph=one_by_one, allow_unused=True)
+    ]
 
 
 def _attempt(function, *args, **kwargs):
@@ -127,7 +134,7 @@ def observe(case, call, function):
         "random state": [torch.get_rng_state()],
     }
     if case.differentiates:
-        seen["gradients"], seen["error of backward"] = _attempt(_gradients, outputs, inputs)
+        seen["gradients"], seen["error of backward"] = _attempt(_gradients, outputs, inputs, case.one_by_one)
     return seen
 
 
@@ -142,7 +149,7 @@ def _tensor_difference(got, want, slack):
             signs_agree = (got.signbit() == want.signbit()) | want.isnan() | (got != want)
             if not signs_agree.all():
                 return "a zero has the other sign"
-        if torch.equal(got, want):
+        if want.dtype is not torch.complex32 and torch.equal(got, want):
             return None
     share, scale = 0 if slack is None or want.dtype not in TOLERANCES else max(slack, TOLERANCES[want.dtype]), 1.0
     if share and is_dense(want) and want.numel():

@@ -4,6 +4,7 @@ A program grows line by line while it runs eagerly, so that most lines are valid
 """
 
 import contextlib
+import dataclasses
 import linecache
 import random
 import warnings
@@ -176,6 +177,16 @@ class Writer:
         return f"def program({', '.join(self.arguments)}):\n" + "".join(f"    {line}\n" for line in lines)
 
 
+def _grown(tensor, size, by):
+    """Each dimension of this size repeats its first items, and the dimensions keep their order in memory."""
+    grown = tensor.detach()
+    for dim in (dim for dim, each in enumerate(tensor.shape) if each == size):
+        grown = grown.index_select(dim, torch.arange(size + by) % size)
+    order = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))
+    grown = grown.permute(order).contiguous().permute([order.index(dim) for dim in range(tensor.ndim)])
+    return grown.requires_grad_(tensor.requires_grad)
+
+
 def case_of(number):
     with warnings.catch_warnings(), torch.random.fork_rng(devices=()):
         warnings.simplefilter("ignore")
@@ -191,6 +202,15 @@ def case_of(number):
         each.requires_grad_(each.dtype in (torch.float32, torch.float64) and writer.random.random() < 0.6)
     is_inference = mode is torch.inference_mode and writer.random.random() < 0.5
     return Case(f"program {number}", names["program"], arguments, {}, mode, is_inference, differentiates=trains)
+
+
+def cases_with_changing_sizes(seed, share=1.0, names=()):
+    """After some sizes, a function is traced for all."""
+    for case in cases(seed, share / 20, names):
+        size = max((size for each in case.args for size in each.shape), default=0)
+        later = [tuple(_grown(each, size, by) for each in case.args) for by in (1, 2, 3, 4, 5, 13, 1 - size)]
+        if size > 1:
+            yield dataclasses.replace(case, later_args=tuple(later))
 
 
 def cases(seed, share=1.0, names=()):

@@ -1,6 +1,7 @@
 """Runs cases eagerly and through a route, and says how each was served and whether it differs."""
 
 import contextlib
+import dataclasses
 import functools
 import warnings
 from collections import Counter
@@ -18,6 +19,7 @@ VERDICTS = {
     "lean": "right, but some operations ran one by one",
     "fallback": "right, by the original function",
     "raises": "eager's error, and eager's state after it",
+    "regrouped": "the very bits of each result's gradient, which are added up in another order",
     "dynamo": "differs from eager just as with backend='eager'",
     "DIFFERS": "a fault",
 }
@@ -26,7 +28,7 @@ VERDICTS = {
 def through(backend, **options):
     def route(function):
         torch.compiler.reset()
-        return torch.compile(function, backend=backend, dynamic=False, options=options or None)
+        return torch.compile(function, backend=backend, options=options or None)
 
     return route
 
@@ -66,11 +68,16 @@ def why_not_native(regions):
     return ""
 
 
-def _observe_twice(case, route):
+def _eagerly(function):
+    return function
+
+
+def _observe_calls(case, route):
     """The second call is a hit, and a module's sees the state that the first has left."""
     function = fresh_function(case)
     call = route(function)
-    return [observe(case, call, function) for _ in range(2)]
+    calls = [dataclasses.replace(case, args=args) for args in (case.args, *(case.later_args or [case.args]))]
+    return [observe(each, call, function) for each in calls]
 
 
 def _first_difference(got, want, slack):
@@ -78,25 +85,34 @@ def _first_difference(got, want, slack):
     return next((f"call {at}: {each}" for at, each in enumerate(found, start=1) if each), None)
 
 
+def _kind_of_difference(case, name, got, want, slack):
+    if name in BACKENDS and not _first_difference(got, _observe_calls(case, through("eager")), slack):
+        return "dynamo"
+    if slack is None and case.differentiates and not _first_difference(got, want, slack_for(case, exact=False)):
+        apart = dataclasses.replace(case, one_by_one=True)
+        if not _first_difference(_observe_calls(apart, ROUTES[name]), _observe_calls(apart, _eagerly), slack):
+            return "regrouped"
+    return "DIFFERS"
+
+
 def judge(case, route_names):
     """Yields a route's name, its verdict and the reason."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        want = _observe_twice(case, lambda function: function)
+        want = _observe_calls(case, _eagerly)
         for name in route_names:
             caught.clear()
-            is_backend, slack = name in BACKENDS, slack_for(case, exact="compile" not in name)
+            slack = slack_for(case, exact="compile" not in name)
             with regions_made() as regions:
-                got = _observe_twice(case, ROUTES[name])
+                got = _observe_calls(case, ROUTES[name])
             fallbacks = [each.message for each in caught if each.category is fastexec.FallbackWarning]
             if found := _first_difference(got, want, slack):
-                is_dynamos = is_backend and not _first_difference(got, _observe_twice(case, through("eager")), slack)
-                yield name, "dynamo" if is_dynamos else "DIFFERS", found
-            elif want[0]["error"]:
+                yield name, _kind_of_difference(case, name, got, want, slack), found
+            elif any(each["error"] for each in want):
                 yield name, "raises", ""
             elif fallbacks:
                 yield name, "fallback", one_line(fallbacks[0])
-            elif is_backend and not regions:
+            elif name in BACKENDS and not regions:
                 yield name, "fallback", "no graph with an operation was recorded"
             else:
                 reason = why_not_native(regions)
