@@ -133,8 +133,8 @@ def composite_kernel(op: Any) -> Callable[..., Any] | None:
 def _run_composite(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A mode runs below autocast and the tracking of views and versions. In eager, a composite's parts pass them."""
     with torch.overrides.enable_reentrant_dispatch(), contextlib.ExitStack() as stack:
-        for key in ("AutocastCPU", "AutocastCUDA"):
-            if _has_kernel(op.name(), key):  # which has cast the arguments, and switched itself off
+        for key in ("AutocastCPU", "AutocastCUDA", "ADInplaceOrView"):
+            if _has_kernel(op.name(), key):  # which has done its part, and switched itself off
                 stack.enter_context(_Excluding(_KeySet(getattr(_Key, key))))
         return op._op_dk(_COMPOSITE, *args, **kwargs)
 

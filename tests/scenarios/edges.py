@@ -327,3 +327,4 @@ edge(
     mode=torch.inference_mode,
 )
 edge("autocast in inference", lambda a: (a.inner(a), a @ a.t()), rows(1), mode=inference_and_autocast)
+edge("pieces in inference", lambda a: a.narrow(0, 1, 2) * a[:4].chunk(2)[1], rows(1), mode=torch.inference_mode)

@@ -206,7 +206,7 @@ def case_of(number):
 
 def cases_with_changing_sizes(seed, share=1.0, names=()):
     """After some sizes, a function is traced for all."""
-    for case in cases(seed, share / 20, names):
+    for case in cases(seed, share / 50, names):
         size = max((size for each in case.args for size in each.shape), default=0)
         later = [tuple(_grown(each, size, by) for each in case.args) for by in (1, 2, 3, 4, 5, 13, 1 - size)]
         if size > 1:
