@@ -22,7 +22,7 @@ BINARY = {
     **{"&": "and", "|": "or", "^": "xor", "<<": "lshift", ">>": "rshift"},
 }
 COMPARISONS = {"<": "lt", "<=": "le", "==": "eq", "!=": "ne", ">": "gt", ">=": "ge"}
-_PLAIN_ITERATORS = (types.GeneratorType, type(iter([])), type(iter(())), type(iter(range(0))))
+_PLAIN_ITERATORS: tuple[type, ...] = (types.GeneratorType, type(iter([0])), type(iter(())), type(iter(range(0))))
 _MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
 
 
