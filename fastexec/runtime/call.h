@@ -10,7 +10,8 @@
 
 namespace fastexec {
 
-constexpr size_t kMostPlans = 8;
+// A long program keeps few plans, which are large, and cost little beside its run.
+constexpr size_t kFewestPlans = 8, kMostPlans = 256, kPlannedInstructions = 4096;
 // Below this, about 30 microseconds, handing the GIL over would cost more than other threads could gain.
 constexpr Index kWorkWithoutGil = 300'000;
 
@@ -60,11 +61,7 @@ inline std::optional<Index> evaluate(const Expression& expression, const std::ve
 }
 
 // Returns null if the program was not recorded for these sizes.
-inline std::shared_ptr<const Plan> plan_for(Program& program, Inputs inputs) {
-  const int threads = at::get_num_threads();
-  auto& plans = program.plans;
-  if (!program.is_symbolic && !plans.empty() && plans[0]->threads == threads) [[likely]]
-    return plans[0];
+inline std::shared_ptr<const Plan> new_plan(const Program& program, Inputs inputs, int threads) {
   std::vector<Index> sizes;
   sizes.reserve(program.expressions.size());
   for (const Expression& expression : program.expressions) {
@@ -75,15 +72,32 @@ inline std::shared_ptr<const Plan> plan_for(Program& program, Inputs inputs) {
   if (!std::all_of(program.conditions.begin(), program.conditions.end(), [&](SizeId id) { return sizes[id]; })) {
     return nullptr;
   }
-  auto found = std::find_if(plans.begin(), plans.end(),
-                            [&](auto& plan) { return plan->threads == threads && plan->sizes == sizes; });
-  if (found == plans.end()) {
-    auto plan = std::make_shared<const Plan>(Planner(program, std::move(sizes), threads).plan());
-    if (plans.size() == kMostPlans) plans.pop_back();
-    found = plans.insert(plans.end(), std::move(plan));
+  return std::make_shared<const Plan>(Planner(program, std::move(sizes), threads).plan());
+}
+
+inline std::shared_ptr<const Plan> plan_for(Program& program, Inputs inputs) {
+  const int threads = at::get_num_threads();
+  if (program.symbols.empty() && program.latest && program.latest->threads == threads) return program.latest;
+  c10::SmallVector<Index, 8> values;
+  uint64_t key = threads;
+  for (const SizeId id : program.symbols) {
+    const std::optional<Index> value = evaluate(program.expressions[id], {}, inputs);
+    if (!value) return nullptr;
+    values.push_back(*value);
+    key = key * 0x9E3779B97F4A7C15u + *value;
   }
-  std::rotate(plans.begin(), found, found + 1);
-  return plans[0];
+  if (const auto found = program.plans.find(key); found != program.plans.end()) {
+    const Plan& plan = *found->second;
+    const auto is_equal = [&](Index value, SizeId id) { return plan.sizes[id] == value; };
+    if (plan.threads == threads && std::equal(values.begin(), values.end(), program.symbols.begin(), is_equal)) {
+      return program.latest = found->second;
+    }
+  }
+  std::shared_ptr<const Plan> plan = new_plan(program, inputs, threads);
+  if (!plan) return nullptr;
+  const size_t most = std::clamp(kPlannedInstructions / (program.instructions.size() + 1), kFewestPlans, kMostPlans);
+  if (program.plans.size() >= most) program.plans.clear();
+  return program.latest = program.plans[key] = std::move(plan);
 }
 
 class Call {

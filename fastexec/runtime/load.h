@@ -109,7 +109,7 @@ class Loader {
     Expression expression{static_cast<Expression::Kind>(position(row.text(0), names)), row[1].cast<Index>(), 0};
     if (expression.kind >= Expression::kSize) {
       expression = {expression.kind, position(row[1], input_count), position(row[2], 64)};
-      program_.is_symbolic = true;
+      program_.symbols.push_back(program_.expressions.size());
     } else if (expression.kind != Expression::kConstant) {
       expression = {expression.kind, size(row[1]), size(row[2])};
     }

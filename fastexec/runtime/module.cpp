@@ -58,7 +58,7 @@ std::vector<int> dispatched(const Program& program) {
   std::vector<int> places;
   for (size_t at = 0; at < program.instructions.size(); ++at) {
     const auto* kernel = std::get_if<KernelCall>(&program.instructions[at].what);
-    const bool is_declined = kernel && !program.plans.empty() && !program.plans[0]->kernels[kernel->signature];
+    const bool is_declined = kernel && program.latest && !program.latest->kernels[kernel->signature];
     if (is_declined || std::holds_alternative<AtenCall>(program.instructions[at].what)) places.push_back(at);
   }
   return places;
@@ -75,7 +75,7 @@ PYBIND11_MODULE(fastexec_runtime, module) {
       .def(py::init([](const py::dict& data, const std::string& kernels, std::vector<at::Generator> generators) {
         const c10::InferenceMode ordinary_constants(false);
         Program program = Loader(kernels, std::move(generators)).load(data);
-        if (!program.is_symbolic) plan_for(program, {});
+        if (program.symbols.empty()) plan_for(program, {});
         return program;
       }))
       .def_readonly("calls", &Program::calls)

@@ -8,6 +8,7 @@
 
 #include <optional>
 #include <string>
+#include <unordered_map>
 #include <variant>
 #include <vector>
 
@@ -107,12 +108,13 @@ struct Program {
   std::vector<Signature> signatures;
   std::vector<Instruction> instructions;
   std::vector<at::Generator> generators;
-  std::vector<int> bumps;  // among the instructions
-  int last_check = kNone;  // what comes before it may have to be undone
-  int first_effect = 0;    // what comes before it may be run again
-  bool is_symbolic = false;
-  // The latest first. These two change only under the GIL.
-  std::vector<std::shared_ptr<const Plan>> plans;
+  std::vector<int> bumps;       // among the instructions
+  int last_check = kNone;       // what comes before it may have to be undone
+  int first_effect = 0;         // what comes before it may be run again
+  std::vector<SizeId> symbols;  // the expressions that read an input
+  // By a hash of the symbols' values. These three change only under the GIL.
+  std::unordered_map<uint64_t, std::shared_ptr<const Plan>> plans;
+  std::shared_ptr<const Plan> latest;
   Index calls = 0;
 };
 
