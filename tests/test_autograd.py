@@ -226,6 +226,11 @@ def test_both_passes_are_programs(name):
     natively(LINKED[name])()
 
 
+@pytest.mark.parametrize("function", [torch.prod, lambda x: (x.sin() * x, x.cos() * x, x.exp())], ids=["prod", "sum"])
+def test_very_bits_are_kept_where_linking_would_round_otherwise(function):
+    right(trains(lambda: function, (64,)))()
+
+
 def test_lstm_is_a_program_unless_its_very_bits_are_promised():
     story = trains(lambda: nn.LSTM(2, 3, num_layers=2, batch_first=True), (2, 3, 2))
     compare(story, lambda jitted, compiles: compiles and assert_native(jitted))

@@ -1,4 +1,4 @@
-"""Fake kernels for operators of optimizers, distributions and filters that torch has none for, and for norms of mixed dtypes."""
+"""Fake kernels that torch lacks (optimizers, distributions, filters) or gets wrong (norms of mixed dtypes)."""
 
 import functools
 from collections.abc import Callable
@@ -16,7 +16,7 @@ def _like_first(first: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
 
 
 def _norm(name: str, first: torch.Tensor, *args: Any) -> tuple[Any, ...]:
-    """With float32 parameters, a CPU keeps the statistics of a half-precision input, and their gradients, in float32."""
+    """With float32 parameters, a CPU gives their gradients and the statistics in float32, whatever the input."""
     result, *others = getattr(torch.ops.aten, name).default(first, *args)
     is_mixed = (
         first.is_cpu and first.itemsize == 2 and any(getattr(each, "dtype", None) is torch.float32 for each in args)

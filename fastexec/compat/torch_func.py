@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from fastexec.compat.probe import Needs
+from fastexec.compat.probe import TRACING, Needs
 
 TRANSFORMS = Needs("torch.func's transforms fall back")
 _is_wrapped = TRANSFORMS("torch._C._functorch:is_functorch_wrapped_tensor")
 _get_unwrapped = TRANSFORMS("torch._C._functorch:get_unwrapped")
 _innermost = TRANSFORMS("torch._C._functorch:peek_interpreter_stack")
 _clear_stack = TRANSFORMS("torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack")
-without_dispatch_modes = TRANSFORMS("torch.utils._python_dispatch:_disable_current_modes")
+without_dispatch_modes = TRACING("torch.utils._python_dispatch:_disable_current_modes")
 flatten = TRANSFORMS("torch.utils._pytree:tree_flatten")
 unflatten = TRANSFORMS("torch.utils._pytree:tree_unflatten")
 

@@ -313,6 +313,7 @@ class Recorder:
                 fake = layout_of(proxy).empty()
                 if torch.is_grad_enabled() and fake.is_floating_point() and any(t.requires_grad for t in operands):
                     fake = non_leaf(fake.requires_grad_(), "another executor's operator")
+            set_layout(proxy, self.memory.value_of(fake) or layout_of(proxy))  # the buffer that later nodes read
             core.set_requires_grad(proxy, fake.requires_grad)
             set_layout(proxy, self.memory.value_of(fake) or layout_of(proxy))
             self.alias(fake, proxy)

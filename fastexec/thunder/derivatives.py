@@ -6,6 +6,7 @@ The casts and the derivatives are thus torch's own.
 import contextlib
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -185,8 +186,16 @@ class Lowering:
             found = no_autocast(torch.autograd.grad)(outputs, wanted, grads, retain_graph=True, allow_unused=True)
         return recorder.finish(found, "torch's derivatives")
 
-    def inexact_derivative(self) -> str | None:
-        return torch_autograd.inexact_among(history(each.grad_fn for each in self._outputs if _needs_grad(each)))
+    def inexactness(self, groups: Sequence[Sequence[int]]) -> str | None:
+        """What would round otherwise than in eager, with one backward pass for each of these groups."""
+        histories = [list(history(self._outputs[at].grad_fn for at in group)) for group in groups]
+        edges = [
+            Counter(parent for node in nodes for parent, _ in node.next_functions if parent) for nodes in histories
+        ]
+        total, groups_at = sum(edges, Counter[Any]()), Counter(node for each in edges for node in each)
+        if any(count > 1 and total[node] > 2 for node, count in groups_at.items()):
+            return "a gradient that separate graphs add to"
+        return torch_autograd.inexact_among(node for nodes in histories for node in nodes)
 
 
 def _needs_grad(value: Any) -> bool:

@@ -76,7 +76,8 @@ class Link:
     ) -> None:
         self.needs_grad, self.ambient, self.settings, self.on_pass = needs_grad, ambient, settings, on_pass
         self.lowering = lowering = Lowering(trace, ambient, needs_grad)
-        if not settings.executor.compiles and (name := lowering.inexact_derivative()):
+        groups = lowering.groups(wanted)
+        if not settings.executor.compiles and (name := lowering.inexactness(groups)):
             raise Untraceable(f"only autograd gives the very bits of {name}", "use compile=True")
         self.unlinked = write_function(trace, ambient)  # with autograd recording each operation
         self.attention_choice = torch_autograd.attention_choice()
@@ -87,7 +88,7 @@ class Link:
             raise Untraceable("a tensor from outside that needs a gradient is written to")
         self.can_run_again = not (self._written or any(facts_of(bsym).random for bsym in body))
         self.backward_traces: list[core.TraceCtx] = []
-        nodes = [_Node(self, group) for group in lowering.groups(wanted)]
+        nodes = [_Node(self, group) for group in groups]
         present = names_in((*inputs, *outputs))
         saved = {each.name: each for node in nodes for each in node.saved if each.name not in present}
         returned = (*outputs, *saved.values())
