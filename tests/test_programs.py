@@ -167,6 +167,25 @@ def test_a_failed_check_undoes_writes_and_draws():
     assert call(state, torch.tensor(9.0)) == () and state[1:].all()
 
 
+def test_a_failed_check_undoes_indexed_writes_by_their_rows():
+    def fn(table, index, rows, limit):
+        table[index] = rows
+        index.add_(1)
+        table.index_put_((index,), rows, accumulate=True)
+        return table[:5].sum() < limit
+
+    table, index, rows = torch.rand(100_000, 4), torch.tensor([0, 1, -1]), torch.ones(3, 4)
+    graph, _, passes = graph_of(fn, table, index, rows, torch.tensor(0.0))
+    graph = Graph(graph.inputs, [*graph.nodes, Check(passes, True, label=0)], [])
+    assert len(optimised(graph, exact=True).nodes[-1].undo) == 2
+    call, expected = bound(graph), table.clone()
+    with pytest.raises(Mismatch):
+        call(table, index, rows, torch.tensor(0.0))
+    assert torch.equal(table, expected) and index.tolist() == [0, 1, -1]
+    fn(expected, index.clone(), rows, 99)
+    assert call(table, index, rows, torch.tensor(99.0)) == () and torch.equal(table, expected)
+
+
 NUMBERS = (0, 1, -7, 3, 2**40, 0.0, -0.0, 0.5, -2.5, 1e308, math.inf, math.nan)
 
 

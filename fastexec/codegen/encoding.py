@@ -8,7 +8,8 @@ inputs        windows
 outputs       windows
 instructions  ["kernel", name, writes, reads, ints, floats, the "aten" that serves if it declines, remark]
               ["aten", name, overload, arguments, results, written, whether it draws random numbers]
-              ["arithmetic", name, out, arguments], ["check", window, expected, label], ["bump", buffer, times]
+              ["arithmetic", name, out, arguments], ["bump", buffer, times]
+                  ["check", window, expected, label, the "aten"s that undo indexed writes if it fails]
 """
 
 import base64
@@ -114,7 +115,8 @@ class Encoder:
             arguments = [self._argument(each, "number") for each in node.operands]
             return ["arithmetic", node.name, self._window(node.out), arguments]
         if type(node) is Check:
-            return ["check", self._window(node.value), int(node.expected), node.label]
+            undo = list(map(self._instruction, node.undo))
+            return ["check", self._window(node.value), int(node.expected), node.label, undo]
         assert type(node) is Bump
         return ["bump", self._buffer(node.value.buffer), node.times]
 

@@ -17,6 +17,7 @@ from fastexec.graph.nodes import Graph
 from fastexec.passes import rules  # noqa: F401  (fills the table)
 from fastexec.passes.dead_code import without_dead_code
 from fastexec.passes.fuse import fuse
+from fastexec.passes.journal import with_journals
 from fastexec.passes.select import select_kernels
 from fastexec.runtime import library
 
@@ -65,7 +66,7 @@ class Program:
 
 
 def optimised(graph: Graph, exact: bool) -> Graph:
-    return fuse(without_dead_code(select_kernels(graph, exact)))
+    return fuse(without_dead_code(select_kernels(with_journals(graph), exact)))
 
 
 def program_of(graph: Graph, *, exact: bool, disk_cache: bool = True) -> Program:

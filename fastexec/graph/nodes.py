@@ -91,10 +91,11 @@ class Check:
     value: Value
     expected: int  # or a bool
     label: int  # by which `Mismatch` names it
+    undo: tuple[AtenCall, ...] = ()  # for the inputs that these write to; the runtime saves the others
 
     @property
     def reads(self) -> tuple[Value, ...]:
-        return (self.value,)
+        return (self.value, *(each for call in self.undo for each in call.reads))
 
     writes = ()
 

@@ -218,6 +218,7 @@ class Frame {
     } else if (const auto* check = std::get_if<Check>(&instruction.what)) {
       const c10::Scalar seen = number(check->window);
       if (seen.equal(check->expected) || (seen.isBoolean() && seen.toBool() == check->expected)) return;
+      for (const AtenCall& each : check->undo) call(each);
       undo_used_ = 0;
       undo();
       mismatch = {check->label, seen};

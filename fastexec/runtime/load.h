@@ -239,8 +239,11 @@ class Loader {
       added.written = {arithmetic.out};
       added.what = std::move(arithmetic);
     } else if (kind == "check") {
-      added.what = Check{number(row[1]), row[2].cast<Index>(), row[3].cast<Index>()};
-      added.touched = {number(row[1])};
+      Check check{number(row[1]), row[2].cast<Index>(), row[3].cast<Index>(), {}};
+      added.touched = {check.window};
+      for (const py::handle each : row[4]) check.undo.push_back(aten_call(Row{each}, added));
+      for (const WindowId each : added.written) buffer_of(each).is_journalled = true;
+      added.what = std::move(check);
       program_.last_check = at;
     } else {
       TORCH_CHECK(kind == "bump", kind, " is unknown");

@@ -281,7 +281,7 @@ class Planner {
     for (const WindowId id : instruction.written) {
       const Window& window = program_.windows[id];
       const int input = program_.buffers[window.buffer].input;
-      if (input == kNone || at > program_.last_check) continue;
+      if (input == kNone || at > program_.last_check || program_.buffers[window.buffer].is_journalled) continue;
       plan_.written[input].cover(plan_.span(window));
       if (std::exchange(state_[window.buffer], kSaved) != kSaved) {
         plan_.steps.push_back({Step::kSaveBuffer, at, window.buffer});

@@ -32,6 +32,7 @@ struct Buffer {
   at::Tensor constant;
   int input = kNone;  // the first input that lies in it
   bool is_output = false, is_written = false;
+  bool is_journalled = false;       // checks undo its writes by calls of their own
   int version = 0;                  // after all bumps
   int first = kNone, last = kNone;  // the instructions that touch it
   // Set while only the dispatcher sees it, and by this one window, so that its real layout does not matter.
@@ -86,6 +87,7 @@ struct Arithmetic {
 struct Check {
   WindowId window;
   Index expected, label;
+  std::vector<AtenCall> undo;
 };
 
 struct Bump {
