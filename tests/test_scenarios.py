@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fastexec
-from tests.scenarios import CASES
+from tests.scenarios import CASES, lifetimes
 from tests.scenarios.helpers import attempt
 
 import thunder
@@ -68,9 +68,13 @@ def through(backend):
     return route
 
 
-@pytest.mark.parametrize("name", sorted(CASES.keys() - DYNAMO_DIFFERS))
-def test_backend(name):
-    got, _ = observe(CASES[name], through("fastexec"))
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [(name, "fastexec") for name in sorted(CASES.keys() - DYNAMO_DIFFERS)]
+    + [(name, "fastexec_compile") for name, case in CASES.items() if case.__module__ == lifetimes.__name__],
+)
+def test_backend(name, backend):
+    got, _ = observe(CASES[name], through(backend))
     try:
         assert_same(got, observe(CASES[name], lambda fn: fn)[0])
     except AssertionError:  # what Dynamo gets wrong varies with torch's version

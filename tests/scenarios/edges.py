@@ -189,7 +189,7 @@ edge("floors by infinity and zero", floored, lambda n: (cycle([2.5, -2.5, 7, 0, 
 edge("floors of negative integers", floored, lambda n: (torch.arange(n) - 9, cycle([-4, 3, -1], n, torch.int64)))
 edge("near zero", near_zero, lambda n: (cycle([1e-10, -3e-9, 2e-7, -1e-5, 1e-30], n),))
 edge("near zero in float64", near_zero, lambda n: (cycle([1e-20, -3e-17, 2e-9], n, torch.float64),))
-edge("hyperbolic", hyperbolic, lambda n: (cycle([3e19, 1e25, 2e38], n), cycle([88.4, -88.2, 80], n)))
+edge("hyperbolic", hyperbolic, lambda n: (cycle([3e19, 1e25, 2e38], n), cycle([88.9, -89.2, 88.4, 80], n)))
 edge("signed zeros", signs, lambda n: (cycle([0.0, -0.0], n), cycle([-0.0, 0.0, 0.0, -0.0], n)))
 edge("two signed zeros", signs, lambda n: (cycle([0.0, -0.0], 2), cycle([-0.0, 0.0], 2)))
 edge("beta=0 with NaN", without_first, lambda n: (torch.full((4, 4), NAN), wave(4, n), wave(n, 4)))

@@ -145,6 +145,7 @@ def one_line(value):
 def _tensor_difference(got, want, slack):
     got, want = got.detach(), want.detach()
     if is_dense(got) and is_dense(want) and not want.is_meta and (got.dtype, got.shape) == (want.dtype, want.shape):
+        got, want = got.flatten(), want.flatten()  # some samples have more dimensions than a reduction takes
         if want.is_floating_point() and want.itemsize > 1 and slack is None:
             signs_agree = (got.signbit() == want.signbit()) | want.isnan() | (got != want)
             if not signs_agree.all():
