@@ -55,7 +55,7 @@ def test_long_sums_are_about_as_exact_as_eagers(function, compile):
 def everything_allowed(a, b):
     """Each operator of the allow-list. Ratios and logarithms show relative errors."""
     pointwise = a + b, a - a, 1 - a, a * 0, a / a, a.abs(), a.relu(), a.clone(), a**2, a**3, torch.where(a < b, a, b)
-    functions = torch.tanh, torch.erf, torch.sin, F.silu, lambda x: F.gelu(x, approximate="tanh")
+    functions = torch.tanh, torch.sin, F.silu, lambda x: F.gelu(x, approximate="tanh")
     logarithms = [each.log() for each in (a.exp(), a.sigmoid(), a.sqrt(), a.rsqrt(), a.reciprocal(), a.cos().abs())]
     reductions = b.sum(1), b.mean(0), a.amax(1), a.amin(0), a.softmax(1), b.log_softmax(1), F.layer_norm(b + 99, [37])
     signs = [1 / each for each in (-a, a * 0, a + 0, 0 - a, a.relu(), a.abs())]
@@ -69,14 +69,14 @@ def test_what_inductor_is_allowed_is_right_on_special_values():
     with regions_made() as regions:
         results = fastexec.jit(everything_allowed, compile=True, fastexec_native=False)(a, b)
     assert [(each.engine, each.compiled_calls) for each in regions] == [(Engine.INDUCTOR, 1)]
-    for at, pair in enumerate(zip(results, everything_allowed(a, b), strict=True)):
-        torch.testing.assert_close(*pair, rtol=1e-4, atol=1e-4, equal_nan=True, msg=lambda text, at=at: f"{at}: {text}")
+    pairs = enumerate(zip(results, everything_allowed(a, b), strict=True))
+    assert not [at for at, pair in pairs if not torch.allclose(*pair, rtol=1e-4, atol=1e-4, equal_nan=True)]
 
 
 @pytest.mark.parametrize(
     "function",
     [
-        *(torch.expm1, torch.sinh, torch.acosh, torch.argmax, torch.floor),
+        *(torch.expm1, torch.erf, torch.sinh, torch.acosh, torch.argmax, torch.floor),
         *(lambda a: a // 0.1, lambda a: a % 0.1, lambda a: a.minimum(a * 0), lambda a: 2**a, lambda a: a.long() * 7),
         *(lambda a: a.add_(1), lambda a: a[a[0].long()], lambda a: (a > 0).amax(1), lambda a: a * 1e39),
         *(lambda a: torch.addmm(a, a, a, beta=0), lambda a: a.sum(), lambda a: F.avg_pool1d(a, 3, ceil_mode=True)),

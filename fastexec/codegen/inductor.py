@@ -13,12 +13,12 @@ from fastexec.graph.values import Number, Value
 from fastexec.source import define
 from fastexec.state import no_autocast
 
-# What Inductor computes as eager does, on floats. It gets the likes of expm1, sinh, //, %, argmax, minimum, pooling
+# What Inductor computes as eager does, on floats. It gets the likes of erf, sinh, //, %, argmax, minimum, pooling
 # and all that takes integers wrong for some inputs, and drops the errors of indexing.
 _ELEMENTWISE = frozenset(
     (
         *("add", "sub", "rsub", "mul", "div", "neg", "abs", "reciprocal", "sqrt", "rsqrt", "pow", "exp", "log", "sin"),
-        *("cos", "tanh", "erf", "sigmoid", "relu", "silu", "gelu", "clone", "where", "lt", "le", "gt", "ge", "eq"),
+        *("cos", "tanh", "sigmoid", "relu", "silu", "gelu", "clone", "where", "lt", "le", "gt", "ge", "eq"),
         *("ne", "sigmoid_backward", "tanh_backward", "threshold_backward"),
     )
 )
