@@ -1,6 +1,6 @@
 """Runs in a process of its own, and prints as JSON how long compiling took.
 
-python -m benchmarks.start_up serve BACKEND LENGTH...    or    python -m benchmarks.start_up blocks BACKEND COUNT
+python -m benchmarks.start_up serve BACKEND    or    python -m benchmarks.start_up blocks BACKEND COUNT
 """
 
 import json
@@ -12,27 +12,45 @@ import torch
 
 from benchmarks.memory import megabytes, reset_peak
 
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
-def serve(backend, *lengths):
-    """Seconds from `torch.compile` until the thirtieth answer at each length. They include importing the backend."""
+
+def queries(count):
+    """The same stream on each run, of 4 to 60 tokens a query."""
+    generator = torch.Generator().manual_seed(0)
+    lengths = torch.randint(4, 61, (count,), generator=generator).tolist()
+    return [
+        {"input_ids": ids, "attention_mask": torch.ones_like(ids), "token_type_ids": torch.zeros_like(ids)}
+        for ids in (torch.randint(1000, 20000, (1, length), generator=generator) for length in lengths)
+    ]
+
+
+def serve(backend):
+    """Seconds from `torch.compile` until each of the first five answers, and the peak memory after a hundred.
+
+    The seconds include importing the backend. With the backend "none" the model runs as it is.
+    """
     from transformers import AutoModel
 
-    model = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").eval()
-    batches = [torch.randint(1000, 20000, (1, int(length))) for length in lengths]
-    expected = [model(tokens, torch.ones_like(tokens))[0] for tokens in batches]
+    model, requests = AutoModel.from_pretrained(MINILM).eval(), queries(100)
+    expected = [model(**query)[0] for query in requests[:5]]
     started, elapsed = time.perf_counter(), []
-    compiled = torch.compile(model, backend=backend)
-    for tokens, wanted in zip(batches, expected, strict=True):
-        results = [compiled(tokens, torch.ones_like(tokens))[0] for _ in range(30)]
+    compiled = model if backend == "none" else torch.compile(model, backend=backend)
+    for query, wanted in zip(requests, expected, strict=False):
+        result = compiled(**query)[0]
         elapsed.append(time.perf_counter() - started)
-        torch.testing.assert_close(results[-1], wanted, rtol=1e-3, atol=1e-4)
-    return {"seconds": elapsed, "regions": re.findall(r"operations, (.*)", explanation(compiled, backend))}
+        torch.testing.assert_close(result, wanted, rtol=1e-3, atol=1e-4)
+    for query in requests[5:]:
+        compiled(**query)
+    return {"seconds": elapsed, "megabytes": megabytes("VmHWM"), "explanation": explanation(compiled, backend)}
 
 
 def explanation(compiled, backend):
+    if not backend.startswith("fastexec"):
+        return ""
     import fastexec
 
-    return "" if backend == "inductor" else fastexec.explain(compiled)
+    return fastexec.explain(compiled)
 
 
 def blocks(backend, count):

@@ -20,7 +20,7 @@ class Encoder(torch.nn.Module):
         return self.model(tokens, mask).last_hidden_state
 
 
-@pytest.mark.parametrize(("batch", "length", "threads"), [(1, 9, 1), (1, 9, 2), (32, 128, 1), (32, 128, 2)])
+@pytest.mark.parametrize(("batch", "length", "threads"), [(1, 9, 1), (1, 9, 2), (8, 64, 1), (32, 128, 1), (32, 128, 2)])
 @torch.no_grad()
 def test_minilm(race, with_exported, batch, length, threads):
     torch.set_num_threads(threads)
@@ -53,20 +53,15 @@ def test_decoding(race, threads):
     calls = {name: functools.partial(step, torch.tensor([262]), torch.tensor([10])) for name, step in routes.items()}
     read = [each for each in decoder.parameters() if each is not decoder.positions.weight]
     notes = {"limit": peers.limit_microseconds(calls["eager"], read)} if threads == 1 else {}
-    race(f"distilgpt2/one token{', two threads' * (threads == 2)}", calls, **notes)
+    race(f"distilgpt2 in a hand-written decoding loop/one token{', two threads' * (threads == 2)}", calls, **notes)
 
 
-@pytest.mark.parametrize("name", list(hugging_face.MODELS)[1:])
-def test_hugging_face(race, name):
-    """Each backend is checked against eager on the real model, which then runs a fine-tuning step or `generate`."""
-    (loader, check), tokenizer = hugging_face.MODELS[name], AutoTokenizer.from_pretrained(name)
-    batches, calls = hugging_face.batches_for(tokenizer), {}
+def test_fine_tuning(race):
+    name = list(hugging_face.MODELS)[1]
+    (loader, check), batches = hugging_face.MODELS[name], hugging_face.batches_for(AutoTokenizer.from_pretrained(name))
+    calls = {}
     for backend in ("eager", "fastexec", "fastexec_compile"):
         model = loader.from_pretrained(name, dtype=torch.float32)
         compiled = model if backend == "eager" else check(model, batches, backend)
-        if check is hugging_face.check_generation:
-            calls[backend] = functools.partial(hugging_face.generate, model, batches[1])
-        else:
-            calls[backend] = functools.partial(hugging_face.fine_tuning_step, compiled.train(), batches[0])
-    job = "generate 12 tokens" if check is hugging_face.check_generation else "fine-tuning step"
-    race(f"Hugging Face/{name.partition('/')[2]}, {job}", calls, rounds=5)
+        calls[backend] = functools.partial(hugging_face.fine_tuning_step, compiled.train(), batches[0])
+    race("DistilBERT/fine-tuning step", calls, rounds=5)

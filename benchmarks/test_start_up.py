@@ -1,11 +1,15 @@
 """Compile time in a new process, from empty caches and after a restart."""
 
+import compileall
 import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+
+import fastexec
 
 
 def in_new_process(caches, *args):
@@ -22,18 +26,30 @@ def in_new_process(caches, *args):
     return json.loads(output.splitlines()[-1])
 
 
-@pytest.mark.parametrize("backend", ["inductor", "fastexec", "fastexec_compile"])
-def test_minilm(record, tmp_path, backend):
-    def measure():
-        cold = in_new_process(tmp_path, "serve", backend, 9, 6, 12, 15)
-        warm = in_new_process(tmp_path, "serve", backend, 9)
-        if backend == "fastexec_compile":
-            assert "compiled" in cold["regions"]
-            assert set(warm["regions"]) - {"lean"} == {"compiled, from the disk cache"}
-        first, *_, last = cold["seconds"]
-        return {"first length": first, "all four lengths": last, "first length, after a restart": warm["seconds"][0]}
+ROUTES = {"none": "eager", "eager": "Dynamo alone", "inductor": "torch.compile"}
 
-    record(f"MiniLM start-up/{'torch.compile' if backend == 'inductor' else backend}", "s", measure)
+
+@pytest.mark.parametrize("backend", [*ROUTES, "fastexec", "fastexec_compile"])
+def test_minilm(record, tmp_path, backend):
+    """Five queries of different lengths. "Dynamo alone" is `backend="eager"`, which no backend can beat."""
+    compileall.compile_dir(Path(fastexec.__file__).parent, quiet=1)  # as pip does when it installs a package
+
+    def measure():
+        cold = in_new_process(tmp_path, "serve", backend)
+        warm = cold if backend in ("none", "eager") else in_new_process(tmp_path, "serve", backend)
+        if backend not in ROUTES:
+            assert all("calls: 100 natively" in each["explanation"] for each in (cold, warm))
+            assert "from the disk cache" in warm["explanation"]
+            assert "building programs" not in warm["explanation"]
+        return {
+            "first query, s": cold["seconds"][0],
+            "first five, s": cold["seconds"][-1],
+            "first query after a restart, s": warm["seconds"][0],
+            "first five after a restart, s": warm["seconds"][-1],
+            "peak memory, MB": cold["megabytes"],
+        }
+
+    record(f"MiniLM start-up/{ROUTES.get(backend, backend)}", "", measure)
 
 
 @pytest.mark.parametrize("backend", ["fastexec", "fastexec_compile"])

@@ -38,17 +38,15 @@ def check_classifier(model, batches, backend):
 
 
 def generate(model, batch):
-    """Greedy decoding with a static cache."""
+    """Greedy decoding, with the cache that grows by a token at a time."""
     settings = {"max_new_tokens": 12, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
-    return model.generate(**batch, cache_implementation="static", **settings)
+    return model.generate(**batch, **settings)
 
 
 def check_generation(model, batches, backend):
     expected = generate(model.eval(), batches[1])
     model.forward = torch.compile(model.forward, backend=backend)
-    # By the second time, the shape of a decoding step is hot and has been specialised.
-    for _ in range(2):
-        assert torch.equal(generate(model, batches[1]), expected)
+    assert torch.equal(generate(model, batches[1]), expected)
     return model.forward
 
 

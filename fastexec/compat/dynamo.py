@@ -55,7 +55,8 @@ def calling_wrapper() -> Any:
 
 def backends_of(compiled: Any) -> Iterator[Any]:
     """The chain of objects between what `torch.compile` or `thunderfx` returned and the backend."""
-    compiled = vars(compiled).get("_func", compiled) if hasattr(compiled, "__dict__") else compiled
+    held = getattr(compiled, "__dict__", {})  # by `thunderfx`, or by `Module.compile`
+    compiled = held.get("_func") or held.get("_compiled_call_impl") or compiled
     cells = (cell.cell_contents for cell in getattr(compiled, "__closure__", None) or ())
     context = getattr(compiled, "dynamo_ctx", None) or next((each for each in cells if hasattr(each, "callback")), None)
     link = getattr(context, "callback", None)

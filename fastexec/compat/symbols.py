@@ -1,5 +1,6 @@
 """torch's symbolic numbers: the expressions behind sizes, and stand-ins for Python numbers."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from fastexec.compat.probe import Needs
 VARYING = Needs("each set of sizes gets a program of its own")
 _Source = VARYING("torch._dynamo.source:ConstantSource")
 _DYNAMIC = VARYING("torch.fx.experimental.symbolic_shapes:DimDynamic.DYNAMIC")
+_python_dispatcher = VARYING("torch._dispatch.python:enable_python_dispatcher")
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -51,6 +53,11 @@ def new_size(fake_mode: Any, hint: int, name: str) -> torch.SymInt:
     """A size of at least 2, which is `hint` in the call that is being recorded."""
     shapes = fake_mode.shape_env
     return shapes.create_symintnode(shapes.create_symbol(hint, _Source(name), _DYNAMIC), hint=hint)
+
+
+def keeping_sizes(name: str) -> Any:
+    """The context for a call of this name on fakes. For some, torch's C++ would fix the sizes."""
+    return _python_dispatcher() if name in ("pad", "constant_pad_nd") else contextlib.nullcontext()
 
 
 def size_from(fake_mode: Any, expression: Any) -> Any:

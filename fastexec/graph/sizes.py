@@ -166,4 +166,5 @@ class SizedRecorder(Recorder):
                 )
             is_symbolic = any(isinstance(each, torch.SymInt) for each in leaves(result))
             return self.size(function, args, kwargs, result) if is_symbolic else result
-        return super().call(function, *map_leaves(_symbol, (args, kwargs)), run)
+        with symbols.keeping_sizes(name_of(function)):
+            return super().call(function, *map_leaves(_symbol, (args, kwargs)), run)
