@@ -123,11 +123,12 @@ def test_generate(record, with_exported, threads):
     torch.set_num_threads(threads)
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
     eager, compiled = (AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.bfloat16).eval() for _ in range(2))
+    eager.generation_config.eos_token_id = compiled.generation_config.eos_token_id = None  # replies of one length
     compiled.forward = torch.compile(compiled.forward, backend="fastexec_compile")
 
     def generate(model, prompt, count=NEW_TOKENS, **settings):
         batch = tokenizer(prompt, return_tensors="pt")
-        return model.generate(**batch, min_new_tokens=count, max_new_tokens=count, do_sample=False, **settings)
+        return model.generate(**batch, max_new_tokens=count, do_sample=False, **settings)
 
     exact = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32).eval()
     for prompt in PROMPTS[:2]:
@@ -135,7 +136,10 @@ def test_generate(record, with_exported, threads):
         with torch.no_grad():
             wanted, eagers = (model(reply.sequences[:, :-1]).logits[0, -8:] for model in (exact, eager))
         assert (torch.cat(reply.logits) - wanted).norm() < 1.5 * (eagers - wanted).norm()
-    contenders = {"eager": functools.partial(generate, eager), "fastexec_compile": functools.partial(generate, compiled)}
+    contenders = {
+        "eager": functools.partial(generate, eager),
+        "fastexec_compile": functools.partial(generate, compiled),
+    }
     if with_exported and importlib.util.find_spec("llama_cpp"):
         steps = serving_peers.llama_cpp_steps(SMOLLM)
         steps(2)

@@ -82,7 +82,7 @@ def test_training_takes_the_link(backend):
 
 
 def pooled(x):
-    return F.softmax(x.view(x.size(0), 2, 2) / x.size(0), 0)[: x.size(0) // 2].sum(-1) + torch.arange(2)
+    return F.softmax(x.view(torch.Size([x.size(0), 2, 2])) / x.size(0), 0)[: x.size(0) // 2].sum(-1) + torch.arange(2)
 
 
 def served(compiled):

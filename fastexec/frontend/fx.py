@@ -162,7 +162,7 @@ def _evaluate(recorder: Recorder, function: Any, args: tuple[Any, ...], kwargs: 
         return recorder.call(getattr(torch.Tensor, args[1]), args[:1], {})
     if function is call_method and isinstance(args[0], _TENSORS):
         return recorder.call(getattr(torch.Tensor, args[1]), (args[0], *args[2:]), kwargs)
-    is_python = module in ("_operator", math.__name__, "builtins") or function in _SYMBOLIC_ARITHMETIC
+    is_python = module in ("_operator", math.__name__, "builtins") or function in (torch.Size, *_SYMBOLIC_ARITHMETIC)
     if is_python and (scalar := next((each for each in args if isinstance(each, Scalar)), None)) is not None:
         function = _SYMBOLIC_ARITHMETIC.get(function, function)
         if function in (float, int):
