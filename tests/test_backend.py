@@ -181,6 +181,43 @@ def test_a_tensor_subclass_is_reported():
         torch.compile(lambda x: x.cos(), backend="fastexec_compile", options={"strict": True})(x)
 
 
+class Scaled(torch.Tensor):
+    """A quantized weight, made as torchao makes them."""
+
+    def __new__(cls, data, scale):
+        wrapper = torch.Tensor._make_wrapper_subclass(cls, data.shape, dtype=scale.dtype)
+        wrapper.whole, wrapper.scale = data, scale
+        return wrapper
+
+    def __tensor_flatten__(self):
+        return ["whole", "scale"], None
+
+    @staticmethod
+    def __tensor_unflatten__(parts, context, size, stride):
+        return Scaled(parts["whole"], parts["scale"])
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args, kwargs=None):
+        if op in (torch.ops.aten.t.default, torch.ops.aten.detach.default):
+            return Scaled(op(args[0].whole), args[0].scale)
+        return op(*(each.whole * each.scale if type(each) is Scaled else each for each in args), **kwargs or {})
+
+
+def test_a_wrapper_of_tensors_is_recorded_through_its_parts(backend):
+    def fn(x, weight):
+        return F.linear(x, weight).relu()
+
+    compiled = torch.compile(fn, backend=backend)
+    for rows in (2, 3, 4):
+        x, weight = torch.randn(rows, 4), Scaled(torch.randint(-9, 9, (5, 4), dtype=torch.int8), torch.rand(()))
+        assert_close(compiled(x, weight), fn(x, weight))
+    assert served(compiled) == (3, 0)
+    assert "Scaled has no kernels" in fastexec.explain(compiled)
+    transposed = torch.compile(lambda weight: weight.t(), backend="fastexec")
+    assert_close(transposed(weight).whole, weight.whole.t())
+    assert "returns a tensor subclass" in fastexec.explain(transposed)
+
+
 def bent(x):
     return torch.tanh(x * x.sum()).cumsum(0)
 

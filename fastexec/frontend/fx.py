@@ -13,7 +13,9 @@ from fastexec.compat import fx_nodes, torch_ops, torch_state, torch_tensors
 from fastexec.compat import thunder_core as core
 from fastexec.compat.torch_autograd import private_saved_tensors
 from fastexec.compat.torch_state import default_device, without_function_modes
+from fastexec.compat.wrapper_tensors import is_wrapper
 from fastexec.errors import Untraceable
+from fastexec.frontend import wrappers
 from fastexec.frontend.repeats import RepeatingRecorder, Unmade
 from fastexec.graph.calls import UNKNOWN, TorchCall, leaves, make_call, map_leaves, name_of
 from fastexec.graph.facts import is_library_code
@@ -80,13 +82,15 @@ def call_method(receiver: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 def specialise(
     generic: core.TraceCtx, inputs: Sequence[Any], varying: Mapping[int, Mapping[Any, Any]]
-) -> tuple[core.TraceCtx, list[int], SizedRecorder]:
+) -> tuple[core.TraceCtx, list[Any], SizedRecorder]:
     """Record `generic` for inputs like these, but for the sizes in `varying`, which is by position.
 
     Returns the trace, the positions of the inputs that it takes, and the recorder, which knows its conditions.
+    The position of a part of a wrapper is a pair: the wrapper's, and the name of the attribute.
     """
     recorder, before = RepeatingRecorder(default_device()), Snapshot()
     values: dict[str, Any] = {}
+    positions: list[Any] = []
 
     def read(each: Any) -> Any:
         return values[each.name] if isinstance(each, core.Proxy) else core.to_torch_value(each)
@@ -96,18 +100,23 @@ def specialise(
             tensors = [id(value) for value in inputs if isinstance(value, torch.Tensor)]
             if len(set(tensors)) != len(tensors):
                 raise Untraceable("one tensor is passed twice")
-            positions = [at for at, value in enumerate(inputs) if isinstance(value, torch.Tensor) or at in varying]
             values = {proxy.name: value for proxy, value in zip(generic.args, inputs, strict=True)}
-            for at in positions:
-                if not isinstance(inputs[at], torch.Tensor) and type(inputs[at]) is not int:
-                    raise Untraceable(f"an input of type {type(inputs[at]).__name__} changes")
-                name = generic.args[at].name
-                values[name] = recorder.add_input(inputs[at], name, varying.get(at))
+            for at, (proxy, value) in enumerate(zip(generic.args, inputs, strict=True)):
+                if is_wrapper(value) and at not in varying:
+                    parts = values[proxy.name] = wrappers.Parts(recorder, value, proxy.name)
+                    positions += [(at, name) for name in parts.blueprint.names]
+                elif isinstance(value, torch.Tensor) or (at in varying and type(value) is int):
+                    values[proxy.name] = recorder.add_input(value, proxy.name, varying.get(at))
+                    positions.append(at)
+                elif at in varying:
+                    raise Untraceable(f"an input of type {type(value).__name__} changes")
             for bsym in _with_transforms_joined(generic):
                 function = bsym.sym.function if isinstance(bsym.sym, TorchCall) else core.implementation_of(bsym)
                 _assign(values, bsym.output, _evaluate(recorder, function, *map_leaves(read, (bsym.args, bsym.kwargs))))
             if recorder.failure or before.modes != Modes.current():
                 raise recorder.failure or Untraceable("it leaves a mode switched")
+            if any(type(read(each)) is wrappers.Parts for each in leaves(generic.output)):
+                raise Untraceable("it returns a tensor subclass")
             by = f"fastexec, for {'sizes that vary' if varying else 'one set of shapes'}"
             return recorder.finish(map_leaves(read, generic.output), by), positions, recorder
     finally:
@@ -157,6 +166,10 @@ def _assign(values: dict[str, Any], output: Any, result: Any) -> None:
 
 def _evaluate(recorder: Recorder, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     module = getattr(function, "__module__", None)
+    if any(type(each) is wrappers.Parts for each in leaves((args, kwargs))):
+        if not _is_plain(function):
+            raise Untraceable(f"{name_of(function)}() takes a tensor subclass")
+        return wrappers.record(recorder, function, args, kwargs)
     has_tensor = any(isinstance(each, _TENSORS) for each in (*args, *kwargs.values()))
     if function is getattr and has_tensor:
         return recorder.call(getattr(torch.Tensor, args[1]), args[:1], {})

@@ -33,6 +33,10 @@ MOST_COUNTERS = 1024
 MOST_FAILURES = 4
 #: Where sizes cannot be symbols, as in training: the calls of one shape that earn it a trace of its own.
 CALLS_BEFORE_SPECIALISING = 16
+_NO_KERNELS = (
+    "{} has no kernels here, so it gains little: its own code, which may convert all of its data on each call, "
+    "is a part of the program. Plain float32 or bfloat16 weights are faster"
+)
 _WITHOUT_GRADIENTS = "call it under torch.no_grad(), or for training, pad the inputs to a few sizes"
 
 
@@ -51,6 +55,12 @@ class Variant:
     take: Callable[[Sequence[Any]], Any] | None = None  # the inputs that it needs, if not all
     admits: Callable[..., Any] | None = None  # for one whose sizes are symbols
     calls: int = 0
+
+
+def _taker(positions: Sequence[Any], count: int) -> Callable[[Sequence[Any]], Any] | None:
+    if all(type(at) is int for at in positions):
+        return None if len(positions) == count else picker(positions)
+    return lambda inputs: [inputs[at] if type(at) is int else getattr(inputs[at[0]], at[1]) for at in positions]
 
 
 def _signature(inputs: Sequence[Any]) -> tuple[Any, ...]:
@@ -216,7 +226,9 @@ class ShapeCache:
         if shelf:
             shelf.add(built, positions, admission)
         built.traces.insert(0, generic)
-        take = None if len(positions) == len(inputs) else picker(positions)
+        take = _taker(positions, len(inputs))
+        if wrapped := sorted({type(inputs[at[0]]).__name__ for at in positions if type(at) is tuple}):
+            built.note = _NO_KERNELS.format(" and ".join(wrapped))
         return Variant(built, take, admission and _test_by(admission))
 
 

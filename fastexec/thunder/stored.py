@@ -79,13 +79,14 @@ class Shelf:
 
     def add(self, built: Built, positions: Sequence[int], admission: Program | None) -> None:
         """Keep `built`, which takes the inputs at `positions`, if it is one program and views of its results."""
+        if not self._free:
+            return
         try:
             entry = _entry(built, positions, len(self._generic.args))
         except _NoData as cause:
             logger.debug("a graph is not kept on disk, because of %s", cause)
             return
-        if self._free:
-            disk.write(self._free, json.dumps(entry | {"admission": admission and _packed(admission)}).encode())
+        disk.write(self._free, json.dumps(entry | {"admission": admission and _packed(admission)}).encode())
 
     def _load(self, entry: dict[str, Any]) -> Built:
         generic, settings, modes = self._generic, self._settings, Modes.current()
