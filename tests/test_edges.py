@@ -9,7 +9,7 @@ from fastexec.codegen import inductor
 from fastexec.thunder.partition import Engine
 from tests.native import graph_of
 from tests.scenarios.edges import EDGES, ERRORS, INF, NAN, cycle, wave
-from tests.sweeps.observations import Case
+from tests.sweeps.observations import Case, autocast
 from tests.sweeps.routes import BACKENDS, EXECUTORS, judge, regions_made
 
 
@@ -113,3 +113,21 @@ def test_large_chains(function, transposes, engine):
 def test_without_the_native_library(name):
     ((_, verdict, reason),) = judge(EDGES[name](37), ["torch.compile"])
     assert verdict in ("lean", "raises"), reason
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("bilinear", lambda a, w: F.bilinear(a, a, w) * 2, (wave(3, 8), wave(8, 8, 8)), mode=autocast),
+        Case("pinv", lambda a: torch.linalg.pinv(a) * 2, (wave(3, 2),), mode=autocast),
+        Case(
+            "eig",
+            lambda a: torch.linalg.eig(a),
+            (torch.tensor([[0.0, 2], [-1, 1]], requires_grad=True),),
+            differentiates=True,
+        ),
+    ],
+    ids=lambda case: case.name,
+)
+def test_what_fakes_do_not_show_runs_as_it_is(case):
+    assert [verdict for _, verdict, _ in judge(case, EXECUTORS)] == ["lean", "lean"]

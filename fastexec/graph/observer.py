@@ -22,7 +22,7 @@ _INDEXED = ("index", "gather", "scatter", "embedding", "take", "put", "nll_loss"
 _CHECKED = ("linalg_", "assert", "cholesky", "binary_cross_entropy", "bincount", "histc", "ctc", "one_hot")
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod", "pow")
 #: Their kernels multiply matrices through the dispatcher, where autocast is still on in eager.
-_CAST_INSIDE = ("_trilinear", "_euclidean_dist", "linalg_matrix_exp")
+_CAST_INSIDE = ("_trilinear", "_euclidean_dist", "linalg_matrix_exp", "linalg_pinv")
 _LITERALS = (
     *(type(None), bool, int, float, complex, str, torch.Generator),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
@@ -109,6 +109,9 @@ class Observer(TorchDispatchMode):
         elif name.startswith("_foreach_") and not torch_ops.counts_versions(op):
             # On a CPU these run one operator for each tensor, which counts.
             torch.autograd.graph.increment_version([each for each in written if not each.is_inference()])
+        if name == "linalg_eig" or (name in ("_linalg_eigh", "_linalg_svd") and given[0].is_complex()):
+            # On fakes, backward skips its check that the loss does not depend on the phases of complex vectors.
+            self.irregular |= given[0].requires_grad
         self.irregular |= self._is_casting and name in _CAST_INSIDE
         self.irregular |= name == "mkldnn_rnn_layer"  # it keeps what backward needs only if grad mode is on
 

@@ -16,7 +16,7 @@ from fastexec.graph.values import contiguous_strides
 #: These are predicted well, and would take long.
 _TRUSTED = ("mm", "addmm", "bmm", "baddbmm", "clone", "_to_copy", "convolution", "convolution_backward")
 #: Other operators may rely on their integers being pivots or offsets.
-_TAKE_ANY_INTEGERS = ("floor_divide", "index_fill", "max_unpool2d", "max_unpool3d", "one_hot", "cat", "masked_fill")
+_TAKE_ANY_INTEGERS = ("floor_divide", "index_fill", "max_unpool", "one_hot", "cat", "masked_fill", "nll_loss")
 
 
 class _Layout(NamedTuple):
@@ -75,7 +75,7 @@ def with_eagers_strides(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], 
     layouts = list(map(_described, tensors))
     if all(each.strides == contiguous_strides(each.sizes) for each in layouts):
         return result
-    is_harmless = torch.Tag.pointwise in op.tags or name in _TAKE_ANY_INTEGERS
+    is_harmless = torch.Tag.pointwise in op.tags or name.startswith(_TAKE_ANY_INTEGERS)
     is_harmless |= all(each.dtype.is_floating_point or each.dtype in (torch.bool, torch.complex64) for each in layouts)
     if draws:
         is_harmless &= any(each.name == "generator" and each.kwarg_only for each in torch_ops.schema_of(op).arguments)

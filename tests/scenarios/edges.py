@@ -225,6 +225,11 @@ def spectra(a):
 
 edge("strides of results", flattened, lambda n: (wave(n, 5).t(), wave(5, n)))
 edge("strides of batch norm", lambda a: F.batch_norm(a, None, None, training=True) * 2, lambda n: (wave(n, 3, 4).mT,))
+edge(
+    "strides of a loss",
+    lambda a, target: F.nll_loss(a, target, reduction="none") * 2,
+    lambda n: (wave(2, 3, 4, n), torch.zeros(n, 4, 2).long().permute(2, 1, 0)),
+)
 edge("spectra", spectra, lambda n: (torch.randn(30, 30),))
 edge("spectra in inference", spectra, lambda n: (torch.randn(30, 30),), mode=torch.inference_mode)
 edge("one_hot", lambda a, i: a * F.one_hot(i, 5).t(), lambda n: (wave(5, n), torch.arange(n) % 5))

@@ -100,7 +100,8 @@ def _variants(op, dtype, chooser):
             if relaid and "as_strided" not in op.name:  # which reads the memory as it lies
                 args = tuple(relaid(each) for each in args)
             name = f"{op.full_name} {str(dtype)[6:]} {label} {at}"
-            yield Case(name, call, args, kwargs, has_values=op.name not in UNINITIALISED, **settings)
+            limits = {"has_values": op.name not in UNINITIALISED, "is_repeatable": op.name != "linalg.lstsq"}
+            yield Case(name, call, args, kwargs, **limits, **settings)
 
 
 def _errors(op, chooser):

@@ -26,6 +26,7 @@ class Case:
     differentiates: bool = False
     one_by_one: bool = False  # a backward pass for each result
     later_args: tuple = ()  # for each further call; by default there is one, with `args` again
+    is_repeatable: bool = True  # whether eager gives the same bits each time
     has_values: bool = True  # `empty` and its like have only layouts
 
 
@@ -43,7 +44,9 @@ def inference_and_autocast():
 
 def slack_for(case, exact):
     """The least share by which results may differ, or None if they must have the very bits."""
-    return None if exact else TOLERANCES[torch.bfloat16] * (case.mode in (autocast, inference_and_autocast))
+    if exact and case.is_repeatable:
+        return None
+    return TOLERANCES[torch.bfloat16] * (case.mode in (autocast, inference_and_autocast))
 
 
 def is_dense(value):
