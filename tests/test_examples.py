@@ -32,7 +32,7 @@ def batch(length):
 def test_hugging_face(index, backend):
     loader, check = list(hugging_face.MODELS.values())[index]
     report = fastexec.explain(check(loader.from_config(CONFIGS[index]), [batch(5), batch(7), batch(4)], backend))
-    assert ("operations, compiled" if backend == "fastexec_compile" else "operations, lean") in report
+    assert "natively, 0 by torch.compile, 0 lean, 0 by fallback" in report
     assert "operation by operation" not in report
 
 

@@ -11,7 +11,7 @@ from fastexec.api.backend import GRAPHS, Graph
 from fastexec.compat import dynamo
 from fastexec.compat.thunder_core import thunder
 from fastexec.entry.stats import Stats
-from fastexec.graph.calls import TorchCall, facts_of
+from fastexec.graph.calls import HANDS_OVER, LINKED, TorchCall, facts_of
 from fastexec.source import source_of
 from fastexec.thunder.build import Built
 from fastexec.thunder.fusion import regions_in
@@ -157,7 +157,7 @@ def _describe(region: Region) -> str:
 def _advice(settings: Sequence[Settings], builds: Sequence[Built], regions: Sequence[Region]) -> Iterator[str]:
     for bsym in (bsym for region in regions for bsym in region.calls if isinstance(bsym.sym, TorchCall)):
         facts = facts_of(bsym)
-        if facts.nodes is None and facts.obstacle and not facts.is_view:
+        if facts.nodes is None and facts.obstacle not in ("", LINKED, HANDS_OVER) and not facts.is_view:
             place = ", at {}:{}".format(*facts.location) if facts.location else ""
             yield f"{bsym.sym.name.removeprefix('torch_')}() runs from Python, since it {facts.obstacle}{place}"
     yield from (built.note for built in builds if built.note)

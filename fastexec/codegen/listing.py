@@ -42,8 +42,11 @@ class _Printer:
         kind, *parts = argument
         if kind == "list":
             return f"[{', '.join(map(self.argument, parts[1]))}]"
-        show = {"tensor": self.window, "number": self.window, "int": self.size, "wrapped": self.argument}
-        return show[kind](parts[0]) if kind in show else ", ".join(map(str, parts)) or "None"
+        if kind in ("tensor", "number"):
+            return self.window(parts[0])
+        if kind == "wrapped":
+            return self.argument(parts[0])
+        return self.size(parts[0]) if kind == "int" else ", ".join(map(str, parts)) or "None"
 
     def instruction(self, kind: str, *parts: Any) -> str:
         if kind == "kernel":

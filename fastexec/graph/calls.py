@@ -56,6 +56,8 @@ class Facts:
         return bool(self.writes) or self.random or self.opaque or self.irregular or self.may_fail
 
 
+#: The obstacles of calls that are fastexec's own, and nothing for a user to change.
+LINKED, HANDS_OVER = "is linked to autograd", "tells autograd of a result"
 UNKNOWN = Facts(opaque=True, irregular=True)
 
 

@@ -57,7 +57,7 @@ class FastExecutor(core.FusionExecutor):
         @functools.cache
         def made() -> Callable[..., Any]:
             if self.compiles:
-                return ShapeCache(trace, settings, dict.fromkeys(range(len(inputs)), {}), at_once=True)
+                return ShapeCache(trace, settings, {at: {} for at in range(len(inputs))}, at_once=True)
             return write_function(trace, None)
 
         return bind_region(lambda *values: made()(*values), trace, self)

@@ -109,7 +109,7 @@ def settle(
             settled += [core.swap_proxies(bsym, zip(part.output, outputs, strict=True)) for bsym in core.body_of(part)]
             continue
         function, forward, backwards = passes.differentiate(part, executors, post_optimise)
-        facts = dataclasses.replace(UNKNOWN, uses_grad=True)
+        facts = dataclasses.replace(UNKNOWN, uses_grad=grad_enabled)
         call = make_call(f"thunder_autograd{len(settled)}", function, facts, tuple(inputs), {}, outputs)
         settled.append(call.from_bsym(subsymbols=tuple(core.body_of(forward))))
         backward_traces += backwards

@@ -12,7 +12,7 @@ from fastexec.compat import thunder_core as core
 from fastexec.errors import Untraceable
 from fastexec.graph import differentiation
 from fastexec.graph.branches import buffer_of
-from fastexec.graph.calls import UNKNOWN, facts_of, known_layout, leaves, make_call, name_of, tensors_in
+from fastexec.graph.calls import LINKED, UNKNOWN, facts_of, known_layout, leaves, make_call, name_of, tensors_in
 from fastexec.graph.values import Number
 from fastexec.state import Modes
 from fastexec.thunder.closure import Histories, given_a_graph, obstacle_of, spans_of
@@ -151,6 +151,6 @@ class Stages:
             return calls
         self.links.append(link)
         self.backward_traces[:0], link.backward_traces = link.backward_traces, self.backward_traces
-        facts = dataclasses.replace(UNKNOWN, modes=self._ambient, obstacle="is linked to autograd")
+        facts = dataclasses.replace(UNKNOWN, modes=self._ambient, obstacle=LINKED)
         call = make_call(f"forward_pass_{piece.start}", link.function, facts, inner.args, {}, inner.output)
         return [call.from_bsym(subsymbols=tuple(body)), *tail]

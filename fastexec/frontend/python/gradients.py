@@ -13,7 +13,7 @@ from fastexec.compat import torch_autograd, torch_tensors
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import kinds, leaf_guards, operators
 from fastexec.graph import differentiation
-from fastexec.graph.calls import Facts
+from fastexec.graph.calls import HANDS_OVER, Facts
 from fastexec.graph.differentiation import history, leaves_behind
 from fastexec.graph.fakes import origin_of
 from fastexec.graph.scalars import concrete
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from fastexec.frontend.python.tracer import Tracer
 
 _OUTSIDE = "pass a leaf tensor, or compute it inside the function"
-_HANDS_OVER = "tells autograd of a result"
 
 
 class Gradients:
@@ -203,7 +202,7 @@ class Gradients:
                 first = recorder.proxy_of_fake(self._swapped[id(tensor)][0])
                 recorder.append(
                     torch.autograd.graph.increment_version,
-                    Facts(may_fail=True, obstacle=_HANDS_OVER),
+                    Facts(may_fail=True, obstacle=HANDS_OVER),
                     (first,),
                     {},
                     None,
@@ -235,7 +234,7 @@ class Gradients:
     def _append(self, function: Callable[..., Any], *args: Any) -> None:
         """A call that changes what autograd knows of its first argument."""
         modes, uses_grad = Modes.current()._replace(grad=True), function is setattr and args[-1].requires_grad
-        facts = Facts(modes, irregular=True, uses_grad=uses_grad, obstacle=_HANDS_OVER)
+        facts = Facts(modes, irregular=True, uses_grad=uses_grad, obstacle=HANDS_OVER)
         self._recorder.append(function, facts, tuple(map(self._recorder.proxy, args)), {}, None)
 
 
