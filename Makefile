@@ -1,10 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# The benchmarks that are also reported for another torch.
-HEADLINE := test_suite or test_training or test_empty_function or test_no_autocast or test_call
 
-.PHONY: native wheel sanitize demo test sweep lint bench bench-headline matrix thunder-tests
+.PHONY: native wheel sanitize demo test sweep lint bench matrix thunder-tests
 
 $(VENV)/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -53,14 +51,6 @@ bench: $(VENV)/peers-installed native
 	mkdir -p .benchmarks
 	$(BIN)/python -m pytest -v -s benchmarks --benchmark-quiet --benchmark-json .benchmarks/all.json
 	$(BIN)/python -m benchmarks.report .benchmarks/all.json
-
-# After `make matrix`, which makes the environment.
-bench-headline: OTHER ?= .matrix/py3.11-torch2.16.0
-bench-headline: $(VENV)/installed
-	mkdir -p .benchmarks
-	$(OTHER)/bin/python -m pytest -v -s benchmarks -k '$(HEADLINE)' --no-exported --benchmark-quiet \
-		--benchmark-json .benchmarks/other.json
-	$(BIN)/python -m benchmarks.report .benchmarks/other.json --other
 
 matrix: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet uv

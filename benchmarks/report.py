@@ -1,7 +1,6 @@
-"""Renders the results of one run into docs/benchmarks.md.
+"""Renders the results of the benchmarks into docs/benchmarks.md.
 
-python -m benchmarks.report RESULTS.json            the targets, the tables and the plot
-python -m benchmarks.report RESULTS.json --other    only the targets, in the section for another torch
+python -m benchmarks.report RESULTS.json...
 """
 
 import argparse
@@ -56,28 +55,23 @@ def plot(rows, path):
     figure.savefig(path, dpi=110)
 
 
-def render(run, docs, other):
+def render(runs, docs):
     results, units = defaultdict(dict), {}
-    for benchmark in run["benchmarks"]:
+    for benchmark in (each for run in runs for each in run["benchmarks"]):
         table, _, row = benchmark["group"].partition("/")
         values, units[table] = benchmark["extra_info"]["values"], benchmark["extra_info"]["unit"]
         results[table].update(values if row == "*" else {row: values})  # "*" stands for several rows
-    results, machine = dict(results), run["machine_info"]
+    results, machine = dict(results), runs[0]["machine_info"]
     setting = f"torch {machine['torch']}, Python {machine['python_version']}, {machine['cpu']['brand_raw']}"
     parts = [f"Measured with {setting}, {machine['cpu']['count']} cores.", targets_table(results)]
-    if not other:
-        plot(results["whole steps"], docs / "benchmarks.png")
-        parts += ["![Whole steps on each route](benchmarks.png)"]
-        parts += [figures_table(title, units[title], rows) for title, rows in results.items()]
-    marker, page = "other torch" if other else "figures", docs / "benchmarks.md"
-    section = re.compile(rf"(<!-- {marker} -->\n).*(<!-- end of {marker} -->)", re.DOTALL)
+    plot(results["whole steps"], docs / "benchmarks.png")
+    parts += [figures_table(title, units[title], rows) for title, rows in results.items()]
+    page, section = docs / "benchmarks.md", re.compile(r"(<!-- figures -->\n).*(<!-- end of figures -->)", re.DOTALL)
     page.write_text(section.sub(lambda found: found[1] + "\n\n".join(parts) + "\n" + found[2], page.read_text()))
     print(parts[1])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path)
-    parser.add_argument("--other", action="store_true")
-    arguments = parser.parse_args()
-    render(json.loads(arguments.results.read_text()), DOCS, arguments.other)
+    parser.add_argument("results", type=Path, nargs="+")
+    render([json.loads(each.read_text()) for each in parser.parse_args().results], DOCS)

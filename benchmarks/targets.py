@@ -34,10 +34,16 @@ def row(table, name, peers, ours):
     return lambda results: min(results[table][name][peer] for peer in peers) / results[table][name][ours]
 
 
+def start_up(results, column, route):
+    return results["MiniLM start-up"][route][column]
+
+
 def sooner(backend, column):
-    return lambda results: (
-        results["MiniLM start-up"]["torch.compile"][column] / results["MiniLM start-up"][backend][column]
-    )
+    return lambda results: start_up(results, column, "torch.compile") / start_up(results, column, backend)
+
+
+def beyond_dynamo(column):
+    return lambda results: start_up(results, column, BACKEND) - start_up(results, column, "Dynamo alone")
 
 
 def overheads(results):
@@ -57,6 +63,8 @@ def peak_memory(results):
 
 
 COMPILE, EXPORTED, OURS = ["torch.compile"], ["ONNX Runtime", "AOTInductor"], "compile_executor"
+BACKEND, ORT, STREAM = "fastexec_compile", ["ONNX Runtime"], "MiniLM, 600 queries of 4 to 60 tokens"
+ENCODE, GENERATE = "SentenceTransformer.encode, 600 sentences", "SmolLM2-135M in bfloat16, a token of generate"
 CPP_RUNNER, JAX, EAGER = ["AOTInductor, C++"], ["jax.jit"], ["eager"]
 TARGETS = [
     Target("Whole steps, `compile_executor` against `jax.jit`", 3, mean("whole steps", JAX, OURS)),
@@ -66,6 +74,29 @@ TARGETS = [
     Target("The same, worst step", 4, worst("other steps", EAGER, OURS)),
     Target("Stable-Baselines3's PPO against eager", 2, mean("Stable-Baselines3", EAGER, OURS)),
     Target("The first 12 steps over twice JAX's time or 5 s, worst step", 1, first_steps, at_most=True),
+    Target("MiniLM's stream against ONNX Runtime, in total", 1.3, row(STREAM, "one thread, mean", ORT, BACKEND)),
+    Target("The same, p99", 1, row(STREAM, "one thread, p99", ORT, BACKEND)),
+    Target("The same, slowest call", 0.33, row(STREAM, "one thread, slowest", ORT, BACKEND)),
+    Target("The same with `fastexec`, against eager", 1.1, row(STREAM, "one thread, mean", EAGER, "fastexec")),
+    Target(
+        "`encode` against ONNX Runtime",
+        1,
+        row(ENCODE, "one thread", ["ONNX Runtime, same tokenizer and pooling"], BACKEND),
+    ),
+    Target(
+        "`generate` against llama.cpp's bare steps",
+        0.9,
+        row(GENERATE, "one thread", ["llama.cpp, bare steps"], BACKEND),
+    ),
+    Target("`generate` against eager", 2.5, row(GENERATE, "one thread", EAGER, BACKEND)),
+    Target("The first five queries, seconds beyond Dynamo alone", 3, beyond_dynamo("first five, s"), at_most=True),
+    Target("The same, after a restart", 1, beyond_dynamo("first five after a restart, s"), at_most=True),
+    Target(
+        "Peak memory in serving MiniLM over eager's",
+        1.15,
+        lambda results: start_up(results, "peak memory, MB", BACKEND) / start_up(results, "peak memory, MB", "eager"),
+        at_most=True,
+    ),
     Target("The first 50 calls against torch.compile, suite", 8, mean("first 50 calls", COMPILE, OURS)),
     Target(
         "Building 10,000 operations over the lean callable's time",
@@ -112,6 +143,7 @@ TARGETS = [
         "MiniLM, 9 tokens, against ONNX Runtime", 1, row("MiniLM", "1 x 9 tokens", ["ONNX Runtime"], "fastexec_compile")
     ),
     Target("MiniLM, 9 tokens, against torch.compile", 1.8, row("MiniLM", "1 x 9 tokens", COMPILE, "fastexec_compile")),
+    Target("MiniLM, 8 x 64 tokens, against torch.compile", 0.9, row("MiniLM", "8 x 64 tokens", COMPILE, BACKEND)),
     Target(
         "MiniLM, 32 x 128 tokens, against torch.compile",
         0.95,
@@ -122,10 +154,10 @@ TARGETS = [
         1.5,
         row("distilgpt2", "one token", ["eager", *COMPILE], "fastexec, compiled"),
     ),
-    Target("Start-up against torch.compile: `fastexec`, first length", 3, sooner("fastexec", "first length")),
-    Target("The same, all four lengths", 3, sooner("fastexec", "all four lengths")),
-    Target("The same, `fastexec_compile`, first length", 0.67, sooner("fastexec_compile", "first length")),
-    Target("The same, after a restart", 1, sooner("fastexec_compile", "first length, after a restart")),
+    Target("Start-up against torch.compile: `fastexec`, first query", 3, sooner("fastexec", "first query, s")),
+    Target("The same, five lengths", 3, sooner("fastexec", "first five, s")),
+    Target("The same, `fastexec_compile`, first query", 0.67, sooner(BACKEND, "first query, s")),
+    Target("The same, after a restart", 1, sooner(BACKEND, "first query after a restart, s")),
     Target(
         "Compile time of 40 blocks over 4", 10, highest("compile cost", ["40 blocks, s"], "4 blocks, s"), at_most=True
     ),

@@ -9,7 +9,7 @@ import torch
 from fastexec.graph.values import Value
 from fastexec.passes.select import Emitter
 from fastexec.passes.table import FLOATS, require, rule
-from fastexec.passes.windows import aten, broadcast_sizes, results_of, unsqueezed
+from fastexec.passes.windows import broadcast_sizes, results_of, unsqueezed
 
 _DTYPES = FLOATS | {torch.int32}
 
@@ -48,7 +48,7 @@ def _factors_the_transpose(op: Any, operands: int) -> bool:
 @rule("_linalg_solve_ex", dtypes=_DTYPES)
 def solve(emit: Emitter, a: Value, b: Value, left: bool, checks: bool) -> None:
     out, lu, pivots, status = results_of(emit)
-    require(left and not _factors_the_transpose(aten._linalg_solve_ex.default, 2))
+    require(left and not _factors_the_transpose(emit.call.op, 2))
     if b.ndim == 1 or b.sizes == a.sizes[:-1]:
         out, b = _padded(out, 1), _padded(b, 1)
     _call(emit, "solve", [out, lu, _row(pivots), _padded(status, 2)], [a, b])
