@@ -27,6 +27,7 @@ class Case:
     one_by_one: bool = False  # a backward pass for each result
     later_args: tuple = ()  # for each further call; by default there is one, with `args` again
     is_repeatable: bool = True  # whether eager gives the same bits each time
+    inner_dtypes: tuple = ()  # of values on the way, which may be coarser than the results
     has_values: bool = True  # `empty` and its like have only layouts
 
 
@@ -46,7 +47,8 @@ def slack_for(case, exact):
     """The least share by which results may differ, or None if they must have the very bits."""
     if exact and case.is_repeatable:
         return None
-    return TOLERANCES[torch.bfloat16] * (case.mode in (autocast, inference_and_autocast))
+    casts = [torch.bfloat16] * (case.mode in (autocast, inference_and_autocast))
+    return max((TOLERANCES.get(each, 0) for each in (*case.inner_dtypes, *casts)), default=0)
 
 
 def is_dense(value):
@@ -120,6 +122,7 @@ def observe(case, call, function):
     inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
     if isinstance(function, torch.nn.Module):
         inputs += [*function.parameters(), *function.buffers()]
+    shapes = [each.shape for each in inputs]
     torch.default_generator.manual_seed(0)
     with case.mode():
         result, error = _attempt(call, *args, **kwargs)
@@ -128,7 +131,11 @@ def observe(case, call, function):
     seen = {
         "error": error,
         "outputs": outputs if case.has_values else [(each.shape, each.dtype) for each in outputs],
-        "inputs": [each.detach().clone() for each in inputs if case.has_values],
+        "inputs": [
+            # An `out` that is resized before an error holds whatever its new memory did.
+            each.detach().clone() if case.has_values and (each.shape == shape or not error) else each.shape
+            for each, shape in zip(inputs, shapes, strict=True)
+        ],
         "versions": list(map(_version, inputs)),
         "identities": [[each is given for given in inputs] for each in outputs],
         "sharing": _sharing(dense),

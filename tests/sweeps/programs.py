@@ -60,7 +60,7 @@ WRITES = (
 )
 #: These round, so nothing follows them: a comparison or a cast would turn a last digit into a whole one.
 ENDINGS = (
-    *("{x}.softmax({d})", "{x}.mean({d})", "{x}.tanh() * {y}", "{x}.sigmoid()", "{x} / ({y}.abs() + 1)", "{x}.sin()"),
+    *("{x}.softmax({d})", "{x}.mean({d})", "{x}.tanh() * {s}", "{x}.sigmoid()", "{x} / ({y}.abs() + 1)", "{x}.sin()"),
     *("{x}.abs().sqrt()", "{x}.logsumexp({d})", "{x}.norm(dim={d})", "{x}.var({d}, correction=0)", "{x}.prod({d})"),
 )
 KINDS = (VIEWS, VIEWS, ELEMENTWISE, ELEMENTWISE, REDUCTIONS, MOVES, WRITES, WRITES)
@@ -201,7 +201,8 @@ def case_of(number):
     for each in arguments if trains else ():
         each.requires_grad_(each.dtype in (torch.float32, torch.float64) and writer.random.random() < 0.6)
     is_inference = mode is torch.inference_mode and writer.random.random() < 0.5
-    return Case(f"program {number}", names["program"], arguments, {}, mode, is_inference, differentiates=trains)
+    dtypes = tuple(each.dtype for each in writer.values.values() if trains)  # gradients are not exact
+    return Case(f"program {number}", names["program"], arguments, {}, mode, is_inference, trains, inner_dtypes=dtypes)
 
 
 def cases_with_changing_sizes(seed, share=1.0, names=()):
