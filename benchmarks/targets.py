@@ -150,9 +150,9 @@ TARGETS = [
         row("MiniLM", "32 x 128 tokens", COMPILE, "fastexec_compile"),
     ),
     Target(
-        "distilgpt2 against eager or torch.compile",
+        "distilgpt2, hand-written loop, against eager or torch.compile",
         1.5,
-        row("distilgpt2", "one token", ["eager", *COMPILE], "fastexec, compiled"),
+        row("distilgpt2 in a hand-written decoding loop", "one token", ["eager", *COMPILE], "fastexec, compiled"),
     ),
     Target("Start-up against torch.compile: `fastexec`, first query", 3, sooner("fastexec", "first query, s")),
     Target("The same, five lengths", 3, sooner("fastexec", "first five, s")),
