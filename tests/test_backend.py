@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 import fastexec
@@ -165,6 +166,17 @@ def test_floats_that_dynamo_passes_as_tensors(backend):
         for rows, model[1].eps in ((3, 1e-5), (5, 1e-5), (6, 0.5), (7, 0.5)):
             assert_close(compiled(x := torch.randn(rows, 4)), model(x))
     assert served(compiled) == (4, 0)
+
+
+def test_the_choice_of_attention_is_guarded():
+    def fn(x):
+        return F.scaled_dot_product_attention(x, x, x)
+
+    compiled = torch.compile(fn, backend="fastexec", dynamic=True)
+    for choice in (SDPBackend.FLASH_ATTENTION, SDPBackend.MATH) * 2:
+        with sdpa_kernel(choice):
+            assert torch.equal(compiled(x := torch.randn(1, 2, 9, 8)), fn(x))
+    assert [each.calls for each in last_graph().symbolic] == [2, 2]
 
 
 class Wrapped(torch.Tensor):

@@ -18,7 +18,7 @@ from fastexec.thunder import shapes
 
 transformers = pytest.importorskip("transformers")
 
-SMALL = {"vocab_size": 99, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
+SMALL = {"vocab_size": 99, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 48}
 EXACT = {"fastexec": {"rtol": 0, "atol": 0}, "fastexec_compile": {"rtol": 1e-4, "atol": 1e-4}}
 
 
@@ -57,10 +57,9 @@ def test_an_encoder_on_padded_batches(kind, backend):
     assert served(compiled)[0] == 5
 
 
-@pytest.mark.parametrize(
-    ("kind", "cache", "backend"), [("mistral", None, "fastexec_compile"), ("llama", "static", "fastexec_compile")]
-)
-def test_generate(kind, cache, backend):
+@pytest.mark.parametrize(("kind", "cache"), [("mistral", None), ("llama", "static")])
+def test_generate(kind, cache):
+    backend = "fastexec_compile"
     window = {"sliding_window": 8} if kind == "mistral" else {}
     config = transformers.AutoConfig.for_model(kind, **SMALL, **window, num_key_value_heads=2)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()

@@ -97,7 +97,7 @@ def varying_inputs(graph: torch.fx.GraphModule) -> dict[int, dict[Any, str]]:
 
 def read_sizes_from_tensors(graph: torch.fx.Graph) -> None:
     """Remove the inputs that are sizes or strides of other inputs. Dynamo would fetch each on every call."""
-    inputs, holders = graph.find_nodes(op="placeholder"), {}
+    inputs, holders = graph.find_nodes(op="placeholder"), dict[str, Any]()
     for node in inputs:
         value = node.meta.get("example_value")
         if placeholder_type(node) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided:

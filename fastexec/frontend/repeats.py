@@ -109,7 +109,7 @@ class RepeatingRecorder(SizedRecorder):
         """All that decides what a call does. Adds its tensors and sizes to `operands`."""
         seen: dict[Any, int] = {}
 
-        def describe(given: Any) -> Hashable:
+        def describe(given: Any) -> Any:
             kind = type(given)
             if kind in _LITERALS:
                 return kind, given

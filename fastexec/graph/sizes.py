@@ -24,7 +24,7 @@ _OF_SIZES: dict[Any, Any] = {
 }
 
 
-class TracedSize(Scalar, torch.SymInt):  # type: ignore[misc]
+class TracedSize(Scalar, torch.SymInt):
     """A SymInt only so that a torch.Size may hold it. Comparing it, or taking its value, is a condition."""
 
     def __init__(self, recorder: "SizedRecorder", symbol: torch.SymInt) -> None:
@@ -150,7 +150,8 @@ class SizedRecorder(Recorder):
             return proxy
 
         outputs = map_leaves(output, result)
-        self.append(function, Facts(nodes=tuple(nodes)), *map_leaves(self.proxy, (args, kwargs)), outputs)
+        args, kwargs = map_leaves(self.proxy, (args, kwargs))
+        self.append(function, Facts(nodes=tuple(nodes)), args, kwargs, outputs)
         return type(result)(traced) if isinstance(result, tuple) else traced[0]
 
     def call(
@@ -166,5 +167,6 @@ class SizedRecorder(Recorder):
                 )
             is_symbolic = any(isinstance(each, torch.SymInt) for each in leaves(result))
             return self.size(function, args, kwargs, result) if is_symbolic else result
+        args, kwargs = map_leaves(_symbol, (args, kwargs))
         with symbols.keeping_sizes(name_of(function)):
-            return super().call(function, *map_leaves(_symbol, (args, kwargs)), run)
+            return super().call(function, args, kwargs, run)

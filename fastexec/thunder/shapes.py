@@ -1,6 +1,7 @@
 """Runs a trace that fits any shape: as programs whose sizes are symbols, or failing that, as one for each shape."""
 
 import logging
+import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from fastexec.codegen.cheapen import cheapen
 from fastexec.codegen.lean import write_function
 from fastexec.codegen.program import Program, program_of
-from fastexec.compat import symbols
+from fastexec.compat import symbols, torch_state
 from fastexec.compat import thunder_core as core
 from fastexec.compat.torch_state import interceptor, is_profiling, without_function_modes
 from fastexec.errors import FallbackError, Mismatch, Untraceable
@@ -33,6 +34,8 @@ MOST_COUNTERS = 1024
 MOST_FAILURES = 4
 #: Where sizes cannot be symbols, as in training: the calls of one shape that earn it a trace of its own.
 CALLS_BEFORE_SPECIALISING = 16
+#: The calls whose operators depend on switches such as `sdpa_kernel`, which Dynamo does not guard.
+_CHOOSES_BACKEND = re.compile("attention|conv|lstm|rnn|gru|transformer")
 _NO_KERNELS = (
     "{} has no kernels here, so it gains little: its own code, which may convert all of its data on each call, "
     "is a part of the program. Plain float32 or bfloat16 weights are faster"
@@ -55,6 +58,7 @@ class Variant:
     take: Callable[[Sequence[Any]], Any] | None = None  # the inputs that it needs, if not all
     admits: Callable[..., Any] | None = None  # for one whose sizes are symbols
     calls: int = 0
+    backends: tuple[Any, ...] = ()  # as they were when it was recorded
 
 
 def _taker(positions: Sequence[Any], count: int) -> Callable[[Sequence[Any]], Any] | None:
@@ -103,15 +107,17 @@ class ShapeCache:
         self.obstacle = "" if any(varying.values()) else "no size is known to vary"
         self._varying, self._pick, self._at_once = varying, picker(list(varying)), at_once
         self._counters: dict[Hashable, int] = {}
+        chooses = any(_CHOOSES_BACKEND.search(bsym.sym.name) for bsym in core.body_of(generic))
+        self._backends: Callable[[], tuple[Any, ...]] = torch_state.settings if chooses else tuple
         self._is_stored, self._failures = is_stored and settings.options.disk_cache and settings.options.native, 0
 
     def __call__(self, *inputs: Any) -> Any:
-        varying = self._pick(inputs)
+        varying, backends = self._pick(inputs), self._backends()
         for variant in self.symbolic:
-            if variant.admits(*varying) is not None:  # type: ignore[misc]
+            if variant.backends == backends and variant.admits(*varying) is not None:  # type: ignore[misc]
                 break
         else:
-            variant = self.specialised.get(_signature(varying)) or self._miss(varying, inputs)
+            variant = self.specialised.get(_signature(varying) + backends) or self._miss(varying, inputs)
         variant.calls += 1
         built = self.last = variant.built
         function = built.profiled if is_profiling() else built.function
@@ -144,7 +150,7 @@ class ShapeCache:
             return variant
         if len(self._counters) >= MOST_COUNTERS:
             self._counters.clear()
-        key = _signature(varying)
+        key = _signature(varying) + self._backends()
         self._counters[key] = self._counters.get(key, 0) + 1
         if self._counters[key] < CALLS_BEFORE_SPECIALISING and not (self._at_once and not self.specialised):
             return self.generic
@@ -160,7 +166,7 @@ class ShapeCache:
     def _with_symbols(self, varying: Sequence[Any], inputs: Sequence[Any]) -> Variant | None:
         with self.settings.stage("building callables"), collecting_once():
             for variant in self.symbolic:  # another thread may have made it
-                if variant.admits(*varying) is not None:  # type: ignore[misc]
+                if variant.backends == self._backends() and variant.admits(*varying) is not None:  # type: ignore[misc]
                     return variant
             try:
                 self._require_symbols(varying)
@@ -173,6 +179,7 @@ class ShapeCache:
                 logger.debug("not recorded with symbols", exc_info=True)
                 failure = error
             else:
+                variant.backends = self._backends()
                 self.symbolic = [*self.symbolic, variant]
                 return variant
             # A call that is wrong for its own sizes says nothing about the others.
@@ -209,7 +216,7 @@ class ShapeCache:
         with self.settings.stage("reading the disk cache"):
             shelf = Shelf(self.generic.built.traces[0], inputs, varying, self.settings)
             for stored in shelf.entries(MOST_VARIANTS):
-                admits = stored.admission and _test_by(stored.admission)
+                admits = _test_by(stored.admission) if stored.admission else None
                 if admits is None or admits(*self._pick(inputs)) is not None:
                     return Variant(stored.built, None, admits)
         return self._build(inputs, varying, shelf)
@@ -229,7 +236,7 @@ class ShapeCache:
         take = _taker(positions, len(inputs))
         if wrapped := sorted({type(inputs[at[0]]).__name__ for at in positions if type(at) is tuple}):
             built.note = _NO_KERNELS.format(" and ".join(wrapped))
-        return Variant(built, take, admission and _test_by(admission))
+        return Variant(built, take, _test_by(admission) if admission else None)
 
 
 def _summary(error: Exception) -> str:
