@@ -60,7 +60,7 @@ def _is_allowed(node: Node) -> bool:
     if any(each.ndim == 0 and each.dtype is torch.float64 for each in node.reads):  # Dynamo takes it for a Python float
         return False
     numbers = [each for each in node.args if isinstance(each, (int, float, complex, str))]
-    if any(each in ("floor", "trunc") or (type(each) is not str and not abs(each) < 1e30) for each in numbers):
+    if any(each in ("floor", "trunc") or (not isinstance(each, str) and not abs(each) < 1e30) for each in numbers):
         return False
     is_inlined = name not in _PRODUCTS or node.writes[0].sizes[-1] == 1  # Inductor makes a sum of a dot product
     if is_inlined and values[0].device.type == "cpu" and not all(map(_runs_along_rows, node.reads)):

@@ -73,9 +73,9 @@ class _RecordEachOp(torch_tensors.TorchDispatchMode):
 def _below_modes(bsym: core.BoundSymbol) -> core.BoundSymbol:
     """The same call, to be run without autocast and autograd."""
     facts = facts_of(bsym)
-    # Versions are bumped above the dispatch mode, so the recorder saw none.
+    # Versions are bumped above the dispatch mode, so the recorder saw only those of foreach operators.
     bumps = 0 if "batch_norm" in name_of(bsym.sym.function) else 1
-    writes = tuple((buffer, bumps) for buffer, _ in facts.writes)
+    writes = tuple((buffer, max(bumps, times)) for buffer, times in facts.writes)
     facts = dataclasses.replace(facts, modes=BELOW, uses_grad=False, writes=writes)
     return make_call(bsym.sym.name, bsym.sym.function, facts, bsym.args, bsym.kwargs, bsym.output)
 

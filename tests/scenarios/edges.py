@@ -110,6 +110,12 @@ edge("target in a broadcast", lambda a: a.sub_(a[:1].clone()).div_(a.abs().amax(
 edge("foreach reads its target", lambda a: torch._foreach_add_([a], [a.flip(0)]), rows(1))
 edge("foreach reads an earlier target", lambda a, b: torch._foreach_add_([a, b], [b, a]), rows(2))
 edge("foreach has a target twice", lambda a: torch._foreach_mul_([a, a], 2), rows(1))
+edge(
+    "foreach has a target twice in training",
+    lambda a, b: (torch._foreach_add_([a, a], 1), b.sin())[1],
+    lambda n: (wave(n), wave(n, grad=True)),
+    differentiates=True,
+)
 edge("foreach on halves", lambda a: torch._foreach_copy_([a[:2], a[2:4]], [a[2:4], a[:2]]), rows(1))
 edge("foreach versions", polyak, lambda n: ([wave(2, n), wave(n)], [ramp(2, n), ramp(n)]))
 edge("writes through undeclared views", write_through_pieces, rows(1))
