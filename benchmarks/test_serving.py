@@ -23,8 +23,6 @@ PROMPTS = (
     "List three uses of a paper clip.",
     "Explain to a child, in a few simple words, why the sky is blue and the grass is green.",
     "What is the tallest mountain on Earth?",
-    "Translate into French: the weather is lovely today.",
-    "Give me an idea for dinner.",
 )
 NEW_TOKENS = 64
 THREADS = {1: "one thread", 2: "two threads"}
