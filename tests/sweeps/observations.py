@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -172,11 +173,16 @@ def _tensor_difference(got, want, slack):
     return None
 
 
+def _message(error):
+    """Autograd names the node that made a tensor, and ours stands for many."""
+    return re.sub(r"output \d+ of \w+", "an output", str(error).partition("\n")[0])
+
+
 def _difference(got, want, slack):
     if isinstance(got, torch.Tensor) and isinstance(want, torch.Tensor):
         return _tensor_difference(got, want, slack)
     if isinstance(want, Exception):
-        is_same = str(got).partition("\n")[0] == str(want).partition("\n")[0]
+        is_same = _message(got) == _message(want)
     else:
         is_same = repr(got) == repr(want)
     return None if is_same and type(got) is type(want) else f"{one_line(repr(got))}, not {one_line(repr(want))}"
