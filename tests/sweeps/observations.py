@@ -181,10 +181,7 @@ def _message(error):
 def _difference(got, want, slack):
     if isinstance(got, torch.Tensor) and isinstance(want, torch.Tensor):
         return _tensor_difference(got, want, slack)
-    if isinstance(want, Exception):
-        is_same = _message(got) == _message(want)
-    else:
-        is_same = repr(got) == repr(want)
+    is_same = _message(got) == _message(want) if isinstance(want, Exception) else repr(got) == repr(want)
     return None if is_same and type(got) is type(want) else f"{one_line(repr(got))}, not {one_line(repr(want))}"
 
 
