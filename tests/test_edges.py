@@ -120,6 +120,7 @@ def test_without_the_native_library(name):
     [
         Case("bilinear", lambda a, w: F.bilinear(a, a, w) * 2, (wave(3, 8), wave(8, 8, 8)), mode=autocast),
         Case("pinv", lambda a: torch.linalg.pinv(a) * 2, (wave(3, 2),), mode=autocast),
+        Case("cov", lambda a: a.cov() * 2, (wave(3, 4),), mode=autocast),
         Case(
             "eig",
             lambda a: torch.linalg.eig(a),

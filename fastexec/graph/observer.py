@@ -22,7 +22,7 @@ _INDEXED = ("index", "gather", "scatter", "embedding", "take", "put", "nll_loss"
 _CHECKED = ("linalg_", "assert", "cholesky", "binary_cross_entropy", "bincount", "histc", "ctc", "one_hot")
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod", "pow")
 #: Their kernels multiply matrices through the dispatcher, where autocast is still on in eager.
-_CAST_INSIDE = ("_trilinear", "_euclidean_dist", "linalg_matrix_exp", "linalg_pinv")
+_CAST_INSIDE = ("_trilinear", "_euclidean_dist", "linalg_matrix_exp", "linalg_pinv", "cov")
 _LITERALS = (
     *(type(None), bool, int, float, complex, str, torch.Generator),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),

@@ -176,7 +176,8 @@ def not_simplified(a):
 
 def resampled(a):
     modes = ("nearest", "nearest-exact", "bilinear", "bicubic", "area")
-    return [F.interpolate(a, scale_factor=factor, mode=mode) for mode in modes for factor in ((1.2, 1.75), 0.7)]
+    images = [F.interpolate(a, scale_factor=factor, mode=mode) for mode in modes for factor in ((1.2, 1.75), 0.7)]
+    return torch.cat([each.flatten() for each in images])
 
 
 edge("flat argmax", positions, lambda n: (shuffled(5, n),))
