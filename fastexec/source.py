@@ -86,5 +86,6 @@ def define(name: str, source: str, bindings: dict[str, Any]) -> FunctionType:
 
 
 def source_of(function: FunctionType) -> str:
-    """Return the text that `define` made `function` from."""
-    return "".join(linecache.getlines(function.__code__.co_filename))
+    """Return the text that `define` made `function` from, or nothing if it did not."""
+    filename = function.__code__.co_filename
+    return "".join(linecache.getlines(filename)) if filename.startswith("<fastexec ") else ""

@@ -335,3 +335,16 @@ def test_a_training_trace_leaves_nothing_behind(inside):
 
     before = count_after(3)
     assert count_after(8) - before < 40
+
+
+@pytest.mark.parametrize("extreme", [torch.max, torch.min])
+@pytest.mark.parametrize("inside", [False, True], ids=["linked", "inside the step"])
+def test_an_infinite_gradient_of_an_extreme_reaches_only_its_place(jit, extreme, inside):
+    def loss(x):
+        return (extreme(x) - extreme(x).detach()).sqrt()
+
+    x = torch.tensor([1.0, 3.0, 2.0], requires_grad=True)
+    jitted = jit((lambda x: torch.autograd.grad(loss(x), x)) if inside else loss, strict=True)
+    (grad,) = jitted(x) if inside else torch.autograd.grad(jitted(x), x)
+    assert grad.tolist() == ([0, torch.inf, 0] if extreme is torch.max else [torch.inf, 0, 0])
+    assert "calls: 1 natively" in fastexec.explain(jitted)

@@ -9,6 +9,7 @@ from fastexec.codegen.encoding import Data
 class _Printer:
     def __init__(self, data: Data, input_names: Sequence[str]) -> None:
         self._data, self._inputs = data, input_names
+        self._stem = "u" if any(name[0] == "t" and name[1:].isdigit() for name in input_names) else "t"
         self._names: dict[int, str] = {}  # by buffer
         self._whole: dict[int, int] = {}  # the window by which each buffer was introduced
 
@@ -27,7 +28,7 @@ class _Printer:
     def window(self, place: int, name: str | None = None) -> str:
         buffer, dtype, is_number, offset, sizes, strides = self._data["windows"][place]
         if buffer not in self._names:
-            stem = "t" if self._data["buffers"][buffer][1] is None else "constant"
+            stem = self._stem if self._data["buffers"][buffer][1] is None else "constant"
             self._names[buffer], self._whole[buffer] = name or f"{stem}{buffer - len(self._inputs)}", place
             return f"{self._names[buffer]}: {dtype}" + f"[{self.sizes(sizes)}]" * (not is_number)
         if self._whole[buffer] == place:

@@ -19,6 +19,7 @@ probe("torch._C:_functions.MulBackward0._raw_saved_self", without="several outpu
 _defer_hooks = TRACING("torch._C._autograd:_saved_tensors_hooks_set_tracing")
 _top_hooks = TRACING("torch._C._autograd:_top_saved_tensors_default_hooks")
 _AccumulateGrad = TRACING.class_at("torch._C:_functions.AccumulateGrad")
+running_node = TRACING("torch._C:_current_autograd_node")
 TRACING("torch:Tensor._backward_hooks")
 TRACING("torch:Tensor._post_accumulate_grad_hooks")
 

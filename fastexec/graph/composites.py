@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
-from fastexec.compat import torch_ops
+from fastexec.compat import torch_autograd, torch_ops
 
 #: one_hot would skip its check of the range. The others would compute vectors too, by a method that rounds otherwise.
 KEPT_WHOLE = frozenset(("one_hot", "linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals"))
 KEPT_WHOLE |= {"cov"}  # which reads its own intermediate results
 _LEAD_TO_THEM = KEPT_WHOLE | {"norm", "nuclear_norm", "linalg_norm", "linalg_matrix_norm", "linalg_cond", "corrcoef"}
+_SPREAD_OVER_TIES = ("MaxBackward1", "MinBackward1", "MedianBackward0", "NanmedianBackward0")
 
 
 def arriving_whole(name: str, function: Callable[..., Any], operands: Sequence[torch.Tensor]) -> Callable[..., Any]:
@@ -29,3 +30,11 @@ def is_kept_whole(op: Any, args: tuple[Any, ...]) -> bool:
     """Without a number of classes, the size of one_hot's result depends on data."""
     name = torch_ops.overload_name(op)
     return name in KEPT_WHOLE and (name != "one_hot" or len(args) > 1)
+
+
+def as_in_eager(op: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+    """Under a mode, the derivative of an extreme multiplies by its mask, which spreads NaN. On a CPU, eager selects."""
+    is_masking = op is torch.ops.aten.mul.Tensor and getattr(args[0], "dtype", None) is torch.bool and args[0].is_cpu
+    if is_masking and (node := torch_autograd.running_node()) is not None and node.name() in _SPREAD_OVER_TIES:
+        return torch.ops.aten.where.ScalarOther, (*args, 0)
+    return op, args

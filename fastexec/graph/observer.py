@@ -10,7 +10,7 @@ from fastexec.compat import symbols, torch_ops
 from fastexec.compat.missing_fakes import FAKE_KERNELS
 from fastexec.compat.torch_tensors import FakeTensor, TorchDispatchMode
 from fastexec.graph.calls import leaves, map_leaves, name_of
-from fastexec.graph.composites import is_kept_whole
+from fastexec.graph.composites import as_in_eager, is_kept_whole
 from fastexec.graph.fakes import Memory, size_of
 from fastexec.graph.nodes import AtenCall, Node, values_in
 from fastexec.graph.strides import with_eagers_strides
@@ -52,6 +52,7 @@ class Observer(TorchDispatchMode):
             return op(*args, **kwargs)
         if op.namespace == "prim":
             return op(*args, **kwargs)
+        op, args = as_in_eager(op, args)
         # Without autograd, as in inference mode, composites arrive whole.
         if (composite := torch_ops.composite_kernel(op)) and not is_kept_whole(op, args):
             with self:

@@ -17,6 +17,7 @@ from fastexec.compat import symbols, torch_autograd, torch_func, torch_tensors
 from fastexec.compat import thunder_core as core
 from fastexec.errors import Untraceable
 from fastexec.graph.calls import facts_of, layout_of, leaves, make_call, map_leaves, name_of, set_layout, tensors_in
+from fastexec.graph.composites import as_in_eager
 from fastexec.graph.differentiation import history, leaves_behind
 from fastexec.graph.nodes import Arithmetic, Check
 from fastexec.graph.recorder import Recorder
@@ -52,6 +53,7 @@ class _RecordEachOp(torch_tensors.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         recorder, kwargs, start = self._recorder, kwargs or {}, len(self._recorder.body)
+        op, args = as_in_eager(op, args)
         given = (args, kwargs)
         is_on_meta = any(getattr(each, "is_meta", False) and not recorder.knows(each) for each in leaves(given))
         if op.namespace == "prim" or is_on_meta or name_of(op) in ("is_same_size", "_has_same_storage_numel"):
