@@ -52,7 +52,7 @@ def test_guards_of_a_module(race):
     (entry,) = thunder.compile_stats(jitted).jitted().table.entries
     guards = functools.partial(entry.native_guards, (x,), {})
     assert guards() is not None
-    race("entry/8 layers", {"whole call": functools.partial(jitted, x), "guards": guards})
+    race("guards of a module/8 layers", {"whole call": functools.partial(jitted, x), "guards": guards})
 
 
 def test_hot_function_holds_only_the_test(race):
