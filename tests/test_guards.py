@@ -149,7 +149,7 @@ def test_what_a_step_rewrites_does_not_cost_the_other_guards():
 
 
 def test_guards_that_have_come_to_rest_are_trusted_again():
-    box = Box(1)
+    box = types.SimpleNamespace(value=1)
     jitted = fastexec.jit(lambda: box.value, strict=True)
     for turn in range(10):
         box.unread = turn

@@ -35,6 +35,8 @@ inline int note_change(PyDict_WatchEvent event, PyObject* dict, PyObject*, PyObj
 
 inline Version version_of(PyObject* dict) {
   static const int watcher = PyDict_AddWatcher(note_change);  // an interpreter has only a few
+  // From 3.13 on, a split dict may view values that lie in its object, whose attributes change with no event.
+  if (PY_VERSION_HEX >= 0x030D0000 && reinterpret_cast<PyDictObject*>(dict)->ma_values) return nullptr;
   if (watcher < 0 || PyDict_Watch(watcher, dict) < 0) {
     PyErr_Clear();
     return nullptr;
