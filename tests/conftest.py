@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import pytest
@@ -6,6 +7,18 @@ import torch
 
 import fastexec
 from fastexec.state import Snapshot
+
+# Or each of the many processes that the tests start would compile fastexec again, and torch too if uv installed it.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+def pytest_collection_finish():
+    """Spares each full collection the million objects of torch, its test databases and transformers."""
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or extensions report leaks
 
 
 @pytest.fixture(scope="session", autouse=True)
