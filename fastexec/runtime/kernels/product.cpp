@@ -127,11 +127,12 @@ struct Products final : Kernel {
 };
 
 // A library call has a fixed cost, and it packs its operands, which a thin product cannot repay.
-bool beats_aten(DType dtype, Extent extent, Index threads) {
+bool beats_aten(DType dtype, Extent extent, bool is_linear, Index threads) {
   const Index volume = extent.rows * extent.columns * extent.depth;
   if (volume <= 1 << 14) return true;
   const Rival rival = rival_for(dtype);
-  const bool is_thin = std::min({extent.rows, extent.columns, extent.depth}) <= 64;
+  const bool is_thin = std::min({extent.rows, extent.columns, extent.depth}) <= 64 ||
+                       (kVectorBytes == 64 && is_linear && extent.rows <= 192);
   if (rival == Rival::kSlow && size_of(dtype) == 2) return true;
   // MKL can share out all three dimensions, and the kernel only one.
   if (threads > 1 && volume >= 1 << 24 && std::max(extent.rows, extent.columns) < threads * (is_thin ? 16 : 64))
@@ -159,7 +160,8 @@ std::unique_ptr<Kernel> prepare_product(const Request& request) {
   const auto continues = [&](const Layout& each) { return each.strides[0] == rows * each.strides[1]; };
   if (b.strides[0] == 0 && continues(out) && continues(a) && continues(bias)) rows *= std::exchange(count, 1);
   const Extent extent{rows, columns, depth};
-  if (!beats_aten(out.dtype, extent, ceil_div(request.threads, count))) return nullptr;
+  const bool is_linear = out.dtype == DType::kFloat32 && a.strides[2] == 1 && b.strides[1] == 1;
+  if (!beats_aten(out.dtype, extent, is_linear, ceil_div(request.threads, count))) return nullptr;
   const Problem problem{extent,          matrix_of(out),    matrix_of(a),     matrix_of(b),
                         matrix_of(bias), request.floats[0], request.floats[1]};
   const Batch batch{

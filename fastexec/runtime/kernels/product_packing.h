@@ -55,6 +55,12 @@ void pack_quads(float* to, Index to_stride, const char* source, const Matrix& ma
       starts[i] = reinterpret_cast<const S*>(source) + std::min(row + i, rows - 1) * matrix.row_stride;
     }
     Index k = 0;
+    for (; k + kLanes<float> <= depth; k += kLanes<float>) {
+      Vec<float> square[height];
+      FASTEXEC_UNROLL for (Index i = 0; i < height; ++i) square[i] = load_wide(starts[i] + k);
+      transpose_whole_quads(square);
+      FASTEXEC_UNROLL for (Index i = 0; i < height; ++i) store(to + (k + 4 * i) * height, square[i]);
+    }
     for (; k + 4 <= depth; k += 4) store(to + k * height, gather_quads<S>([&](Index i) { return starts[i] + k; }));
     if (k == depth) continue;
     store(to + k * height, Vec<float>{});

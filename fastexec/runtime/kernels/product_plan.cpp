@@ -15,7 +15,7 @@ constexpr Index kL1Bytes = 16 << 10, kL2Bytes = 256 << 10;
 // No lane adds up more terms than this before its sum is set aside, which keeps long sums accurate.
 constexpr Index kLongestSum = 512;
 // With more rows, 16-bit elements are widened once and not in each tile.
-constexpr Index kWideningRows = 3;
+constexpr Index kWideningRows = 3, kWideningDotRows = 3 * kInnerGroups;
 
 // Returns visit(S{}) for the type in which a matrix is stored whose sums are of T.
 template <typename T, typename Visit>
@@ -76,17 +76,18 @@ Choice cheapest(const Problem& p) {
       cost += method == Method::kOuter ? packing_cost<T>(p.b, k, n) : packing_cost<T>(p.b.transposed(), n, k);
     return Choice{cost, method, packs_a, packs_b};
   };
-  const bool widens = !b_is_wide && m <= kWideningRows;
   // With fewer than eight sums in a tile, each step waits for the one before.
   const Index narrow = std::max(m + m / 3, 8 * ceil_div(m, kOuterRows));
   const Index per_step = vectors / 2 * std::max<Index>(2 * m, m > 2 || vectors < 4 ? 8 : 4) + vectors % 2 * narrow;
   Choice best = choice(Method::kOuter, per_step * (k + 4) + (n % lanes ? 8 * m : 0), !a_is_wide,
-                       p.b.column_stride != 1 || !(b_is_wide || (widens && n % lanes == 0)));
+                       p.b.column_stride != 1 || !(b_is_wide || (m <= kWideningRows && n % lanes == 0)));
   const auto consider = [&](Choice other) { best = other.cost < best.cost ? other : best; };
   const Index edge = n % 4 ? 24 * m : 0, dots = 4 * ceil_div(k, lanes);
-  consider(choice(Method::kDots, m * fours * (dots + dots / 12 + 10 + 2 * height) + edge,
+  // A vector as long as a cache line straddles two unless it is aligned, and each further sweep pays for that again.
+  const Index loading = kVectorBytes == kCacheLine && b_is_wide && m > kInnerGroups ? dots / 2 : dots / 12;
+  consider(choice(Method::kDots, m * fours * (dots + loading + 10 + 2 * height) + edge,
                   !a_is_wide || p.a.column_stride != 1,
-                  p.b.row_stride != 1 || !(b_is_wide || (widens && k % lanes == 0))));
+                  p.b.row_stride != 1 || !(b_is_wide || (m <= kWideningDotRows && k % lanes == 0))));
   if constexpr (std::is_same_v<T, float> && height > 1) {
     if (p.a.column_stride == 1 && m > 1) {
       const Index tiles = ceil_div(m, height) * fours * (round_up(k, 4) + 8 + 2 * height) + edge;
@@ -194,15 +195,16 @@ void Product<T>::plan_inner_blocks() {
   const bool may_be_in_l2 = n * k * size >= kStreamedBytes && n * k * size <= 2 * kL2Bytes;
   streams_ = prefetches_ && !pack_b_ && n >= 16 && m <= (may_be_in_l2 ? 2 : std::min<Index>(tile_rows, 8));
   slab_ = piece_of(k, streams_ ? 8 * kLongestSum : m <= tile_rows ? 16384 : 2048, 64);
-  const bool is_small = m * k * size <= kL1Bytes;
-  band_ = piece_of(slab_, is_small ? 4 * kLongestSum : (kL1Bytes + 2048) / size / std::min(m, tile_rows), 16);
+  // With AVX-512, a tile's rows of a come from L2 for less than it costs to add up the lanes more often.
+  const bool is_whole = m * k * size <= kL1Bytes || kVectorBytes == 64;
+  band_ = piece_of(slab_, is_whole ? 4 * kLongestSum : (kL1Bytes + 2048) / size / std::min(m, tile_rows), 16);
   panel_ = m * k * size <= kL2Bytes ? m : piece_of(m, std::max<Index>(72, kL2Bytes / size / slab_), tile_rows);
   strip_ = finish_ && m * n * size > kL2Bytes ? piece_of(n, kL2Bytes / size / panel_, 64) : n;
-  const bool passes_once = streams_ || (m <= tile_rows && band_ == k && !pack_b_);
+  const bool passes_once = streams_ || (m <= tile_rows && band_ == k && !pack_b_ && !prefetches_);
   const bool fits = n * k * size <= (pack_b_ ? kL1Bytes : kStreamedBytes / 2);
-  block_ = passes_once || fits
-               ? strip_
-               : std::min(strip_, std::max<Index>(m > 96 ? 32 : 16, 2 * kL1Bytes / size / slab_ / 8 * 8));
+  block_ = passes_once || fits ? strip_
+                               : std::min(strip_, std::max<Index>(m > 96 || (kVectorBytes == 64 && m > 16) ? 32 : 16,
+                                                                  2 * kL1Bytes / size / slab_ / 8 * 8));
   prefetches_ &= problem_.b.row_stride == 1 && problem_.b.column_stride == k && slab_ == k;
 }
 

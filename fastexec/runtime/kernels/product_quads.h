@@ -82,6 +82,20 @@ FASTEXEC_INLINE void transpose_quads(V (&rows)[4]) {
   rows[3] = shuffle_quads<2, 3, 6, 7>(b, d);
 }
 
+// Quad j of vector i trades places with quad i of vector j. Each round sorts the quads into even and odd ones.
+template <typename V, int Count>
+FASTEXEC_INLINE void transpose_whole_quads(V (&rows)[Count]) {
+  FASTEXEC_UNROLL for (int round = 1; round < Count; round *= 2) {
+    V sorted[Count];
+    FASTEXEC_UNROLL for (int i = 0; i < Count / 2; ++i) {
+      sorted[i] = shuffle<[](int lane) { return lane / 4 * 8 + lane % 4; }>(rows[2 * i], rows[2 * i + 1]);
+      sorted[Count / 2 + i] =
+          shuffle<[](int lane) { return lane / 4 * 8 + 4 + lane % 4; }>(rows[2 * i], rows[2 * i + 1]);
+    }
+    FASTEXEC_UNROLL for (int i = 0; i < Count; ++i) rows[i] = sorted[i];
+  }
+}
+
 // Lane j of each quad of the result is the sum of that quad in the j-th vector.
 template <typename V>
 FASTEXEC_INLINE V fold_quads(V a, V b, V c, V d) {

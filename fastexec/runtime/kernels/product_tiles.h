@@ -22,6 +22,18 @@ FASTEXEC_INLINE V in_register(V value) {
   return value;
 }
 
+// Hides where a value came from, so that g++ keeps the addresses of a loop in the form that they were given.
+template <typename T>
+FASTEXEC_INLINE T opaque(T value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
+template <typename T>
+FASTEXEC_INLINE const T* moved(const T* address, Index bytes) {
+  return reinterpret_cast<const T*>(reinterpret_cast<const char*>(address) + bytes);
+}
+
 template <typename S, Index Rows, Index Vectors, bool Partial>
 FASTEXEC_INLINE void outer_tile(const Sweep<Wide<S>>& sweep, Index column) {
   using T = Wide<S>;
@@ -109,9 +121,10 @@ template <typename S, Index Groups, Index Height>
 void inner_sweep(const Sweep<Wide<S>>& sweep, Index rows) {
   using T = Wide<S>;
   constexpr Index width = inner_tile_width(Groups), step = kLanes<T> / Height, lead = Groups == 1 ? 384 : 1024;
+  constexpr Index kScale = Height * sizeof(T) / sizeof(S);  // bytes of a for each byte of b
   const Index group_stride = sweep.a_row_stride * Height, whole = sweep.depth / step * step, rest = sweep.depth - whole;
   const char* ahead = sweep.ahead;
-  const Index spread = sweep.spread, b_gap = std::max<Index>(spread, 1) * sweep.b_stride;
+  const Index ahead_step = sweep.ahead_step, spread = sweep.spread, b_gap = std::max<Index>(spread, 1) * sweep.b_stride;
   for (Index column = 0; column < (spread ? spread : sweep.columns); column += spread ? 1 : width) {
     const bool is_full = column + width <= sweep.columns;
     const S* b[width] = {reinterpret_cast<const S*>(sweep.b) + column * sweep.b_stride};
@@ -119,45 +132,58 @@ void inner_sweep(const Sweep<Wide<S>>& sweep, Index rows) {
     if (!is_full) {
       FASTEXEC_UNROLL for (Index j = 1; j < width; ++j) b[j] = column + j < sweep.columns ? b[j] : b[0];
     }
+    // One index counts up to 0 from the ends of all rows and columns, which leaves a step no other arithmetic.
+    const T* a[Groups];
+    FASTEXEC_UNROLL for (Index i = 0; i < Groups; ++i) a[i] = opaque(sweep.a + i * group_stride + whole * Height);
+    FASTEXEC_UNROLL for (const S*& end : b) end = opaque(end + whole);
     Vec<T> sums[Groups][width] = {};
     const auto add = [&](Index k, auto is_partial) __attribute__((always_inline)) {
       Vec<T> left[Groups];
       FASTEXEC_UNROLL for (Index i = 0; i < Groups; ++i) {
-        const T* a = sweep.a + i * group_stride + k * Height;
-        left[i] = in_register(is_partial && Height == 1 ? load(a, rest) : load(a));
+        left[i] = in_register(is_partial && Height == 1 ? load(a[i], rest) : load(moved(a[i], k * kScale)));
       }
       FASTEXEC_UNROLL for (Index j = 0; j < width; ++j) {
         Vec<T> right;
         if constexpr (is_partial) {
-          right = load_wide(b[j] + k, rest);
+          right = load_wide(b[j], rest);
           if constexpr (Height > 1) right = shuffle<[](int lane) { return lane % 4; }>(right, right);
         } else if constexpr (Height > 1) {
-          right = repeat_quad(b[j] + k);
+          right = repeat_quad(moved(b[j], k));
         } else {
-          right = load_wide(b[j] + k);
+          right = load_wide(moved(b[j], k));
         }
         if (Groups > 1) right = in_register(right);
         FASTEXEC_UNROLL for (Index i = 0; i < Groups; ++i) sums[i][j] = multiply_add(left[i], right, sums[i][j]);
       }
     };
-    if (rest) add(whole, std::true_type{});
-    if (spread) {
-      for (Index k = 0; k < whole; k += step) {
-        if (k * sizeof(S) % kCacheLine == 0) {
-          FASTEXEC_UNROLL for (const S* stream : b)
-              __builtin_prefetch(reinterpret_cast<const char*>(stream + k) + lead);
-        }
+    if (rest) add(0, std::true_type{});
+    const auto add_all = [&](auto prefetch_at) __attribute__((always_inline)) {
+      for (Index k = -whole * Index{sizeof(S)}; k; k += step * sizeof(S)) {
+        k = opaque(k);
+        prefetch_at(k);
         add(k, std::false_type{});
       }
+    };
+    if (spread) {
+      // g++ drops a call that only prefetches, unless it is inlined first.
+      add_all([&](Index k) __attribute__((always_inline)) {
+        if (k % kCacheLine) return;
+        FASTEXEC_UNROLL for (const S* stream : b) __builtin_prefetch(moved(stream, k + lead));
+      });
+    } else if (width * step * sizeof(S) > kCacheLine && ahead && ahead_step <= kCacheLine) {
+      add_all([&](Index) {
+        prefetch(ahead);
+        ahead += ahead_step;
+      });
     } else if (ahead) {
-      for (Index k = 0; k < whole; k += step, ahead += sweep.ahead_step) {
+      add_all([&](Index) {
         FASTEXEC_UNROLL for (Index byte = 0; byte < width * step * Index{sizeof(S)}; byte += kCacheLine) {
           prefetch(ahead + byte);
         }
-        add(k, std::false_type{});
-      }
+        ahead += ahead_step;
+      });
     } else {
-      for (Index k = 0; k < whole; k += step) add(k, std::false_type{});
+      add_all([](Index) {});
     }
     Quad<T> tile[Groups * Height][width / 4];
     FASTEXEC_UNROLL for (Index i = 0; i < Groups; ++i) {
