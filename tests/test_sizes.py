@@ -1,5 +1,6 @@
 """One entry for all sizes that the code does not branch on."""
 
+import copy
 import itertools
 import math
 
@@ -32,6 +33,9 @@ def assigning(x):
     y = x.clone()
     y[:, 1:] += x[:, :-1]
     y[:, -1] = 0
+    last = x.size(1) - 1
+    y[:, last - 1] = 1
+    y[None, len(x) - 1, ..., last, :2] += x[torch.arange(-1, 1), last, 0]
     return y
 
 
@@ -41,7 +45,8 @@ FUNCTIONS = {
     "unpacked": unpacked,
     "assigning": assigning,
     "mean": lambda x: x.sum(1) / x.size(1) + x.mean(1) * x.numel(),
-    "root": lambda x: x * x.shape[1] ** -0.5,
+    "root": lambda x: x * x.shape[1] ** -0.5 / math.sqrt(len(x)) + torch.tensor([x.size(1)]),
+    "resampled": lambda x: functional.interpolate(functional.max_pool1d(x.mT, 2), scale_factor=2, mode="linear"),
     "positions": lambda x: x + torch.arange(x.shape[1])[:, None],
     "halves": lambda x: torch.cat([x[:, x.shape[1] // 2 :], x[:, : x.shape[1] // 2]], 1),
     "sizes as results": lambda x: (x + 1, x.shape, x.shape[1:], len(x) * 2, [x.size(1)], x.stride()),
@@ -138,7 +143,42 @@ def test_sizes_vary_inside_a_block(block):
             assert torch.equal(jitted(memory[1:], memory[:-1]), function(twin[1:], twin[:-1]))
 
 
-def test_training_is_traced_for_each_size(jit):
+@pytest.mark.parametrize(
+    ("make", "shape", "compile"),
+    [
+        (lambda: nn.LSTM(2, 3, 2, batch_first=True, bidirectional=True), lambda size: (size, size + 3, 2), False),
+        (lambda: nn.GRU(2, 3), lambda size: (size, 2), True),
+        (lambda: nn.GRU(2, 3), lambda size: (2, size, 2), True),
+        (lambda: nn.LSTMCell(2, 3), lambda size: (size, 2), False),
+    ],
+)
+@torch.no_grad()
+def test_recurrent_layers(make, shape, compile):
+    jitted = fastexec.jit(layer := make(), compile, strict=True)
+    compare(jitted, layer, [(torch.randn(shape(size)),) for size in SIZES], exact=not compile)
+    assert thunder.cache_misses(jitted) == 4
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_whole_training_step_serves_all_sizes(compile):
+    def step(layer, x):
+        loss = functional.cross_entropy(functional.dropout(layer(x)).mean(1), x[:, 0].argmax(1))
+        layer.zero_grad()
+        loss.backward()
+        return loss, layer.weight.grad, layer.bias.grad
+
+    def seeded(function, layer):
+        return lambda x: torch.manual_seed(len(x)) and function(layer, x)
+
+    jitted, layer = fastexec.jit(step, compile, strict=True), nn.Linear(2, 2)
+    twin = copy.deepcopy(layer)
+    calls = [(torch.randn(size, size + 3, 2),) for size in SIZES]
+    compare(seeded(jitted, layer), seeded(step, twin), calls, exact=not compile)
+    assert thunder.cache_misses(jitted) == 4
+    assert f"calls: {len(SIZES)} natively" in fastexec.explain(jitted)
+
+
+def test_a_result_that_needs_a_gradient_is_traced_for_each_size(jit):
     model = nn.Linear(2, 2)
     jitted = jit(model, strict=True)
     for size in SIZES[:5]:

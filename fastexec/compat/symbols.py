@@ -12,6 +12,7 @@ _Source = VARYING("torch._dynamo.source:ConstantSource")
 _DYNAMIC = VARYING("torch.fx.experimental.symbolic_shapes:DimDynamic.DYNAMIC")
 _python_dispatcher = VARYING("torch._dispatch.python:enable_python_dispatcher")
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_FIX_SIZES = ("pad", "constant_pad_nd", "lstm_cell", "gru_cell", "cell_by_cell")
 
 
 class NeedsValue(Exception):
@@ -57,7 +58,7 @@ def new_size(fake_mode: Any, hint: int, name: str) -> torch.SymInt:
 
 def keeping_sizes(name: str) -> Any:
     """The context for a call of this name on fakes. For some, torch's C++ would fix the sizes."""
-    return _python_dispatcher() if name in ("pad", "constant_pad_nd") else contextlib.nullcontext()
+    return _python_dispatcher() if name in _FIX_SIZES else contextlib.nullcontext()
 
 
 def size_from(fake_mode: Any, expression: Any) -> Any:

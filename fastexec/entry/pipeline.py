@@ -17,6 +17,7 @@ from fastexec.options import parse_options
 from fastexec.state import Modes
 from fastexec.thunder import guests
 from fastexec.thunder.build import Built, build
+from fastexec.thunder.closure import without_needless_autograd
 from fastexec.thunder.executors import SETTINGS, FastExecutor
 from fastexec.thunder.settings import Settings
 from fastexec.thunder.shapes import ShapeCache
@@ -61,8 +62,8 @@ class Pipeline:
         return is_ours and self.settings.options.native and symbols.VARYING.met and self.settings.has_library
 
     def obstacle_to_symbols(self, trace: core.TraceCtx) -> str:
-        if any(facts_of(bsym).uses_grad for bsym in core.body_of(trace)):
-            return "a backward pass is recorded for fixed sizes"
+        if any(facts_of(bsym).uses_grad for bsym in core.body_of(without_needless_autograd(trace, Modes.current()))):
+            return "a backward pass is recorded for fixed sizes, unless it is in one program with its forward pass"
         return "" if self._is_ours_alone(trace) else "another executor's operator needs them"
 
     def run(self, trace: core.TraceCtx, values: Sequence[Any], any_size: bool) -> tuple[Report, bool]:

@@ -28,7 +28,7 @@ def as_tensor(number: Any, dtype: torch.dtype) -> torch.Tensor:
     return number if isinstance(number, torch.Tensor) else torch.scalar_tensor(number, dtype=dtype, device="cpu")
 
 
-def _parts(index: Any) -> tuple[Any, ...]:
+def parts_of(index: Any) -> tuple[Any, ...]:
     return index if type(index) is tuple else (index,)
 
 
@@ -46,12 +46,12 @@ def _is_known(part: Any) -> bool:
 
 
 def selects(name: str, args: tuple[Any, ...]) -> bool:
-    parts = _parts(args[1]) if name in (GET, SET) else ()
+    parts = parts_of(args[1]) if name in (GET, SET) else ()
     is_basic = all(_is_known(part) or _moves(part) for part in parts) and sum(part is ... for part in parts) <= 1
     return is_basic and any(map(_moves, parts))
 
 
-def _dimensions(tensor: torch.Tensor, parts: Sequence[Any]) -> list[int]:
+def dimensions(tensor: torch.Tensor, parts: Sequence[Any]) -> list[int]:
     """How many of the tensor's dimensions each part takes."""
     unnamed = tensor.dim() - sum(part is not None and part is not ... for part in parts)
     return [unnamed if part is ... else part is not None for part in parts]
@@ -59,13 +59,13 @@ def _dimensions(tensor: torch.Tensor, parts: Sequence[Any]) -> list[int]:
 
 def slides(name: str, args: tuple[Any, ...]) -> bool:
     """Whether the index is a slice of one length, at a place from outside. If so, the trace is guarded on that."""
-    parts = _parts(args[1]) if selects(name, args) else ()
+    parts = parts_of(args[1]) if selects(name, args) else ()
     moving = [at for at, part in enumerate(parts) if _moves(part)]
     if len(moving) != 1 or type(window := parts[moving[0]]) is not slice or window.step is not None:
         return False
     if type(example_of(window.stop)) is not int or any(isinstance(each, TracedNumber) for each in leaves(window)):
         return False
-    dim = sum(_dimensions(args[0], parts)[: moving[0]])
+    dim = sum(dimensions(args[0], parts)[: moving[0]])
     size = args[0].shape[dim] if 0 <= dim < args[0].dim() else None
     is_inside = type(size) is int and window.start >= 0 and window.stop <= size
     return is_inside and concrete(window.stop - window.start) > 0
@@ -73,7 +73,7 @@ def slides(name: str, args: tuple[Any, ...]) -> bool:
 
 def ends_of_slices(index: Any) -> list[Any]:
     """The numbers that an equivalent does not need."""
-    return [part.stop for part in _parts(index) if type(part) is slice]
+    return [part.stop for part in parts_of(index) if type(part) is slice]
 
 
 def some_item(index: Any) -> Callable[..., torch.Tensor]:
@@ -82,14 +82,14 @@ def some_item(index: Any) -> Callable[..., torch.Tensor]:
     def first(part: Any) -> Any:
         return slice(example_of(part.stop) - example_of(part.start)) if type(part) is slice else 0
 
-    known = tuple(first(part) if _moves(part) else part for part in _parts(index))
+    known = tuple(first(part) if _moves(part) else part for part in parts_of(index))
     return lambda tensor, *_: tensor[known]
 
 
 def _indexed(tensor: torch.Tensor, index: Any, original: Any) -> tuple[torch.Tensor, list[torch.Tensor | None]]:
     """The view that the known parts of `index` take, and the rest as the indices that ATen expects."""
-    parts, indices = _parts(original), list[torch.Tensor | None]()
-    for part, given, count in zip(parts, _parts(index), _dimensions(tensor, parts), strict=True):
+    parts, indices = parts_of(original), list[torch.Tensor | None]()
+    for part, given, count in zip(parts, parts_of(index), dimensions(tensor, parts), strict=True):
         if not _moves(part):
             indices += [None] * (count if part is ... else type(part) is not int)
         elif type(part) is slice:

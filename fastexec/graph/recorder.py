@@ -245,7 +245,7 @@ class Recorder:
                 equivalent = items.equivalent(name, args)
             numbers = [each for each in numbers if all(each is not end for end in items.ends_of_slices(args[1]))]
         shapes = [each.shape for each in leaves(kwargs.get("out")) if each is not None]
-        run = equivalent or (items.some_item(args[1]) if selects and reads else applier(function))
+        run = equivalent or (items.some_item(args[1]) if selects and reads else self._on_fakes(function, args, kwargs))
         run = arriving_whole(name, run, operands)
         result, seen = self._observe(run, (args, kwargs), operands, numbers, is_torchs=bool(equivalent) or not selects)
         seen.irregular |= shapes != [each.shape for each in leaves(kwargs.get("out")) if each is not None]
@@ -263,6 +263,9 @@ class Recorder:
                 if node := equivalents.with_numbers(name, seen, args, kwargs, len(numbers)):
                     seen.nodes, seen.obstacle = [node], ""
         return result, seen
+
+    def _on_fakes(self, function: Any, args: Any, kwargs: Any) -> Callable[..., Any]:
+        return applier(function)
 
     def _may_copy_item(self, name: str, tensor: torch.Tensor) -> bool:
         return (name == items.SET or (self.copies_items and not self.scratch_depth)) and items.can_copy(tensor)

@@ -1,5 +1,6 @@
 """Records with sizes as symbols, so that one trace and one program serve all sizes that meet its conditions."""
 
+import math
 import operator
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from fastexec.compat import symbols, torch_tensors
 from fastexec.compat import thunder_core as core
 from fastexec.errors import Untraceable
+from fastexec.graph import sized_calls
 from fastexec.graph.calls import Facts, layout_of, leaves, map_leaves, name_of, set_layout
 from fastexec.graph.fakes import size_of
 from fastexec.graph.nodes import Arithmetic, Graph
@@ -22,6 +24,7 @@ _OF_SIZES: dict[Any, Any] = {
     **{each: each for each in (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod)},
     **{operator.neg: operator.neg, int: lambda size: size, min: torch.sym_min, max: torch.sym_max},
 }
+_OF_POSITIVES = (math.sqrt, math.log)
 
 
 class TracedSize(Scalar, torch.SymInt):
@@ -46,7 +49,8 @@ class TracedSize(Scalar, torch.SymInt):
     def compute_any(self, function: Callable[..., Any], *operands: Any) -> Any:
         if function in (min, max) and len(operands) == 2 and _are_sizes(operands):
             return self.compute(function, *operands)
-        if function in (pow, operator.pow) and operands[0] is self and type(operands[-1]) is float and self > 0:
+        is_power = function in (pow, operator.pow) and operands[0] is self and type(operands[-1]) is float
+        if (is_power or (function in _OF_POSITIVES and len(operands) == 1)) and self > 0:
             return self.compute(function, *operands)
         return super().compute_any(function, *operands)
 
@@ -167,6 +171,11 @@ class SizedRecorder(Recorder):
                 )
             is_symbolic = any(isinstance(each, torch.SymInt) for each in leaves(result))
             return self.size(function, args, kwargs, result) if is_symbolic else result
-        args, kwargs = map_leaves(_symbol, (args, kwargs))
+        if function not in (torch.tensor, torch.as_tensor):  # which take a size as any number that changes
+            args, kwargs = map_leaves(_symbol, (args, kwargs))
         with symbols.keeping_sizes(name_of(function)):
             return super().call(function, args, kwargs, run)
+
+    def _on_fakes(self, function: Any, args: Any, kwargs: Any) -> Callable[..., Any]:
+        equivalent = sized_calls.equivalent(name_of(function), args, kwargs) if self._symbols else None
+        return equivalent or super()._on_fakes(function, args, kwargs)

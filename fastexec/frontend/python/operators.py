@@ -12,7 +12,7 @@ from fastexec import ops
 from fastexec.compat import symbols, torch_autograd, torch_ops, torch_tensors
 from fastexec.compat import thunder_core as core
 from fastexec.errors import NeedsThunder, Untraceable
-from fastexec.frontend.python import kinds
+from fastexec.frontend.python import kinds, recurrent
 from fastexec.frontend.python.reads import VaryingNumber
 from fastexec.graph import differentiation
 from fastexec.graph.calls import Facts, leaves, map_leaves, name_of
@@ -31,7 +31,6 @@ VaryingSizes = Callable[[Source, torch.Tensor], Mapping[Hashable, Hashable]]
 # A fake tensor has no answer to these, so for a tensor from outside they are asked again on each call.
 _ASKED_EACH_CALL = ("is_leaf", "retains_grad", "storage_offset", "is_pinned", "is_shared")
 _UNKNOWN_INSIDE = (*_ASKED_EACH_CALL, *torch_tensors.HISTORY, "grad_fn", "register_hook")
-_MOST_CELLS = 128
 
 
 class GuardingRecorder(SizedRecorder):
@@ -138,8 +137,6 @@ def record(
         return ask_outside(tracer, function, name, args[0])
     if function is torch.Tensor.grad:
         return tracer.gradients.grad_of(tracer.recorder.original(args[0]))
-    if function is torch.lstm and not tracer.language.exact and _is_short(tracer, args):
-        function = lstm
     reads.read_deep((args, tuple(kwargs.values())))
     for leaf in leaves((args, kwargs)):
         if not (kinds.is_tensor(leaf) or isinstance(leaf, Scalar) or is_array(leaf) or kinds.is_constant(leaf)):
@@ -150,23 +147,9 @@ def record(
         function = _resolve_op(tracer, function)
     tracer.note_exception_handlers()
     with failing_on_fakes(tracer, name_of(function)):
+        if any(function is each for each in recurrent.LAYERS) and run is None:
+            return recurrent.record(tracer, function, args, kwargs)
         return tracer.recorder.call(function, args, kwargs, run)
-
-
-def _is_short(tracer: "Tracer", args: tuple[Any, ...]) -> bool:
-    """Whether this call of `torch.lstm` has so few cells that a program can hold each."""
-    if len(args) != 9 or kinds.is_tensor(args[1]):  # a packed sequence
-        return False
-    sequence, _, _, _, layers, _, _, is_bidirectional, batch_first = args
-    steps = tracer.call(torch.Tensor.size, sequence, int(batch_first))
-    return bool(concrete(steps) * layers * (1 + is_bidirectional) <= _MOST_CELLS)
-
-
-def lstm(sequence: torch.Tensor, *args: Any) -> Any:
-    """On fakes it takes the way that works cell by cell. oneDNN's keeps a workspace that only autograd can carry."""
-    is_fake = isinstance(sequence, torch_tensors.FakeTensor)
-    with torch.backends.mkldnn.flags(False, None, None, None) if is_fake else contextlib.nullcontext():
-        return torch.lstm(sequence, *args)
 
 
 @contextlib.contextmanager
