@@ -11,11 +11,11 @@ from fastexec.graph.nodes import Check
 from fastexec.graph.scalars import TracedNumber
 
 if TYPE_CHECKING:
-    from fastexec.graph.recorder import Recorder
+    from fastexec.graph.draft import Draft
 
 
 class Path:
-    def __init__(self, recorder: "Recorder") -> None:
+    def __init__(self, recorder: "Draft") -> None:
         self.decisions: list[int] = []
         #: The outcomes of the first branches, whatever the data. None if no caller would handle a Mismatch.
         self.assumed: tuple[int, ...] | None = None

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy
 
 if TYPE_CHECKING:
-    from fastexec.graph.recorder import Recorder
+    from fastexec.graph.draft import Draft
 
 #: The types of number that can be an input of a trace.
 NUMBER_TYPES = (int, float, numpy.float64, numpy.float32, numpy.int64, numpy.int32)
@@ -51,7 +51,7 @@ class Scalar:
 class TracedNumber(Scalar):
     """A number that the trace computes, such as the result of `Tensor.item()`."""
 
-    def __init__(self, recorder: "Recorder", example: Any) -> None:
+    def __init__(self, recorder: "Draft", example: Any) -> None:
         self._recorder, self.example = recorder, example
         self._outcome: Any = None
 

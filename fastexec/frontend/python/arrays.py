@@ -18,7 +18,7 @@ from fastexec.frontend.python import kinds, operators
 from fastexec.frontend.python.reads import VaryingNumber
 from fastexec.graph.branches import written_by
 from fastexec.graph.calls import leaves, map_leaves, name_of
-from fastexec.graph.recorder import is_array
+from fastexec.graph.draft import is_array
 from fastexec.graph.scalars import NUMBER_TYPES, Scalar, TracedNumber, concrete, example_of
 from fastexec.guards.sources import Call, Fixed, Source
 

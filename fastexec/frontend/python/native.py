@@ -18,7 +18,7 @@ from fastexec.compat.interpreter import INTERNAL_GLOBALS
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import kinds
 from fastexec.frontend.python.reads import MISSING
-from fastexec.graph.recorder import is_array
+from fastexec.graph.draft import is_array
 from fastexec.graph.scalars import Scalar, concrete, is_number
 
 if TYPE_CHECKING:

@@ -16,8 +16,8 @@ from fastexec.frontend.python import kinds, recurrent
 from fastexec.frontend.python.reads import VaryingNumber
 from fastexec.graph import differentiation
 from fastexec.graph.calls import Facts, leaves, map_leaves, name_of
+from fastexec.graph.draft import is_array
 from fastexec.graph.fakes import size_of
-from fastexec.graph.recorder import is_array
 from fastexec.graph.scalars import Scalar, concrete
 from fastexec.graph.sizes import SizedRecorder
 from fastexec.guards import records

@@ -10,7 +10,7 @@ import torch
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import attributes, containers, kinds
 from fastexec.frontend.python.reads import MISSING
-from fastexec.graph.recorder import is_array
+from fastexec.graph.draft import is_array
 from fastexec.graph.scalars import Scalar, TracedNumber, concrete, example_of, is_number
 from fastexec.guards.records import exactly
 
