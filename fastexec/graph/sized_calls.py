@@ -1,6 +1,7 @@
 """Calls whose C++ reads the very values of sizes. Fakes with symbols run an equivalent, which reads none."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +24,7 @@ def equivalent(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call
         return _at_size if torch.SymInt in map(type, parts) and all(map(_takes_one_dimension, parts)) else None
     if name == "max_pool1d" and not kwargs.get("return_indices") and len(args) < 7 and has_symbols(args):
         return _max_pool1d if args[0].is_floating_point() else None
-    if name.startswith("upsample_") and len(args) in (3, 4) and not kwargs and has_symbols(args):
+    if re.fullmatch(r"upsample_\w+\dd", name) and len(args) in (3, 4) and not kwargs and has_symbols(args):
         is_whole = args[-1] is None or (type(args[-1]) is list and all(each % 1 == 0 for each in args[-1]))
         return functools.partial(_upsample, getattr(aten, name).default) if is_whole else None
     return None
