@@ -58,7 +58,8 @@ def blocks(backend, count):
     from benchmarks.workloads import Block
 
     x = torch.randn(1, 8, 64)
-    torch.compile(lambda x: x.sin() @ x.mT, backend=backend)(x)  # imports and builds what any compile needs
+    # Imports and builds what any compile needs.
+    torch.compile(lambda x: x.sin() @ x.mT, backend=backend, options={"disk_cache": False})(x)
     model = torch.nn.Sequential(*(Block(64, 4) for _ in range(int(count))))
     before = reset_peak()
     compiled = torch.compile(model, backend=backend)

@@ -1,21 +1,21 @@
 """Lightning Thunder executors that remove the host overhead of small PyTorch programs.
 
-Import this before Thunder: it repairs Thunder's import on current torch.
+Import this before Thunder: it repairs Thunder's import on current torch. All else is imported on first use.
 """
 
-from fastexec.compat import versions
+import importlib
+from typing import TYPE_CHECKING, Any
 
-versions.require_supported(versions.installed_versions())
+from fastexec.api import backend
+from fastexec.compat import late, thunder_import, versions
+from fastexec.errors import FallbackError, FallbackWarning, SlowPathWarning
 
-from fastexec import jitting  # noqa: E402, F401
-from fastexec.api import backend, recipe  # noqa: E402
-from fastexec.api.explanation import explain  # noqa: E402
-from fastexec.api.jitting import jit, make_jitted  # noqa: E402
-from fastexec.compat import dynamo, thunder_jit  # noqa: E402
-from fastexec.errors import FallbackError, FallbackWarning, SlowPathWarning  # noqa: E402
-from fastexec.ops import custom_op  # noqa: E402
-from fastexec.state import no_autocast  # noqa: E402
-from fastexec.thunder.executors import compile_executor, executor, ours_among  # noqa: E402
+if TYPE_CHECKING:
+    from fastexec.api.explanation import explain
+    from fastexec.api.jitting import jit
+    from fastexec.ops import custom_op
+    from fastexec.state import no_autocast
+    from fastexec.thunder.executors import compile_executor, executor
 
 __all__ = [
     "FallbackError",
@@ -29,10 +29,33 @@ __all__ = [
     "no_autocast",
 ]
 
-thunder_jit.wrap_jit(ours_among, make_jitted)
-thunder_jit.wrap_thunderfx(ours_among, backend.for_thunderfx)
-thunder_jit.wrap_base_recipe(lambda plugin: isinstance(plugin, recipe.FastexecPlugin))
-thunder_jit.register_recipe("fastexec", recipe.FastexecRecipe)
-thunder_jit.register_plugin("fastexec", recipe.FastexecPlugin)
-dynamo.register_backend("fastexec", backend.lean_backend)
-dynamo.register_backend("fastexec_compile", backend.compile_backend)
+_WITHOUT_THUNDER = {"custom_op": "ops", "no_autocast": "state"}
+_WITH_THUNDER = {
+    "compile_executor": "thunder.executors",
+    "executor": "thunder.executors",
+    "explain": "api.explanation",
+    "jit": "api.jitting",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _WITHOUT_THUNDER:
+        home = importlib.import_module(f"fastexec.{_WITHOUT_THUNDER[name]}")
+    elif name in _WITH_THUNDER:
+        home = thunder_import.after_thunder(_WITH_THUNDER[name])
+    else:
+        raise AttributeError(f"module 'fastexec' has no attribute {name!r}")
+    return globals().setdefault(name, getattr(home, name))
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+versions.require_supported(versions.installed_versions())
+late.register_backends(fastexec=backend.lean_backend, fastexec_compile=backend.compile_backend)
+# Whoever imports Thunder, we or the user, it is ready for our executors by the end of that import.
+late.once_imported("fastexec.compat.thunder_core", lambda: importlib.import_module("fastexec.api.registration"))
+late.once_imported("thunder", lambda: importlib.import_module("fastexec.compat.thunder_core"), thunder_import.repaired)
+# A traced function may read these names, and a trace cannot import.
+late.once_imported("fastexec.api.jitting", lambda: [*map(__getattr__, _WITHOUT_THUNDER | _WITH_THUNDER)])

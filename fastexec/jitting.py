@@ -2,4 +2,4 @@
 
 from fastexec.api.jitting import make_jitted
 
-make_jitted.__module__ = __name__
+__all__ = ["make_jitted"]

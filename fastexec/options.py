@@ -1,11 +1,21 @@
-"""The compile options whose names start with `fastexec_`."""
+"""The compile options whose names start with `fastexec_`, and what sets the two executors apart."""
 
 import dataclasses
 import difflib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 PREFIX = "fastexec_"
+
+
+class Policy(NamedTuple):
+    """What building needs to know of an executor. The backends have it before Thunder is imported."""
+
+    name: str
+    compiles: bool
+
+
+LEAN, COMPILING = Policy("fastexec", compiles=False), Policy("fastexec_compile", compiles=True)
 
 
 @dataclasses.dataclass(frozen=True)

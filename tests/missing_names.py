@@ -90,7 +90,8 @@ def in_a_fork(missing, *uses):
 
 def main():
     torch.set_num_threads(1)
-    load_alone("thunder_import").import_thunder()
+    with load_alone("thunder_import").repaired():
+        importlib.import_module("thunder")
     # Or each fork would repeat Dynamo's imports and its set-up.
     torch.compile(lambda x: x.cos() + 1, backend="eager")(torch.ones(4))
     gc.freeze()  # or each fork's first collection copies the whole heap

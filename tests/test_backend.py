@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import fastexec
 from fastexec.api import backend as backends
+from fastexec.api import graphs
 from fastexec.compat import interpreter
 from fastexec.thunder import shapes
 
@@ -29,7 +30,7 @@ def backend(request):
 
 
 def last_graph():
-    return list(backends.GRAPHS.values())[-1]
+    return list(graphs.GRAPHS.values())[-1]
 
 
 class Reverse(torch.autograd.Function):

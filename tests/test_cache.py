@@ -1,9 +1,11 @@
 """Programs in memory and on disk."""
 
+import base64
 import errno
 import json
 import logging
 import os
+import re
 import shutil
 import tempfile
 import zlib
@@ -54,25 +56,68 @@ def test_what_decides_a_program_is_in_its_key():
     assert [origin(factor=0.0), origin(factor=-0.0)] == ["built"] * 2
 
 
-def test_a_cache_can_be_moved_and_serves_any_thread_count(entries, tmp_path, monkeypatch):
-    origin()
-    (entry,) = entries.iterdir()
-    assert "/" not in zlib.decompress(entry.read_bytes().partition(b"\n")[2]).decode()
-    monkeypatch.setenv("FASTEXEC_CACHE_DIR", str(shutil.move(entries.parent, tmp_path / "elsewhere")))
-    torch.set_num_threads(2)
-    assert after_restart() == "disk"
+SERVICE = """
+import torch
+
+def serve(lengths):
+    torch.compiler.reset()
+    def fn(x):
+        return (x.abs() * 3).t(), x[1:, ...].T
+    compiled = torch.compile(fn, backend="fastexec_compile")
+    for x in (torch.randn(length, 4) for length in lengths):
+        assert all(map(torch.equal, compiled(x), fn(x)))
+    return compiled
+"""
 
 
-def test_another_process_finds_the_entry():
-    origin()
+def test_no_path_is_in_a_key_or_an_entry(entries, caplog):
+    exec(SERVICE, service := {"__name__": __name__})
+    with caplog.at_level(logging.DEBUG, "fastexec"):
+        origin(), service["serve"]((3, 5))
+    texts = [each.getMessage() for each in caplog.records if each.msg.startswith("region cache key")]
+    for payload in (each.read_bytes().partition(b"\n")[2] for each in entries.iterdir()):
+        entry = json.loads(payload) if payload.startswith(b"{") else {}
+        programs = [base64.b64decode(text) for name in ("program", "admission") if (text := entry.pop(name, None))]
+        texts += [str(entry), *(zlib.decompress(each).decode() for each in programs or [payload])]
+    assert sum("'tail'" in each for each in texts) == 2
+    assert [each for each in texts if re.search(r"/\w", each)] == []
+
+
+def test_a_restart_elsewhere_from_a_read_only_cache(entries, tmp_path):
+    """The cache, the package and the thread count all differ. Permissions would not stop root, so a hook does."""
+    exec(SERVICE, service := {"__name__": __name__})
+    origin(), service["serve"]((3, 5))
+    moved = shutil.move(entries.parent, tmp_path / "mounted")
+    (tmp_path / "fastexec").symlink_to(fastexec.__path__[0])
+    (tmp_path / "service.py").write_text(SERVICE)
     code = """
-        import subprocess, torch, fastexec
+        import errno, os, subprocess, sys, warnings, fastexec, service, torch
+
+        def read_only(event, args):
+            writes = args[2] & (os.O_WRONLY | os.O_RDWR) if event == "open" else event in ("os.mkdir", "os.utime")
+            if writes and "mounted" in str(args[0]):
+                raise OSError(errno.EROFS, "read-only")
+
+        sys.addaudithook(read_only)
+        torch.set_num_threads(2)
+        assert os.path.dirname(fastexec.__path__[0]) == os.getcwd()
+        warnings.filterwarnings("error", "fastexec")
+        compiled = service.serve((3, 9, 7))
+        assert "thunder" not in sys.modules
+        # What is new is recorded, in whichever modes the call has.
+        with torch.inference_mode(), warnings.catch_warnings(record=True, action="always") as said:
+            new = torch.compile(lambda x: x + 1, backend="fastexec_compile")
+            assert new(torch.ones(1)).item() == 2
+        assert sum("cannot write" in str(each.message) for each in said) == 1
+        import thunder
         subprocess.Popen = None
-        jitted = fastexec.jit(lambda x: x.abs() * 2.0, compile=True)
+        jitted = thunder.jit(lambda x: x.abs() * 2.0, executors=["fastexec_compile"])
         assert jitted(torch.ones(4)).tolist() == [2] * 4
-        print(fastexec.explain(jitted))
+        print(*map(fastexec.explain, (compiled, new, jitted)))
     """
-    assert "from the disk cache" in run_code(code).stdout
+    said = run_code(code, cwd=tmp_path, FASTEXEC_CACHE_DIR=str(moved)).stdout
+    assert re.findall(r"calls: (\d+) natively", said) == ["3", "1", "1"]
+    assert said.count("from the disk cache") == 2
 
 
 @pytest.mark.parametrize(

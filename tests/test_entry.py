@@ -15,7 +15,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import fastexec
-from fastexec.compat.thunder_jit import stock_jit
+from fastexec.compat.thunder_core import stock_jit
+from fastexec.thunder import takeover
 
 import thunder
 
@@ -274,7 +275,7 @@ def test_a_default_device_takes_the_fast_path():
 
 @pytest.mark.parametrize("executor", [fastexec.executor, fastexec.compile_executor], ids=["lean", "compiled"])
 def test_a_jit_bound_before_the_import_gets_regions(executor):
-    fastexec.thunder.executors._warn_of_thunders_entry.cache_clear()
+    takeover._warn_of_thunders_entry.cache_clear()
     model, x = nn.Sequential(nn.Linear(3, 3), nn.Tanh()), torch.randn(2, 3)
     jitted = stock_jit(model, executors=[executor])
     with pytest.warns(UserWarning, match="Import fastexec first") as caught:

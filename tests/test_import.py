@@ -8,14 +8,24 @@ from tests.processes import run_code
 import thunder
 
 
-def test_import_is_silent_and_leaves_torch_as_it_was():
+def test_import_is_light_and_silent_and_leaves_torch_as_it_was():
     done = run_code("""
-        import torch, torch._dynamo, warnings
+        import importlib.util, sys, torch, warnings
+        loaded = set(sys.modules)
+        with warnings.catch_warnings(action="error"):
+            import fastexec
+        assert importlib.util.find_spec("thunder") and set(fastexec.__all__) <= set(dir(fastexec))
+        assert not {"thunder", "torch._dynamo", "sympy", "fastexec.entry"} & (sys.modules.keys() - loaded)
+        import torch._dynamo
+        assert {"fastexec", "fastexec_compile"} <= torch._dynamo.backends.registry._COMPILER_FNS.keys()
         before = dict(vars(torch.Tensor)), dict(vars(torch.autograd.Function))
         warnings.simplefilter("error")
-        import fastexec, thunder
+        import thunder
+        assert thunder.get_executor("fastexec") and thunder.dynamo.thunderfx
         assert before == (dict(vars(torch.Tensor)), dict(vars(torch.autograd.Function)))
-        assert fastexec.jit(lambda x: x + 1)(torch.ones(1)).item() == 2
+        jitted = thunder.jit(lambda x: x + bool(fastexec.no_autocast), executors=["fastexec"], fastexec_strict=True)
+        assert jitted(torch.ones(1)).item() == 2
+        assert "calls: 1 natively" in fastexec.explain(jitted)
     """)
     assert (done.stdout, done.stderr) == ("", "")
 

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import fastexec
 from fastexec.cache import disk, memory
 from fastexec.graph.recorder import Recorder
-from fastexec.thunder import shapes
+from fastexec.thunder import recording
 
 transformers = pytest.importorskip("transformers")
 
@@ -55,6 +55,29 @@ def test_an_encoder_on_padded_batches(kind, backend):
         compiled(**unknown_token)
     check((5, 11))
     assert served(compiled)[0] == 5
+
+
+@pytest.mark.parametrize("backend", EXACT)
+def test_an_input_past_the_limit_raises_eagers_error(backend):
+    config = transformers.AutoConfig.for_model("bert", **SMALL, max_position_embeddings=40)
+    model = transformers.AutoModel.from_config(config).eval()
+    compiled = torch.compile(model, backend=backend, dynamic=True)
+
+    def request(length):
+        ids = torch.randint(99, (1, length))
+        return {"input_ids": ids, "position_ids": torch.arange(length)[None].clone(), "token_type_ids": ids * 0}
+
+    def check(batch):
+        assert_close(compiled(**batch)[:2], model(**batch)[:2], **EXACT[backend])
+
+    check(request(9))
+    for each in (model, compiled):
+        with pytest.raises(IndexError, match=r"^index out of range in self$"):
+            each(**request(41))
+        with pytest.raises(RuntimeError):  # on Dynamo's fakes, before any backend: see docs/differences.md
+            each(torch.ones(1, 41, dtype=torch.long))
+    check(request(40))
+    assert served(compiled)[0] == 2
 
 
 @pytest.mark.parametrize(("kind", "cache"), [("mistral", None), ("llama", "static")])
@@ -141,7 +164,7 @@ def test_a_restart_records_nothing_even_from_a_moved_cache(backend, tmp_path, mo
     serve(backend, (3, 5))
     shutil.move(tmp_path / "cache", tmp_path / "moved")
     monkeypatch.setattr(disk, "cache_folder", lambda name: tmp_path / "moved" / name)
-    monkeypatch.setattr(shapes, "specialise", None)
+    monkeypatch.setattr(recording, "specialise", None)
     torch.set_num_threads(2)
     restart()
     compiled, (y, column, *_) = serve(backend, (3, 9, 7))
@@ -150,6 +173,17 @@ def test_a_restart_records_nothing_even_from_a_moved_cache(backend, tmp_path, mo
     assert "from the disk cache" in fastexec.explain(compiled, source=True)
     with torch.profiler.profile():
         assert_close(compiled(torch.zeros(6, 4), torch.ones(4))[0], torch.full((6, 4), 0.25))
+
+
+def test_a_call_that_a_stored_program_declines_runs_lean():
+    serve("fastexec", (3,))
+    restart()
+    compiled, _ = serve("fastexec", (3,))
+    x = torch.randn(3, 4)
+    twin, state = x.clone(), torch.from_numpy(x.numpy()[0])  # Dynamo does not see that these overlap
+    assert_close(compiled(x, state), with_views(twin, twin[0]), **EXACT["fastexec"])
+    assert served(compiled) == (1, 1)
+    assert "from the disk cache; calls that ran lean: 1" in fastexec.explain(compiled)
 
 
 def test_an_entry_serves_only_its_own_graph_and_inputs():

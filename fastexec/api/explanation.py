@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fastexec.api.backend import GRAPHS, Graph
+from fastexec.api.graphs import GRAPHS, Graph
 from fastexec.compat import dynamo
 from fastexec.compat.thunder_core import thunder
 from fastexec.entry.stats import Stats

@@ -1,4 +1,4 @@
-"""`fastexec.jit`, and what `thunder.jit` does when it is given one of our executors."""
+"""`fastexec.jit`, and what `thunder.jit` and `thunderfx` do when they are given one of our executors."""
 
 import functools
 import weakref
@@ -7,15 +7,20 @@ from typing import Any
 
 import torch
 
+from fastexec.api.graphs import Graph, callable_of
 from fastexec.compat import dynamo, thunder_jit
+from fastexec.compat import thunder_passes as passes
 from fastexec.compat.thunder_core import thunder
 from fastexec.entry.function import JittedFunction
 from fastexec.entry.jitted import Jitted
 from fastexec.entry.module import JittedModule
 from fastexec.entry.pipeline import Pipeline
 from fastexec.entry.stats import Stats
+from fastexec.options import parse_options
 from fastexec.source import define
 from fastexec.thunder.executors import compile_executor, executor, ours_among
+from fastexec.thunder.guests import guests_of
+from fastexec.thunder.settings import Settings
 
 _CALL_ORIGINAL = "def call_original(*args, **kwargs):\n    return original(*args, **kwargs)\n"
 
@@ -74,3 +79,19 @@ def make_jitted(fn: Any, /, **options: Any) -> Any:
         with module.all_members_listed():
             transform.transform_module(module)
     return module
+
+
+make_jitted.__module__ = "fastexec.jitting"  # for pickles
+
+
+def for_thunderfx(graph: torch.fx.GraphModule, owner: Any, options: dict[str, Any]) -> Callable[..., Any]:
+    ours = ours_among(options["executors"])
+    assert ours is not None
+    transforms = [each for each in options.get("transforms") or () if not isinstance(each, passes.GUARD_PRUNING)]
+    if not transforms and not guests_of(thunder.resolve_executors(options["executors"]), ours):
+        compiled = callable_of(graph, Settings(ours, parse_options(options)), owner)
+        if isinstance(compiled, Graph):
+            thunder_jit.mark(compiled, None, weakref.proxy(compiled))
+        return compiled
+    # Transforms and other executors work on a jitted function.
+    return make_jitted(dynamo.forward_of(graph), **options)

@@ -4,14 +4,10 @@ import contextlib
 import json
 import logging
 import zlib
-from collections.abc import Callable, Sequence
-from typing import Any
-
-import torch
 
 from fastexec.cache import disk, keys, memory
-from fastexec.codegen.encoding import Data, Encoder
-from fastexec.codegen.listing import listing
+from fastexec.codegen.encoding import Encoder
+from fastexec.codegen.packed import Program
 from fastexec.errors import CompileError
 from fastexec.graph.nodes import Graph
 from fastexec.passes import rules  # noqa: F401  (fills the table)
@@ -22,47 +18,6 @@ from fastexec.passes.select import select_kernels
 from fastexec.runtime import library
 
 logger = logging.getLogger("fastexec")
-
-
-class Program:
-    """`origin` is "built", "memory" or "disk". Its data is kept packed, since only `explain` reads it again."""
-
-    def __init__(self, packed: bytes, origin: str, generators: list[torch.Generator]) -> None:
-        self.packed, self.origin = packed, origin
-        runtime, kernels = library.runtime()
-        try:
-            self._loaded = runtime.Program(self.data, kernels, generators)
-        except (RuntimeError, ValueError, TypeError, LookupError, AttributeError, zlib.error) as error:
-            raise CompileError(f"its program is refused: {str(error).partition(chr(10))[0]}") from error
-
-    @property
-    def data(self) -> Data:
-        return json.loads(zlib.decompress(self.packed))
-
-    @property
-    def calls(self) -> int:
-        return self._loaded.calls
-
-    @property
-    def dispatched(self) -> list[str]:
-        """The operators that the dispatcher runs, at the latest sizes."""
-        rows = self.data["instructions"]
-        return [(rows[at] if rows[at][0] == "aten" else rows[at][6])[1] for at in self._loaded.dispatched()]
-
-    @property
-    def kernels(self) -> list[str]:
-        declined = set(self._loaded.dispatched())
-        return [row[1] for at, row in enumerate(self.data["instructions"]) if row[0] == "kernel" and at not in declined]
-
-    def bind(self, otherwise: Callable[[str, tuple[Any, ...]], Any], single: bool) -> Sequence[Callable[..., Any]]:
-        """Three ways to call it: with checks; trusting the inputs' layouts; on a list, which it empties to free them.
-
-        Each returns the outputs, or with `single` the only one, or else `otherwise(reason, inputs)`.
-        """
-        return self._loaded.bind(otherwise, single)
-
-    def listing(self, name: str, input_names: Sequence[str]) -> str:
-        return listing(name, self.data, input_names)
 
 
 def optimised(graph: Graph, exact: bool) -> Graph:

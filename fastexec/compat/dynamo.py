@@ -1,4 +1,4 @@
-"""Dynamo's registry of backends, its wrappers, and what it knows of why it recompiled."""
+"""Dynamo's wrappers, and what it knows of why it recompiled."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -7,11 +7,8 @@ from typing import Any
 
 import torch
 
-from fastexec.compat.probe import Needs, probe
+from fastexec.compat.probe import probe
 
-_REGISTRY = Needs("backends are found by entry point only")
-_known_backends = _REGISTRY("torch._dynamo.backends.registry:_BACKENDS")
-_register_backend = _REGISTRY("torch._dynamo:register_backend")
 _LESS = "fastexec.explain tells less about a backend"
 _translator = probe("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx", without=_LESS)
 _guard_failures = probe("torch._dynamo.utils:guard_failures", without=_LESS)
@@ -21,12 +18,6 @@ _WRAPPED = ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable", "compiler
 tag_module = probe("torch._dynamo.mutation_guard:GenerationTracker.tag", without="making a module falls back")
 #: Dynamo traces the function in this attribute instead of the one that has it.
 INLINE_AS = "_torchdynamo_inline"
-
-
-def register_backend(name: str, backend: Callable[..., Any]) -> None:
-    """A name that Dynamo knows has come from our entry point, which it will register itself."""
-    if _REGISTRY.met and name not in _known_backends:
-        _register_backend(backend, name=name)
 
 
 def code_being_compiled() -> CodeType | None:

@@ -6,23 +6,19 @@ from typing import Any
 
 import torch
 
-from fastexec.compat.thunder_import import import_thunder
-
-import_thunder()
-
-import thunder  # noqa: E402
-from thunder.common import CompileData, CompileStats  # noqa: E402
-from thunder.core import devices, dtypes, prims  # noqa: E402
-from thunder.core.codeutils import SigInfo  # noqa: E402
-from thunder.core.compile_data import compile_data_and_stats  # noqa: E402
-from thunder.core.module import ThunderModule  # noqa: E402
-from thunder.core.options import CACHE_OPTIONS  # noqa: E402
-from thunder.core.proxies import Proxy, ProxyTag, TensorProxy, variableify  # noqa: E402
-from thunder.core.symbol import BoundSymbol, Symbol, default_python_printer, has_tags  # noqa: E402
-from thunder.core.trace import TraceCtx, TraceProvenance, from_trace, is_tracing, tracectx  # noqa: E402
-from thunder.core.transform_common import dce  # noqa: E402
-from thunder.executors.passes import del_last_used  # noqa: E402
-from thunder.extend import FusionExecutor, register_executor  # noqa: E402
+import thunder
+from thunder.common import CompileData, CompileStats
+from thunder.core import devices, dtypes, prims
+from thunder.core.codeutils import SigInfo
+from thunder.core.compile_data import compile_data_and_stats
+from thunder.core.module import ThunderModule
+from thunder.core.options import CACHE_OPTIONS
+from thunder.core.proxies import Proxy, ProxyTag, TensorProxy, variableify
+from thunder.core.symbol import BoundSymbol, Symbol, default_python_printer, has_tags
+from thunder.core.trace import TraceCtx, TraceProvenance, from_trace, is_tracing, tracectx
+from thunder.core.transform_common import dce
+from thunder.executors.passes import del_last_used
+from thunder.extend import FusionExecutor, register_executor
 
 __all__ = [
     "CACHE_OPTIONS",
@@ -46,6 +42,7 @@ __all__ = [
     "tracectx",
 ]
 
+stock_jit = thunder.jit  # which is wrapped as soon as this module is imported
 KEEP = prims.OpTags.DONT_DCE
 _FRAME = (prims.PrimIDs.UNPACK_TRIVIAL, prims.PrimIDs.RETURN, prims.PrimIDs.DEL, prims.PrimIDs.COMMENT)
 

@@ -1,4 +1,4 @@
-"""Imports Thunder 0.2.6 on a torch that is newer than it knows."""
+"""Lets Thunder 0.2.6 be imported on a torch that is newer than it knows."""
 
 import importlib
 import importlib.util
@@ -6,15 +6,17 @@ import logging
 import sys
 import types
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
-import optree
 import torch
 
 # torch 2.13 dropped named tensors, whose methods Thunder registers while it is imported.
 _NAMED_TENSOR_METHODS = ("align_as", "align_to", "has_names", "refine_names", "rename")
+#: Half of Thunder's import, each with the module that has its names. The first is for a pass that our executors never
+#: run. The second is an old name, which also loads all of torch's checkpoints.
+_SPARED = {"networkx": "networkx", "torch.distributed._tensor": "torch.distributed.tensor"}
 
 
 def _stand_in(name: str) -> Callable[..., NoReturn]:
@@ -25,6 +27,11 @@ def _stand_in(name: str) -> Callable[..., NoReturn]:
     return removed
 
 
+def _withdraw(module: types.ModuleType) -> None:
+    if sys.modules.get(module.__name__) is module:
+        del sys.modules[module.__name__]
+
+
 def _loaded_on_use(name: str) -> types.ModuleType:
     module = types.ModuleType(name)
     module.__spec__ = importlib.util.find_spec(name)
@@ -32,24 +39,16 @@ def _loaded_on_use(name: str) -> types.ModuleType:
     def attribute(key: str) -> Any:
         if key.startswith("__") and key != "__version__":
             raise AttributeError(key)
-        if sys.modules.get(name) is module:
-            del sys.modules[name]
-        return getattr(importlib.import_module(name), key)
+        _withdraw(module)
+        return getattr(importlib.import_module(_SPARED[name]), key)
 
     vars(module)["__getattr__"] = attribute
     return module
 
 
-def import_thunder() -> None:
-    if "thunder" in sys.modules:
-        return
-    # A failed `import thunder` leaves half of its modules behind, and their registrations.
-    for name in [name for name in sys.modules if name.startswith("thunder.")]:
-        del sys.modules[name]
-    registry: Any = optree.register_pytree_node
-    for kind, node in registry.get(namespace="thunder").items():
-        if node.namespace == "thunder":
-            optree.unregister_pytree_node(kind, namespace="thunder")
+@contextmanager
+def quiet() -> Iterator[None]:
+    """For the import of any part of Thunder."""
     with ExitStack() as cleanup, warnings.catch_warnings():
         # Thunder warns about GPU libraries that a CPU machine lacks, and about a file that it leaves open.
         warnings.simplefilter("ignore")
@@ -57,17 +56,44 @@ def import_thunder() -> None:
         builder = logging.getLogger("torch.utils.cpp_extension")
         cleanup.callback(setattr, builder, "disabled", builder.disabled)
         builder.disabled = True
+        yield
+
+
+@contextmanager
+def repaired() -> Iterator[None]:
+    """For `import thunder`."""
+    import optree
+
+    importlib.import_module("torch._dynamo")  # Thunder would, and Dynamo must not list the stand-ins
+    # A failed `import thunder` leaves half of its modules behind, and their registrations.
+    for name in [name for name in sys.modules if name.startswith("thunder.")]:
+        del sys.modules[name]
+    registry: Any = optree.register_pytree_node
+    for kind, node in registry.get(namespace="thunder").items():
+        if node.namespace == "thunder":
+            optree.unregister_pytree_node(kind, namespace="thunder")
+    with ExitStack() as cleanup, quiet():
         for name in _NAMED_TENSOR_METHODS:
             if not hasattr(torch.Tensor, name):
                 setattr(torch.Tensor, name, _stand_in(name))
                 cleanup.callback(delattr, torch.Tensor, name)
-        if "networkx" not in sys.modules:  # a quarter of Thunder's import, for a pass that our executors never run
-            stand_in = sys.modules["networkx"] = _loaded_on_use("networkx")
-            cleanup.callback(lambda: sys.modules.get("networkx") is stand_in and sys.modules.pop("networkx"))
+        for name in _SPARED.keys() - sys.modules.keys():
+            module = sys.modules[name] = _loaded_on_use(name)
+            cleanup.callback(_withdraw, module)
         function = torch.autograd.Function
         if not hasattr(function.apply, "__func__"):  # written in C since torch 2.16
-            cleanup.callback(setattr, function, "apply", vars(function)["apply"])
-            function.apply = classmethod(_stand_in("apply"))  # type: ignore[method-assign, assignment]
-        importlib.import_module("thunder").get_all_executors()
-        for package in ("thunder.dynamo", "thunder.plugins", "thunder.recipes"):
-            importlib.import_module(package)
+            apply = vars(function)["apply"]
+            cleanup.callback(setattr, function, "apply", apply)
+            # Other threads may be using it.
+            forward = classmethod(lambda cls, /, *args, **kwargs: apply.__get__(None, cls)(*args, **kwargs))
+            function.apply = forward  # type: ignore[method-assign, assignment]
+        yield
+        sys.modules["thunder"].get_all_executors()
+    if "torch.distributed.tensor" in sys.modules:  # Thunder goes on reading the old name
+        vars(torch.distributed).setdefault("_tensor", sys.modules["torch.distributed.tensor"])
+
+
+def after_thunder(name: str) -> types.ModuleType:
+    """Import a module of ours that needs Thunder. Threads must take the locks of the two in one order."""
+    importlib.import_module("thunder")
+    return importlib.import_module(f"fastexec.{name}")

@@ -1,64 +1,20 @@
-"""Takes over `thunder.jit` and `thunderfx` for our executors. Thunder has no hook for its look-up."""
+"""What `thunder.jit` makes and keeps: its compile data, its marks and its module."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from fastexec.compat.thunder_core import CACHE_OPTIONS, CompileData, CompileStats, ThunderModule, thunder
+from fastexec.compat.thunder_core import CACHE_OPTIONS, CompileData, CompileStats, ThunderModule, stock_jit
 
 from thunder.core.langctxs import Languages, resolve_language
 from thunder.core.options import SHARP_EDGES_OPTIONS
-from thunder.core.recipe import Plugin, Recipe
-from thunder.dynamo import ThunderCompiler
-from thunder.dynamo.utils import SubgraphInfo
-from thunder.plugins import register_plugin
-from thunder.recipes import BaseRecipe, register_recipe
 
-__all__ = ["Plugin", "Recipe", "register_plugin", "register_recipe"]
-
-stock_jit = thunder.jit
 #: What a ThunderModule keeps for itself.
 MODULE_SLOTS = ("_model", "_forward_fn", "_overrides_parameters", "_overrides_buffers", "_module_cache", "_null")
 #: Thunder's interpreter reads the function in this attribute instead of the callable that has it.
 INTERPRET_AS = "__thunder_interpreter_orig_fn"
 MARK_SLOTS = ("_lc_cd", "_lc_cs", "_lc_transforms")
-
-
-def wrap_jit(is_ours: Callable[[Any], Any], our_jit: Callable[..., Any]) -> None:
-    @functools.wraps(stock_jit)
-    def jit(fn: Any, /, **options: Any) -> Any:
-        listed = options.get("executors") or options.get("executors_list")
-        return (our_jit if is_ours(listed) else stock_jit)(fn, **options)
-
-    thunder.jit = jit
-
-
-def wrap_thunderfx(is_ours: Callable[[Any], Any], compile_graph: Callable[..., Any]) -> None:
-    """Thunder's splitter would send what Thunder lacks to Inductor, and fails on torch 2.13's graphs."""
-    stock_call = ThunderCompiler.__call__
-
-    def call(self: ThunderCompiler, graph: torch.fx.GraphModule, example_inputs: Any) -> Any:
-        if not is_ours(self.thunder_options.get("executors")):
-            return stock_call(self, graph, example_inputs)
-        compiled = compile_graph(graph, self, self.thunder_options)
-        self.subgraph_infos.append(SubgraphInfo(graph, None, graph, [compiled], [], {}, []))
-        return compiled
-
-    ThunderCompiler.__call__ = call
-
-
-def wrap_base_recipe(is_ours: Callable[[Any], bool]) -> None:
-    """With our plugin a recipe needs no other fuser, yet asks for nvFuser even on a CPU."""
-    stock_setup = BaseRecipe.setup_executors
-
-    def setup_executors(self: BaseRecipe) -> list[Any]:
-        if any(map(is_ours, self.plugins)) and thunder.get_executor("nvfuser") is None:
-            self.executor_names = [name for name in self.executor_names if name != "nvfuser"]
-        return stock_setup(self)
-
-    BaseRecipe.setup_executors = setup_executors
 
 
 def prepare(fn: Any, options: dict[str, Any]) -> tuple[Callable[..., Any], CompileData, CompileStats]:

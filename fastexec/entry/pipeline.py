@@ -18,8 +18,8 @@ from fastexec.state import Modes
 from fastexec.thunder import guests
 from fastexec.thunder.build import Built, build
 from fastexec.thunder.closure import without_needless_autograd
-from fastexec.thunder.executors import SETTINGS, FastExecutor
-from fastexec.thunder.settings import Settings
+from fastexec.thunder.executors import FastExecutor
+from fastexec.thunder.settings import SETTINGS, Settings
 from fastexec.thunder.shapes import ShapeCache
 
 

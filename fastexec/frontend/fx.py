@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fastexec.codegen.lean import write_function
-from fastexec.compat import fx_nodes, torch_ops, torch_state, torch_tensors
+from fastexec.compat import fx_nodes, torch_ops, torch_state
 from fastexec.compat import thunder_core as core
 from fastexec.compat.torch_autograd import private_saved_tensors
 from fastexec.compat.torch_state import default_device, without_function_modes
@@ -17,6 +17,7 @@ from fastexec.compat.wrapper_tensors import is_wrapper
 from fastexec.errors import Untraceable
 from fastexec.frontend import wrappers
 from fastexec.frontend.repeats import RepeatingRecorder, Unmade
+from fastexec.frontend.script import Script, Slot, call_method
 from fastexec.graph.calls import UNKNOWN, TorchCall, leaves, make_call, map_leaves, name_of
 from fastexec.graph.facts import is_library_code
 from fastexec.graph.recorder import Recorder
@@ -35,49 +36,20 @@ _SYMBOLIC_ARITHMETIC: dict[Any, Any] = {
 }
 
 
-def from_fx(module: torch.fx.GraphModule) -> core.TraceCtx:
+def from_fx(script: Script) -> core.TraceCtx:
     """One call for each node of the graph, in order. Sizes are ordinary values in it."""
     trace, names = core.TraceCtx(), Namespace(reserved=("torch", "thunder", "prims"))
-    values: dict[torch.fx.Node, Any] = {}
-    inputs, body, output = [], [], ()
-    # A tensor subclass may override methods, and only an input can bring one in.
-    kinds = set(map(fx_nodes.placeholder_type, module.graph.find_nodes(op="placeholder")))
-    plain_tensors = kinds <= {None, torch.Tensor, torch.nn.Parameter}
-    for node in module.graph.nodes:
-        args, kwargs = map_leaves(
-            lambda each: values[each] if isinstance(each, torch.fx.Node) else each, (node.args, node.kwargs)
-        )
-        if node.op == "output":
-            output = args[0]
-            continue
-        values[node] = core.value_proxy(trace, names.fresh(node.name))
-        if node.op == "placeholder":
-            inputs.append(values[node])
-            continue
-        function, args = _callee(module, node, args, plain_tensors)
-        name = names.bind(function, f"torch_{name_of(function)}")
-        body.append(make_call(name, function, UNRECORDED, args, kwargs, values[node]))
+    proxies = [core.value_proxy(trace, names.fresh(name)) for name in script.names]
+
+    def read(value: Any) -> Any:
+        return map_leaves(lambda each: proxies[each.number] if type(each) is Slot else each, value)
+
+    body = [
+        make_call(names.bind(function, f"torch_{name_of(function)}"), function, UNRECORDED, *read(parts))
+        for function, *parts in script.calls
+    ]
+    inputs, output = proxies[: script.inputs], read(script.output)
     return core.assemble(trace, "computation", inputs, body, output, "fastexec, from an FX graph")
-
-
-def _callee(
-    module: torch.fx.GraphModule, node: torch.fx.Node, args: Any, plain_tensors: bool
-) -> tuple[Any, tuple[Any, ...]]:
-    target: Any = node.target
-    if node.op == "get_attr":
-        return operator.attrgetter(target), (module,)
-    if node.op == "call_module":
-        return module.get_submodule(target), args
-    if node.op == "call_method":
-        receiver = node.args[0].meta.get("example_value") if isinstance(node.args[0], torch.fx.Node) else None
-        if isinstance(receiver, torch_tensors.FakeTensor) and plain_tensors:
-            return getattr(torch.Tensor, target), args
-        return call_method, (args[0], target, *args[1:])
-    return target, args
-
-
-def call_method(receiver: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(receiver, name)(*args, **kwargs)
 
 
 def specialise(

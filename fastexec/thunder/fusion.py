@@ -33,7 +33,7 @@ def bind_region(region: Any, trace: core.TraceCtx, executor: Any) -> core.BoundS
         name=name,
         meta=lambda *inputs: output,
         is_fusion=True,
-        executor=executor,
+        executor=core.thunder.get_executor(executor.name),
         tags=[core.KEEP] if must_run else [],
         region=region,
         **hook,

@@ -9,7 +9,9 @@ from typing import Any
 from fastexec.codegen import inductor
 from fastexec.codegen.cheapen import cheapen
 from fastexec.codegen.lean import TraceWriter, write_function
-from fastexec.codegen.program import Program, program_of
+from fastexec.codegen.listing import listing
+from fastexec.codegen.packed import Program
+from fastexec.codegen.program import program_of
 from fastexec.compat import thunder_core as core
 from fastexec.errors import CompileError
 from fastexec.graph.branches import undoing
@@ -146,6 +148,5 @@ class Region:
     @property
     def source(self) -> str:
         """Its program, or what torch.compile was given."""
-        return (
-            self.program.listing(self.name, [each.name for each in self.trace.args]) if self.program else self._source
-        )
+        names = [each.name for each in self.trace.args]
+        return listing(self.name, self.program.data, names) if self.program else self._source

@@ -7,21 +7,22 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from fastexec.compat import thunder_core as core
 from fastexec.errors import CompileError, FallbackError, SlowPathWarning
 from fastexec.options import Options
 from fastexec.progress import compiling, timed
 from fastexec.runtime import library
 
+#: The attribute of Thunder's compile data that holds our settings.
+SETTINGS = "fastexec_settings"
 _reported_causes: set[str] = set()
 
 
 @dataclass
 class Settings:
-    executor: Any
+    executor: Any  # one of ours, or its Policy
     options: Options
     seconds: dict[str, float] = field(default_factory=dict)
-    post_optimise: Callable[[core.TraceCtx], list[core.TraceCtx]] = lambda trace: []
+    post_optimise: Callable[[Any], list[Any]] = lambda trace: []
     #: What runs slower than it could, each with its remedy.
     slow_paths: dict[str, str] = field(default_factory=dict)
 

@@ -1,28 +1,28 @@
 """Runs a trace that fits any shape: as programs whose sizes are symbols, or failing that, as one for each shape."""
 
+import functools
 import logging
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fastexec.codegen.cheapen import cheapen
-from fastexec.codegen.lean import write_function
-from fastexec.codegen.program import Program, program_of
+from fastexec.codegen.packed import Program
 from fastexec.compat import symbols, torch_state
-from fastexec.compat import thunder_core as core
-from fastexec.compat.torch_state import interceptor, is_profiling, without_function_modes
+from fastexec.compat.thunder_import import after_thunder
+from fastexec.compat.torch_state import interceptor, is_profiling
 from fastexec.errors import FallbackError, Mismatch, Untraceable
-from fastexec.frontend.fx import specialise
-from fastexec.graph.calls import facts_of
-from fastexec.graph.nodes import Graph
+from fastexec.frontend.script import Script
 from fastexec.progress import collecting_once
 from fastexec.state import Modes
-from fastexec.thunder.build import Built, build
 from fastexec.thunder.settings import Settings
-from fastexec.thunder.stored import Shelf, picker
+from fastexec.thunder.stored import Shelf, Stored, picker
+
+if TYPE_CHECKING:
+    from fastexec.compat.thunder_core import TraceCtx
+    from fastexec.graph.nodes import Graph
+    from fastexec.thunder.build import Built
 
 logger = logging.getLogger("fastexec")
 
@@ -36,29 +36,37 @@ MOST_FAILURES = 4
 CALLS_BEFORE_SPECIALISING = 16
 #: The calls whose operators depend on switches such as `sdpa_kernel`, which Dynamo does not guard.
 _CHOOSES_BACKEND = re.compile("attention|conv|lstm|rnn|gru|transformer")
-_NO_KERNELS = (
-    "{} has no kernels here, so it gains little: its own code, which may convert all of its data on each call, "
-    "is a part of the program. Plain float32 or bfloat16 weights are faster"
-)
-_WITHOUT_GRADIENTS = "call it under torch.no_grad(), or for training, pad the inputs to a few sizes"
 
 
-def admission_test(admission: Graph) -> Callable[..., Any]:
+def _recording() -> Any:
+    return after_thunder("thunder.recording")
+
+
+def admission_test(admission: "Graph") -> Callable[..., Any]:
     """A native test, which returns None unless its inputs have the layouts of `admission` and meet its conditions."""
-    return _test_by(program_of(admission, exact=True, disk_cache=False))
+    return _test_by(_recording().admission_program(admission))
 
 
 def _test_by(admission: Program) -> Callable[..., Any]:
     return admission.bind(lambda reason, inputs: None, single=False)[0]
 
 
-@dataclass
 class Variant:
-    built: Built
-    take: Callable[[Sequence[Any]], Any] | None = None  # the inputs that it needs, if not all
-    admits: Callable[..., Any] | None = None  # for one whose sizes are symbols
-    calls: int = 0
-    backends: tuple[Any, ...] = ()  # as they were when it was recorded
+    """What `make` builds. One from disk has its `function` without that, which then only describes it."""
+
+    def __init__(self, make: "Callable[[], Built]", take: Any = None, admission: Program | None = None) -> None:
+        self._make, self.calls = make, 0
+        self.take: Callable[[Sequence[Any]], Any] | None = take  # the inputs that it needs, if not all
+        self.admits = _test_by(admission) if admission else None  # for one whose sizes are symbols
+        self.backends: tuple[Any, ...] = ()  # as they were when it was recorded
+
+    @functools.cached_property
+    def built(self) -> "Built":
+        return self._make()
+
+    @functools.cached_property
+    def function(self) -> Callable[..., Any]:
+        return self.built.function
 
 
 def _taker(positions: Sequence[Any], count: int) -> Callable[[Sequence[Any]], Any] | None:
@@ -92,14 +100,12 @@ class ShapeCache:
     """`varying` has the inputs that can differ between calls, by position; the caller vouches for the rest.
 
     If it also names the sizes that vary, as `SizedRecorder.add_input` takes them, these become symbols.
-    With `is_stored`, the trace has only our calls, and what is built for it is kept on disk.
+    What is built for a Script is kept on disk.
     """
 
-    def __init__(
-        self, generic: core.TraceCtx, settings: Settings, varying: Varying, at_once: bool, is_stored: bool = False
-    ) -> None:
-        self.generic = Variant(Built(self._run_generic, [generic]))
-        self.settings, self.last = settings, self.generic.built
+    def __init__(self, graph: "Script | TraceCtx", settings: Settings, varying: Varying, at_once: bool) -> None:
+        self._graph, self.settings = graph, settings
+        self.last = self.generic = Variant(lambda: _recording().unrecorded(self._trace))
         self.symbolic: list[Variant] = []
         self.specialised: dict[Hashable, Variant] = {}
         self.builds = self.evicted_calls = 0
@@ -107,9 +113,13 @@ class ShapeCache:
         self.obstacle = "" if any(varying.values()) else "no size is known to vary"
         self._varying, self._pick, self._at_once = varying, picker(list(varying)), at_once
         self._counters: dict[Hashable, int] = {}
-        chooses = any(_CHOOSES_BACKEND.search(bsym.sym.name) for bsym in core.body_of(generic))
+        if isinstance(graph, Script):
+            names = [getattr(function, "__name__", type(function).__name__) for function, *_ in graph.calls]
+        else:
+            names = [bsym.sym.name for bsym in graph.bound_symbols]
+        chooses = any(map(_CHOOSES_BACKEND.search, names))
         self._backends: Callable[[], tuple[Any, ...]] = torch_state.settings if chooses else tuple
-        self._is_stored, self._failures = is_stored and settings.options.disk_cache and settings.options.native, 0
+        self._failures = 0
 
     def __call__(self, *inputs: Any) -> Any:
         varying, backends = self._pick(inputs), self._backends()
@@ -119,14 +129,14 @@ class ShapeCache:
         else:
             variant = self.specialised.get(_signature(varying) + backends) or self._miss(varying, inputs)
         variant.calls += 1
-        built = self.last = variant.built
-        function = built.profiled if is_profiling() else built.function
+        self.last = variant
+        function = variant.built.profiled if is_profiling() else variant.function
         try:
             return function(*inputs) if variant.take is None else function(*variant.take(inputs))
         except Mismatch:
             cause = "a call runs operation by operation, because a number in a tensor differs from the recorded one"
         self.settings.report_slow_path(cause, "keep sizes and branches independent of the values of tensors")
-        return self.generic.built.function(*inputs)
+        return self.generic.function(*inputs)
 
     @property
     def variants(self) -> list[Variant]:
@@ -136,12 +146,9 @@ class ShapeCache:
     def calls(self) -> int:
         return self.evicted_calls + sum(each.calls for each in self.variants)
 
-    def _run_generic(self, *inputs: Any) -> Any:
-        """Most graphs never need this function, so it is written on its first call."""
-        built = self.generic.built
-        trace = built.traces[0]
-        built.function = write_function(core.with_body(trace, map(cheapen, core.body_of(trace)), "fastexec"), None)
-        return built.function(*inputs)
+    @functools.cached_property
+    def _trace(self) -> "TraceCtx":
+        return _recording().trace_of(self._graph)
 
     def _miss(self, varying: Sequence[Any], inputs: Sequence[Any]) -> Variant:
         if interceptor():
@@ -205,38 +212,33 @@ class ShapeCache:
             raise
         except Exception as error:  # the generic callable will run right, or raise eager's error
             logger.debug("not specialised", exc_info=True)
-            generic, remedy = self.generic.built, _remedy(error, "keep that part out of the compiled function")
+            remedy = _remedy(error, "keep that part out of the compiled function")
             self.settings.report_slow_path(f"a graph runs operation by operation, because {_summary(error)}", remedy)
-            return Variant(Built(lambda *inputs: generic.function(*inputs), generic.traces))
+            return Variant(lambda: self.generic.built)
 
     def _variant(self, inputs: Sequence[Any], varying: Varying) -> Variant:
         self.builds += 1
-        if not (self._is_stored and self.settings.has_library):
-            return self._build(inputs, varying, None)
-        with self.settings.stage("reading the disk cache"):
-            shelf = Shelf(self.generic.built.traces[0], inputs, varying, self.settings)
-            for stored in shelf.entries(MOST_VARIANTS):
-                admits = _test_by(stored.admission) if stored.admission else None
-                if admits is None or admits(*self._pick(inputs)) is not None:
-                    return Variant(stored.built, None, admits)
-        return self._build(inputs, varying, shelf)
+        settings, shelf = self.settings, None
+        is_stored = settings.options.disk_cache and settings.options.native
+        if isinstance(self._graph, Script) and is_stored and settings.has_library:
+            with settings.stage("reading the disk cache"):
+                shelf = Shelf(self._graph, inputs, varying, exact=not settings.executor.compiles)
+                for variant in map(self._restored, shelf.entries(MOST_VARIANTS)):
+                    if variant.admits is None or variant.admits(*self._pick(inputs)) is not None:
+                        return variant
+        with settings.stage("importing"):
+            recording = _recording()
+        built, positions, admission = recording.record(self._trace, inputs, varying, settings, shelf)
+        return Variant(lambda: built, _taker(positions, len(inputs)), admission)
 
-    def _build(self, inputs: Sequence[Any], varying: Varying, shelf: Shelf | None) -> Variant:
-        generic = self.generic.built.traces[0]
-        with self.settings.stage("tracing"):
-            trace, positions, recorder = specialise(generic, inputs, varying)
-        if varying and any(facts_of(bsym).uses_grad for bsym in core.body_of(trace)):
-            raise Untraceable("a backward pass is recorded for fixed sizes", _WITHOUT_GRADIENTS)
-        with without_function_modes():
-            admission = program_of(recorder.admission(), exact=True, disk_cache=False) if varying else None
-            built = build(trace, Modes.current(), self.settings)
-        if shelf:
-            shelf.add(built, positions, admission)
-        built.traces.insert(0, generic)
-        take = _taker(positions, len(inputs))
-        if wrapped := sorted({type(inputs[at[0]]).__name__ for at in positions if type(at) is tuple}):
-            built.note = _NO_KERNELS.format(" and ".join(wrapped))
-        return Variant(built, take, _test_by(admission) if admission else None)
+    def _restored(self, stored: Stored) -> Variant:
+        modes = Modes.current()
+        function = stored.function(lambda reason, inputs: _recording().declined(variant.built, reason, inputs))
+        variant: Variant = Variant(
+            lambda: _recording().restored(self._trace, stored, function, modes, self.settings), None, stored.admission
+        )
+        variant.function = function
+        return variant
 
 
 def _summary(error: Exception) -> str:
