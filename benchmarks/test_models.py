@@ -49,7 +49,7 @@ def test_decoding(race, threads):
     decoder = decode.decoder_from(reference)
     routes, expected = decode.routes_for(decoder), decode.reference_tokens(reference, prompt, 8)
     for step in routes.values():
-        assert decode.generate(step, prompt, 8) == expected
+        assert decode.generation(step, prompt, 8)() == expected
     calls = {name: functools.partial(step, torch.tensor([262]), torch.tensor([10])) for name, step in routes.items()}
     read = [each for each in decoder.parameters() if each is not decoder.positions.weight]
     notes = {"limit": peers.limit_microseconds(calls["eager"], read)} if threads == 1 else {}

@@ -75,15 +75,21 @@ def decoder_from(reference, length=64):
     return decoder.eval()
 
 
-@torch.no_grad()
-def generate(step, prompt, count):
-    """The `count` greedy tokens that follow `prompt`."""
-    tokens = list(prompt)
-    for position in range(len(prompt) + count - 1):
-        following = step(torch.tensor([tokens[position]]), torch.tensor([position]))
-        if position == len(tokens) - 1:
-            tokens.append(following.item())
-    return tokens[len(prompt) :]
+def generation(step, prompt, count):
+    """A function that returns the `count` greedy tokens that follow `prompt`. Its inputs are made here, once."""
+    given = [torch.tensor([token]) for token in prompt]
+    positions = [torch.tensor([position]) for position in range(len(prompt) + count - 1)]
+
+    @torch.no_grad()
+    def generate():
+        tokens = list(given)
+        for at, position in enumerate(positions):
+            following = step(tokens[at], position)
+            if at == len(tokens) - 1:
+                tokens.append(following)
+        return [token.item() for token in tokens[len(prompt) :]]
+
+    return generate
 
 
 def routes_for(decoder):
@@ -105,11 +111,12 @@ def run(reference, prompt, count):
     """Check each route against transformers, print its speed, and return the tokens."""
     expected = reference_tokens(reference, prompt, count)
     routes = routes_for(decoder_from(reference))
-    for name, step in routes.items():
+    calls = {name: generation(step, prompt, count) for name, step in routes.items()}
+    for name, call in calls.items():
         print(f"checking {name} against transformers", flush=True)
-        assert generate(step, prompt, count) == expected
+        assert call() == expected
     assert thunder.cache_misses(routes["fastexec, compiled"]) == 1
-    seconds = best_seconds({name: lambda step=step: generate(step, prompt, count) for name, step in routes.items()}, 3)
+    seconds = best_seconds(calls, 3)
     rows = [(name, (len(prompt) + count - 1) / each) for name, each in seconds.items()]
     print(tabulate(rows, headers=("route", "tokens a second"), floatfmt=".1f"))
     return expected

@@ -12,15 +12,14 @@ from torch import nn
 import fastexec
 
 
-def loss_curve(wrap, steps):
+def loss_curve(wrap, batches):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(2, 32), nn.Tanh(), nn.Dropout(0.1), nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     loss_of = wrap(lambda points, heights: F.mse_loss(model(points), heights))
     losses = []
-    for _ in range(steps):
-        points = 4 * torch.rand(16, 2) - 2
-        loss = loss_of(points, points[:, :1].sin() * points[:, 1:].cos())
+    for points, heights in batches:
+        loss = loss_of(points, heights)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -34,10 +33,13 @@ def main(steps=300):
         "fastexec": fastexec.jit(strict=True),
         "fastexec, compiled": fastexec.jit(compile=True, strict=True),
     }
-    expected = loss_curve(routes["eager"], steps)
+    torch.manual_seed(0)
+    samples = [4 * torch.rand(16, 2) - 2 for _ in range(steps)]
+    batches = [(points, points[:, :1].sin() * points[:, 1:].cos()) for points in samples]
+    expected = loss_curve(routes["eager"], batches)
     for name, wrap in routes.items():
         started = time.perf_counter()
-        losses = loss_curve(wrap, steps)
+        losses = loss_curve(wrap, batches)
         torch.testing.assert_close(losses, expected, rtol=1e-3, atol=1e-5)
         seconds = time.perf_counter() - started
         print(f"{name}: loss {losses[0]:.4f} to {losses[-1]:.4f} in {seconds:.2f} s, compiling included")
