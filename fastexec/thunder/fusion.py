@@ -48,6 +48,7 @@ def _engine_for(bsym: core.BoundSymbol, ambient: Modes, settings: Settings) -> E
     if any(each is None for each in facts.layouts):
         return Engine.LEAN
     devices = {each.device.type for each in facts.layouts if each is not None}
+    devices |= {each.device.type for node in nodes for each in node.writes}  # a whole step may visit a GPU
     if devices <= {"cpu"} and settings.options.native:
         return Engine.NATIVE if settings.has_library else Engine.LEAN
     is_plain = "meta" not in devices and not (facts.modes or ambient).autocast

@@ -2,6 +2,7 @@
 
 import operator
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -104,7 +105,8 @@ class Link:
 
     def _overlaps(self, inputs: Sequence[Any]) -> bool:
         storages = [isinstance(each, torch.Tensor) and torch_tensors.storage_id(each) for each in inputs]
-        return any(storages.count(storages[position]) > 1 for position in self._written)
+        uses = Counter(storages)
+        return any(uses[storages[position]] > 1 for position in self._written)
 
     def _make_function(self, nodes: list["_Node"], values: list[core.Proxy], views: set[str]) -> Callable[..., Any]:
         self.on_pass(forward := callable_of(self.forward_traces[-1], self.ambient))

@@ -1,0 +1,65 @@
+"""The paths of a GPU, as far as a CPU can take them. Tensors here only claim to be elsewhere."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import fastexec
+from fastexec.compat.missing_fakes import FAKE_KERNELS
+from fastexec.thunder import closure
+from fastexec.thunder.fusion import regions_in
+
+import thunder
+
+pytestmark = pytest.mark.filterwarnings("error:fastexec runs some calls operation by operation")
+
+
+def statuses(traces):
+    return [each.status for each in regions_in(traces[-1:])]
+
+
+def test_a_step_that_visits_another_device_gets_no_program(monkeypatch):
+    """Its inputs and results are all on the CPU."""
+
+    def joined(*args, join=closure.joined):
+        facts = join(*args)
+        facts.nodes[0].writes[0].buffer.device = torch.device("cuda")
+        return facts
+
+    monkeypatch.setattr(closure, "joined", joined)
+    jitted = fastexec.jit(lambda x: torch.autograd.grad(x.sin().sum(), x), compile=True)
+    x = torch.randn(3, requires_grad=True)
+    assert_close(jitted(x), (x.cos(),))
+    assert statuses(thunder.last_traces(jitted)) == ["lean"]
+
+
+def test_what_attention_saves_may_be_on_another_device_than_its_fake(monkeypatch):
+    """As with the seed of efficient attention, which is on the CPU where torch's fake has it on the GPU."""
+    attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+
+    def forward(*args, **kwargs):
+        result, saved = attention(*args, **kwargs)
+        saved.fake_device = torch.device("cuda", 0)
+        return result, saved
+
+    def backward(gradient, *args, **kwargs):
+        return tuple(map(torch.empty_like, args[:3]))
+
+    def fn(x):
+        return F.scaled_dot_product_attention(x, x, x).sin()
+
+    monkeypatch.setitem(FAKE_KERNELS, attention.name(), forward)
+    monkeypatch.setitem(FAKE_KERNELS, f"{attention.name()}_backward", backward)
+    jitted = fastexec.jit(fn, compile=True, strict=True, fastexec_disk_cache=False)
+    x = torch.randn(1, 1, 4, 8, requires_grad=True)
+    assert_close(*[torch.autograd.grad(each(x).sum(), x) for each in (jitted, fn)])
+    for traces in (thunder.last_traces(jitted), thunder.last_backward_traces(jitted)):
+        assert {"lean", "compiled to a native program"} <= {each.partition(",")[0] for each in statuses(traces)}
+
+
+def test_torch_compile_takes_an_input_at_any_address():
+    jitted, memory = fastexec.jit(lambda x: x.cos() + 11, compile=True, fastexec_native=False), torch.randn(5)
+    for x in memory.unfold(0, 2, 1):
+        assert_close(jitted(x), x.cos() + 11)
+    assert "0 natively, 4 by torch.compile, 0 lean" in fastexec.explain(jitted)
