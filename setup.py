@@ -17,8 +17,6 @@ class WithLibrary(build_py):
         super().run()
         folder = Path(self.build_lib, "fastexec", "runtime", "built").resolve()
         subprocess.run([sys.executable, "-m", "fastexec.runtime", folder], check=True)
-        for lock in folder.glob("*.lock"):
-            lock.unlink()
 
 
 class ForOnePlatform(Distribution):

@@ -28,6 +28,12 @@ MAIN_JOB = """
 SDIST = "import setuptools.build_meta, sys; setuptools.build_meta.build_sdist(sys.argv[1])"
 
 
+def copy_parts(root):
+    (built := root / "fastexec" / "runtime" / "built").mkdir()
+    for part in build.parts([library.instruction_set()]):
+        shutil.copy(build.path_of(part), built)
+
+
 @pytest.mark.parametrize("source", ["wheel", "git", "sdist"])
 def test_install(tmp_path, source):
     """The builds themselves take minutes, so the parts that the checkout has built stand in for them.
@@ -38,15 +44,10 @@ def test_install(tmp_path, source):
     shutil.copytree(ROOT / "fastexec", checkout / "fastexec", ignore=shutil.ignore_patterns("__pycache__", "built"))
     for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(ROOT / name, checkout)
-    parts = list(map(build.path_of, build.parts([library.instruction_set()])))
     if source == "wheel":
-        staged = checkout / "staged" / "fastexec" / "runtime" / "built"
-        staged.mkdir(parents=True)
-        for part in parts:
-            shutil.copy(part, staged)
+        copy_parts(checkout)
         # The other instruction sets would be built, by a compiler that only writes its output.
         (compiler := tmp_path / "compiler").write_text('for last; do :; done; echo > "$last"')
-        (checkout / "setup.cfg").write_text("[build]\nbuild_lib = staged\n")
         run(*PIP, "wheel", *OFFLINE, "-w", tmp_path, checkout, FASTEXEC_WITH_LIBRARY="1", CXX=f"sh {compiler}")
         (package,) = tmp_path.glob("fastexec-*-linux_*.whl")
     elif source == "sdist":
@@ -63,9 +64,7 @@ def test_install(tmp_path, source):
     run(*PIP, "install", *OFFLINE, "--target", site, package)
     shutil.rmtree(checkout)
     if source != "wheel":
-        (site / "fastexec" / "runtime" / "built").mkdir()
-        for part in parts:
-            shutil.copy(part, site / "fastexec" / "runtime" / "built")
+        copy_parts(site)
     done = run_code(MAIN_JOB, cwd=tmp_path, PYTHONPATH=str(site), PATH="", FASTEXEC_CACHE_SIZE_MB="0")
     assert done.stdout.strip() == str(site / "fastexec")
     assert (site / "fastexec" / "py.typed").exists()
