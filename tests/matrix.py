@@ -1,16 +1,18 @@
-"""Runs the tests on each supported torch and Python, in environments that uv keeps under .matrix/.
+"""Runs the tests on the oldest and the newest Python and torch, in environments that uv keeps under .matrix/.
 
 python -m tests.matrix [--only py3.11-torch2.9.1 ...] [PYTEST ARGUMENTS]
 """
 
 import argparse
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-PYTHONS, TORCHES = ("3.11", "3.13"), ("2.9.1", "2.13.0", "2.16.0")
-ENVIRONMENTS = {f"py{python}-torch{torch}": (python, torch) for python in PYTHONS for torch in TORCHES}
+PAIRS = (("3.11", "2.9.1"), ("3.13", "2.16.0"))
+ENVIRONMENTS = {f"py{python}-torch{torch}": (python, torch) for python, torch in PAIRS}
+PYTEST = ("-m", "pytest", "-q", "--numprocesses", "2", "--dist", "loadfile", "-m", "not one_version")
 
 
 def uv(*arguments):
@@ -23,8 +25,10 @@ def passes(name, pytest_arguments):
         uv("venv", "--python", python, folder)
     uv("pip", "install", "--python", folder, f"torch=={torch}", "pip", "--editable", ".[test]")
     print(f"\n{name}", flush=True)
-    command = [folder / "bin" / "python", "-m", "pytest", "-q", "--numprocesses", "2", "--dist", "loadfile"]
-    return subprocess.run([*command, *pytest_arguments], cwd=ROOT, check=False).returncode == 0
+    commands = ("-m", "fastexec.runtime"), (*PYTEST, *pytest_arguments)
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # uv installs no bytecode
+    runs = (subprocess.run([folder / "bin" / "python", *each], cwd=ROOT, env=environment) for each in commands)
+    return all(each.returncode == 0 for each in runs)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Uses fastexec once for each private name of torch, with that name reported missing. Prints the outcomes as JSON.
 
 Each use is a fork of one process that has torch and Thunder warmed up, but has not imported fastexec.
+With the argument "whole", there is only the use in which nothing is missing.
 """
 
 import gc
@@ -96,7 +97,7 @@ def main():
     torch.compile(lambda x: x.cos() + 1, backend="eager")(torch.ones(4))
     gc.freeze()  # or each fork's first collection copies the whole heap
     whole = in_a_fork(None, use_exact, use_compiled)
-    outcomes = {path: in_a_fork(path, use_exact, use_compiled) for path in whole["probed"]}
+    outcomes = {path: in_a_fork(path, use_exact, use_compiled) for path in whole["probed"] if "whole" not in sys.argv}
     print(json.dumps({"whole": whole, "without": outcomes}))
 
 
