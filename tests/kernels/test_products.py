@@ -51,6 +51,14 @@ def test_products_in_blocks(instruction_set, dtype, threads):
     check(cases, instruction_set, threads=threads)
 
 
+@pytest.mark.parametrize("instruction_set", instruction_sets()[:-1])
+def test_linear_layers_on_the_rows_of_a_query(instruction_set):
+    """The depths suit the unrolled loop wholly, in some bands, or not at all."""
+    shapes = [(19, 384, 130), (28, 16, 3100), (47, 1536, 40), (64, 1544, 37), (33, 392, 131)]
+    cases = [(torch.nn.functional.linear, (torch.randn(m, k), torch.randn(n, k), torch.randn(n))) for m, k, n in shapes]
+    assert set(check(cases, instruction_set).kernels) == {"product"}
+
+
 @pytest.mark.parametrize("instruction_set", instruction_sets()[:2])
 def test_large_products(instruction_set):
     """Which of these the kernel takes depends on the processor."""

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "product.h"
+#include "product_avx2.h"
 #include "product_quads.h"
 
 namespace fastexec::products {
@@ -117,14 +118,20 @@ __attribute__((noinline)) void store_elements(const Sweep<T>& sweep, const T* ti
 }
 
 // The columns of b are contiguous. A vector of a has `Height` rows: one as it lies, or several that were packed.
-template <typename S, Index Groups, Index Height>
+template <typename S, Index Groups, Index Height, bool InTurns = false>
 void inner_sweep(const Sweep<Wide<S>>& sweep, Index rows) {
   using T = Wide<S>;
+  if constexpr (kHasTurns<S, Groups, Height> && !InTurns) {
+    if (sweep.ahead && 4 * sweep.ahead_step <= kCacheLine && sweep.depth % kTurnDepth == 0) {
+      return inner_sweep<S, Groups, Height, true>(sweep, rows);
+    }
+  }
   constexpr Index width = inner_tile_width(Groups), step = kLanes<T> / Height, lead = Groups == 1 ? 384 : 1024;
   constexpr Index kScale = Height * sizeof(T) / sizeof(S);  // bytes of a for each byte of b
   const Index group_stride = sweep.a_row_stride * Height, whole = sweep.depth / step * step, rest = sweep.depth - whole;
   const char* ahead = sweep.ahead;
-  const Index ahead_step = sweep.ahead_step, spread = sweep.spread, b_gap = std::max<Index>(spread, 1) * sweep.b_stride;
+  const Index ahead_step = sweep.ahead_step, spread = InTurns ? 0 : sweep.spread;
+  const Index b_gap = std::max<Index>(spread, 1) * sweep.b_stride;
   for (Index column = 0; column < (spread ? spread : sweep.columns); column += spread ? 1 : width) {
     const bool is_full = column + width <= sweep.columns;
     const S* b[width] = {reinterpret_cast<const S*>(sweep.b) + column * sweep.b_stride};
@@ -156,7 +163,7 @@ void inner_sweep(const Sweep<Wide<S>>& sweep, Index rows) {
         FASTEXEC_UNROLL for (Index i = 0; i < Groups; ++i) sums[i][j] = multiply_add(left[i], right, sums[i][j]);
       }
     };
-    if (rest) add(0, std::true_type{});
+    if (!InTurns && rest) add(0, std::true_type{});
     const auto add_all = [&](auto prefetch_at) __attribute__((always_inline)) {
       for (Index k = -whole * Index{sizeof(S)}; k; k += step * sizeof(S)) {
         k = opaque(k);
@@ -164,7 +171,9 @@ void inner_sweep(const Sweep<Wide<S>>& sweep, Index rows) {
         add(k, std::false_type{});
       }
     };
-    if (spread) {
+    if constexpr (InTurns) {
+      add_quads_in_turns(sums, a, b, whole, ahead, ahead_step);
+    } else if (spread) {
       // g++ drops a call that only prefetches, unless it is inlined first.
       add_all([&](Index k) __attribute__((always_inline)) {
         if (k % kCacheLine) return;
