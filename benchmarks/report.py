@@ -10,7 +10,6 @@ from collections import defaultdict
 from pathlib import Path
 
 import matplotlib.pyplot as plt
-from tabulate import tabulate
 
 from benchmarks.targets import TARGETS
 
@@ -22,7 +21,7 @@ def number(value):
 
 
 def markdown(rows, headers):
-    return tabulate(rows, headers, tablefmt="github", disable_numparse=True)
+    return "\n".join(f"|{'|'.join(cells)}|" for cells in (headers, ["-"] * len(headers), *rows))
 
 
 def targets_table(results):
