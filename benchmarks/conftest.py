@@ -52,7 +52,7 @@ def race(benchmark):
 def latencies(benchmark):
     """Time each call of contenders that take turns in batches. Reports the median and the 99th percentile of each."""
 
-    def run(group, contenders, rounds=40):
+    def run(group, contenders, rounds=40, **notes):
         benchmark.group = group
         sizes = {name: batch_size(call, 2 * BATCH_SECONDS) for name, call in contenders.items()}
         times = {name: [] for name in contenders}
@@ -69,7 +69,7 @@ def latencies(benchmark):
         benchmark.pedantic(one_round, rounds=rounds)
         medians = {name: statistics.median(each) for name, each in times.items()}
         tails = {f"{name}, p99": statistics.quantiles(each, n=100)[98] for name, each in times.items()}
-        benchmark.extra_info.update(unit="µs", values=medians | tails)
+        benchmark.extra_info.update(unit="µs", values=medians | tails | notes)
 
     return run
 

@@ -6,7 +6,8 @@ import io
 
 import torch
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 
 from benchmarks import limits
 
@@ -68,9 +69,21 @@ def as_tensors(result):
     return [each if isinstance(each, torch.Tensor) else torch.tensor(each.__array__()) for each in outputs]
 
 
+class FlopCounter(TorchDispatchMode):
+    """torch's FlopCounterMode hooks modules, which breaks `autograd.grad` on a module's input."""
+
+    flops = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if formula := flop_registry.get(func.overloadpacket):
+            self.flops += formula(*args, **(kwargs or {}), out_val=result)
+        return result
+
+
 def limit_microseconds(call, tensors):
     """The least time for one thread: the matmuls at the FMA rate, or `tensors` read once, whichever takes longer."""
-    with FlopCounterMode(display=False) as counter:
+    with FlopCounter() as counter:
         call()
     size = sum(tensor.nbytes for tensor in tensors)
-    return 1e6 * max(counter.get_total_flops() / limits.fma_rate(), size / limits.read_bandwidth(size))
+    return 1e6 * max(counter.flops / limits.fma_rate(), size / limits.read_bandwidth(size))

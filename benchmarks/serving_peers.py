@@ -52,7 +52,7 @@ def _save_as_gguf(name, path):
 
 
 def llama_cpp_steps(name):
-    """A function that runs so many bare decoding steps of a Llama-style model in bfloat16.
+    """A function that runs so many bare decoding steps of a Llama-style model in bfloat16, and ticks after each.
 
     It has no prompt, tokenizer or sampler, and its rotary weights are not permuted, so it serves for timing only.
     """
@@ -70,10 +70,11 @@ def llama_cpp_steps(name):
     settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
     context, token = llama.llama_init_from_model(model, settings), (llama.llama_token * 1)(100)
 
-    def steps(count):
+    def steps(count, tick):
         llama.llama_memory_clear(llama.llama_get_memory(context), True)
         for _ in range(count):
             assert llama.llama_decode(context, llama.llama_batch_get_one(token, 1)) == 0
-        llama.llama_synchronize(context)
+            llama.llama_synchronize(context)
+            tick()
 
     return steps

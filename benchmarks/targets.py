@@ -86,9 +86,9 @@ TARGETS = [
     Target(
         "`generate` against llama.cpp's bare steps",
         0.9,
-        row(GENERATE, "one thread", ["llama.cpp, bare steps"], BACKEND),
+        row(GENERATE, "one thread, mean", ["llama.cpp, bare steps"], BACKEND),
     ),
-    Target("`generate` against eager", 2.5, row(GENERATE, "one thread", EAGER, BACKEND)),
+    Target("`generate` against eager", 2.5, row(GENERATE, "one thread, mean", EAGER, BACKEND)),
     Target("The first five queries, seconds beyond Dynamo alone", 3, beyond_dynamo("first five, s"), at_most=True),
     Target("The same, after a restart", 1, beyond_dynamo("first five after a restart, s"), at_most=True),
     Target(
@@ -97,6 +97,7 @@ TARGETS = [
         lambda results: start_up(results, "peak memory, MB", BACKEND) / start_up(results, "peak memory, MB", "eager"),
         at_most=True,
     ),
+    Target("A small MLP from the wheel against eager", 10, mean("from the wheel, with no compiler", EAGER, OURS)),
     Target("The first 50 calls against torch.compile, suite", 8, mean("first 50 calls", COMPILE, OURS)),
     Target(
         "Building 10,000 operations over the lean callable's time",

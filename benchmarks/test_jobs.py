@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fastexec
-from benchmarks import jobs, other_jobs
+from benchmarks import jobs, other_jobs, peers
 from benchmarks.memory import megabytes
 from fastexec.cache import memory
 
@@ -69,7 +69,7 @@ def test_steps(latencies, job, with_exported):
     if with_exported:
         (twin := twin_of(job))()
         calls["jax.jit"] = twin
-    latencies(f"whole steps/{job.__name__}", calls)
+    latencies(f"whole steps/{job.__name__}", calls, limit=peers.limit_microseconds(calls["eager"], []))
 
 
 @pytest.mark.parametrize("job", other_jobs.JOBS, ids=name_of)

@@ -2,10 +2,12 @@
 
 import functools
 import importlib.util
+import itertools
 import random
 import re
 import statistics
 import time
+import types
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ import torch.nn.functional as F
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import fastexec
-from benchmarks import serving_peers
+from benchmarks import peers, serving_peers
 from benchmarks.start_up import MINILM, queries
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -40,6 +42,17 @@ def take_turns(contenders, turns):
     return seconds
 
 
+def p99(times):
+    return statistics.quantiles(times, n=100)[98]
+
+
+def summary_rows(threads, seconds, **summaries):
+    return {
+        f"{THREADS[threads]}, {kind}": {name: 1e3 * summary(times) for name, times in seconds.items()}
+        for kind, summary in summaries.items()
+    }
+
+
 def assert_all_native(compiled):
     assert re.search(r"calls: [1-9]\d* natively, 0 by torch.compile, 0 lean", fastexec.explain(compiled))
 
@@ -61,14 +74,16 @@ def test_stream(record, with_exported, threads):
             tolerance = 0 if name == "fastexec" else 1e-3
             torch.testing.assert_close(serve(query), model(**query)[0], rtol=tolerance, atol=tolerance / 10)
 
+    @functools.cache
+    def limit(shape):
+        call = functools.partial(model, torch.ones(shape, dtype=torch.long))
+        return peers.limit_microseconds(call, model.encoder.parameters()) / 1e6
+
     def measure():
         seconds = take_turns(contenders, [requests[at : at + 30] for at in range(5, len(requests), 30)])
-        summaries = {"mean": statistics.mean, "median": statistics.median, "slowest": max}
-        summaries["p99"] = lambda times: statistics.quantiles(times, n=100)[98]
-        return {
-            f"{THREADS[threads]}, {kind}": {name: 1e3 * summary(times) for name, times in seconds.items()}
-            for kind, summary in summaries.items()
-        }
+        if threads == 1:
+            seconds["limit"] = [limit(query["input_ids"].shape) for query in requests[5:]]
+        return summary_rows(threads, seconds, mean=statistics.mean, median=statistics.median, p99=p99, slowest=max)
 
     record("MiniLM, 600 queries of 4 to 60 tokens/*", "ms", measure)
     for each in compiled.values():
@@ -134,18 +149,35 @@ def test_generate(record, with_exported, threads):
         with torch.no_grad():
             wanted, eagers = (model(reply.sequences[:, :-1]).logits[0, -8:] for model in (exact, eager))
         assert (torch.cat(reply.logits) - wanted).norm() < 1.5 * (eagers - wanted).norm()
-    contenders = {
-        "eager": functools.partial(generate, eager),
-        "fastexec_compile": functools.partial(generate, compiled),
-    }
+    gaps = {}
+
+    def clocked(name, reply):
+        """`reply(prompt, tick)` ticks at each token. The wait for the first is no gap between two."""
+
+        def serve(prompt):
+            ticks = []
+            reply(prompt, lambda *_: ticks.append(time.perf_counter()))
+            gaps.setdefault(name, []).extend(b - a for a, b in itertools.pairwise(ticks[-NEW_TOKENS:]))
+
+        return serve
+
+    def streamed(model, prompt, tick):
+        generate(model, prompt, streamer=types.SimpleNamespace(put=tick, end=lambda: None))
+
+    replies = {"eager": functools.partial(streamed, eager), "fastexec_compile": functools.partial(streamed, compiled)}
     if with_exported and importlib.util.find_spec("llama_cpp"):
         steps = serving_peers.llama_cpp_steps(SMOLLM)
-        steps(2)
-        contenders["llama.cpp, bare steps"] = lambda prompt: steps(NEW_TOKENS)
+        steps(2, lambda: None)
+        replies["llama.cpp, bare steps"] = lambda prompt, tick: steps(NEW_TOKENS, tick)
+    contenders = {name: clocked(name, reply) for name, reply in replies.items()}
 
     def measure():
         seconds = take_turns(contenders, [[each] for each in PROMPTS[2:]])
-        return {name: 1e3 * statistics.median(times) / NEW_TOKENS for name, times in seconds.items()}
+        if threads == 1:
+            step = functools.partial(eager, torch.ones(1, 1, dtype=torch.long))
+            gaps["limit"] = [peers.limit_microseconds(step, eager.parameters()) / 1e6] * 2
+        rows = summary_rows(threads, seconds, mean=lambda times: statistics.mean(times) / NEW_TOKENS)
+        return rows | summary_rows(threads, gaps, median=statistics.median, p99=p99)
 
-    record(f"SmolLM2-135M in bfloat16, a token of generate/{THREADS[threads]}", "ms", measure)
+    record("SmolLM2-135M in bfloat16, a token of generate/*", "ms", measure)
     assert_all_native(compiled.forward)
