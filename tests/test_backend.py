@@ -177,7 +177,8 @@ def test_the_choice_of_attention_is_guarded():
     for choice in (SDPBackend.FLASH_ATTENTION, SDPBackend.MATH) * 2:
         with sdpa_kernel(choice):
             assert torch.equal(compiled(x := torch.randn(1, 2, 9, 8)), fn(x))
-    assert [each.calls for each in last_graph().symbolic] == [2, 2]
+    # torch 2.9's math attention does not take symbols.
+    assert [each.calls for each in last_graph().symbolic] == ([2] if torch.__version__ < "2.10" else [2, 2])
 
 
 class Wrapped(torch.Tensor):
@@ -246,6 +247,7 @@ def test_transforms_are_programs(backend, transformed):
     assert served(compiled) == (4, 0)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="Dynamo itself fails on it")
 def test_a_transform_that_fails_on_fakes_leaves_no_level_open():
     def fn(x):
         return torch.func.grad(lambda x: x[x > 0].sum())(x)

@@ -1,4 +1,4 @@
-"""Fake kernels that torch lacks (optimizers, distributions, filters) or gets wrong (norms of mixed dtypes)."""
+"""Fake kernels that torch lacks (optimizers, distributions, filters) or gets wrong (dtypes of norms and attention)."""
 
 import functools
 from collections.abc import Callable
@@ -27,6 +27,12 @@ def _norm(name: str, first: torch.Tensor, *args: Any) -> tuple[Any, ...]:
 _NORMS = [f"native_{kind}_norm{suffix}" for kind in ("batch", "layer", "group") for suffix in ("", "_backward")]
 
 
+def _attention(query: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """torch 2.9 has the sums in float32 even for float64."""
+    result, sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(query, *args, **kwargs)
+    return result, sums.double() if query.dtype is torch.float64 else sums
+
+
 def _covariance(rows: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     if rows.dim() > 2 or not rows.is_floating_point():
         raise RuntimeError("cov() is traced only for floating-point tensors of two or fewer dimensions")
@@ -34,12 +40,13 @@ def _covariance(rows: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
 
 
 _FUSED = ("sgd", "adagrad", "adam", "adamw")
-_RESULT_LIKE_FIRST = ("_sample_dirichlet", "_dirichlet_grad", "_standard_gamma_grad", "binomial")
+_RESULT_LIKE_FIRST = ("_sample_dirichlet", "_dirichlet_grad", "_standard_gamma", "_standard_gamma_grad", "binomial")
 
 #: By the operator's name.
 FAKE_KERNELS: dict[str, Callable[..., Any]] = {
     **{f"aten::_fused_{name}_{overload}": _nothing for name in _FUSED for overload in ("", ".tensor_lr")},
     **{f"aten::{name}": functools.partial(_norm, name) for name in _NORMS},
     **{f"aten::{name}": _like_first for name in _RESULT_LIKE_FIRST},
+    "aten::_scaled_dot_product_flash_attention_for_cpu": _attention,
     "aten::cov": _covariance,
 }

@@ -48,10 +48,11 @@ def _factors_the_transpose(op: Any, operands: int) -> bool:
 @rule("_linalg_solve_ex", dtypes=_DTYPES)
 def solve(emit: Emitter, a: Value, b: Value, left: bool, checks: bool) -> None:
     out, lu, pivots, status = results_of(emit)
-    require(left and not _factors_the_transpose(emit.call.op, 2))
+    require(left)
     if b.ndim == 1 or b.sizes == a.sizes[:-1]:
         out, b = _padded(out, 1), _padded(b, 1)
-    _call(emit, "solve", [out, lu, _row(pivots), _padded(status, 2)], [a, b])
+    transposes = a.is_contiguous and _factors_the_transpose(emit.call.op, 2)
+    _call(emit, "solve", [out, lu, _row(pivots), _padded(status, 2)], [_transposed(a, transposes), b], transposes)
 
 
 @rule("linalg_lu_solve", dtypes=_DTYPES)

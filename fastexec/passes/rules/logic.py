@@ -88,22 +88,32 @@ def _masked_fill(f: Formula, x: Value, mask: Value, value: Any) -> Term:
     return where(f.given(mask, torch.bool), f.given(value, x.dtype, checked=True), f.given(x, x.dtype))
 
 
-def _limited(f: Formula, name: str, x: Term, bound: Any) -> Term:
+def _limited(f: Formula, name: str, x: Term, bound: Any, ignores_nan: bool) -> Term:
     if bound is None:
         return x
     limit = f.widened(bound, checked=True)
     if is_constant(bound) or f.dtype in INTEGERS:
         require(bound == bound)
         return apply(name, x, limit)
-    return where(limit.equals(limit), apply(name, x, limit), limit)
+    return where(limit.equals(limit), apply(name, x, limit), x if ignores_nan else limit)
 
 
-@pointwise("clamp", NUMBERS, exact=NUMBERS)
-def clamp(f: Formula, tensor: Value, low: Any, high: Any) -> Term:
+def clamp(f: Formula, tensor: Value, low: Any, high: Any, ignores_nan: bool = False) -> Term:
     require(low is not None or high is not None)
     f.computes_in(result_type(tensor, *(each for each in (low, high) if each is not None)))
     require(f.dtype is tensor.dtype or not f.emit.call.written)
-    return _limited(f, "at_most", _limited(f, "at_least", f.widened(tensor), low), high)
+    return _limited(f, "at_most", _limited(f, "at_least", f.widened(tensor), low, ignores_nan), high, ignores_nan)
+
+
+@functools.cache
+def _ignores_a_sole_nan() -> bool:
+    """As torch 2.9's clamp does, though not its clamp_min and clamp_max."""
+    return not torch.zeros((), dtype=torch.float32, device="cpu").clamp(max=torch.nan).isnan()
+
+
+@pointwise("clamp", NUMBERS, exact=NUMBERS)
+def _clamp(f: Formula, tensor: Value, low: Any, high: Any) -> Term:
+    return clamp(f, tensor, low, high, (low is None or high is None) and _ignores_a_sole_nan())
 
 
 pointwise("clamp_min", NUMBERS, exact=NUMBERS)(lambda f, x, low: clamp(f, x, low, None))

@@ -98,8 +98,9 @@ struct Problem {
   bool flags[2];
 };
 
+// With its flag, it is given the transpose.
 bool solve(const Problem& p) {
-  return factor_lu(p.a, p.pivots.data, p.tolerance) && solve_with_lu(p.a, p.pivots.data, false, p.b);
+  return factor_lu(p.a, p.pivots.data, p.tolerance) && solve_with_lu(p.a, p.pivots.data, p.flags[0], p.b);
 }
 
 bool lu_solve(const Problem& p) { return solve_with_lu(p.a, p.pivots.data, p.flags[0], p.b); }
