@@ -27,7 +27,7 @@ def no_autocast(fn: Callable[P, R]) -> Callable[P, R]:
     """
 
     @functools.wraps(fn)
-    def without_autocast(*args: P.args, **kwargs: P.kwargs) -> R:
+    def without_autocast(*args: "P.args", **kwargs: "P.kwargs") -> R:  # Dynamo cannot guard `P.args`
         if flags.word.value & AUTOCAST_MASK:
             return _switch_off_and_call(fn, args, kwargs)
         return fn(*args, **kwargs) if kwargs else fn(*args)  # type: ignore[call-arg]

@@ -33,6 +33,17 @@ def last_graph():
     return list(graphs.GRAPHS.values())[-1]
 
 
+@pytest.mark.one_version
+def test_dynamo_times_the_guards_of_other_backends_only(monkeypatch):
+    timed, x = [], torch.ones(2)
+    monkeypatch.setattr(torch._dynamo.guards, "profile_guard_manager", lambda *args: timed.append(args) or 1.0)
+    compiled = torch.compile(lambda x, n: x * n, backend="fastexec", dynamic=False)
+    assert [compiled(x, n).tolist() for n in (2, 3)] == [[2, 2], [3, 3]]
+    assert not timed
+    torch.compile(lambda x: x + 1, backend="eager")(x)
+    assert len(timed) == 1
+
+
 class Reverse(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -277,6 +288,17 @@ def test_control_flow_and_transforms_inside_the_graph(backend):
     compiled = torch.compile(fn, backend=backend, fullgraph=True)
     for x in (torch.ones(2, 2), -torch.ones(2, 2)):
         assert_close(compiled(x), (x.sin() if x.sum() > 0 else x.cos()) + 2)
+
+
+def test_explain_says_that_dynamo_has_reached_its_limit():
+    compiled, x = torch.compile(lambda x, name: getattr(x, name)(), backend="fastexec"), torch.randn(3)
+    with torch._dynamo.config.patch(recompile_limit=2):
+        compiled(x, "sin")
+        assert "limit" not in fastexec.explain(compiled)
+        compiled(x, "cos")
+        assert_close(compiled(x, "exp"), x.exp())
+        assert "has reached Dynamo's limit of 2 graphs" in fastexec.explain(compiled)
+    assert served(compiled) == (2, 0)
 
 
 def test_options():

@@ -28,6 +28,14 @@ def test_reads_the_state_at_the_call_and_not_at_decoration():
     assert enabled() == []
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo detected a call")
+def test_wrapping_inside_torch_compile():
+    compiled = torch.compile(lambda x: (fastexec.no_autocast(torch.mm)(x, x), x @ x), backend="fastexec")
+    for on, dtype in [(False, torch.float32), (True, torch.bfloat16)] * 2:
+        with torch.autocast("cpu", enabled=on):
+            assert [each.dtype for each in compiled(torch.ones(2, 2))] == [torch.float32, dtype]
+
+
 def test_restores_after_an_exception():
     with torch.autocast("cpu", dtype=torch.float16):
         with pytest.raises(ZeroDivisionError):

@@ -74,25 +74,40 @@ def test_an_input_past_the_limit_raises_eagers_error(backend):
     for each in (model, compiled):
         with pytest.raises(IndexError, match=r"^index out of range in self$"):
             each(**request(41))
-        with pytest.raises(RuntimeError):  # on Dynamo's fakes, before any backend: see docs/differences.md
-            each(torch.ones(1, 41, dtype=torch.long))
+        for token in (99, -1):
+            with pytest.raises(IndexError, match=r"^index out of range in self$"):
+                each(**request(9) | {"input_ids": torch.full((1, 9), token)})
+        # Dynamo meets this one on its fakes, before any backend, and quotes it: see docs/differences.md
+        with pytest.raises(RuntimeError, match=r"size of tensor a \(.*41\) must match the size of tensor b \(40\)"):
+            each(torch.ones(1, 41, dtype=torch.long), token_type_ids=torch.zeros(1, 41, dtype=torch.long))
     check(request(40))
     assert served(compiled)[0] == 2
 
 
-@pytest.mark.parametrize(("kind", "cache"), [("mistral", None), ("llama", "static")])
-def test_generate(kind, cache):
+def test_jit_traces_an_attention_mask():
+    model = transformers.AutoModel.from_config(transformers.BertConfig(**SMALL)).eval()
+    jitted = fastexec.jit(model, compile=True, strict=True)
+    full = padded(2, 5) | {"attention_mask": torch.ones(2, 5, dtype=torch.long)}  # which transformers drops
+    for batch in (padded(2, 5), full, padded(2, 5)):
+        assert_close(jitted(**batch)[:2], model(**batch)[:2], **EXACT["fastexec_compile"])
+    assert served(jitted) == (3, 0)
+    assert "entries: 2," in fastexec.explain(jitted)
+
+
+@pytest.mark.parametrize(("kind", "cache", "beams"), [("mistral", None, 1), ("llama", "static", 1), ("llama", None, 2)])
+def test_generate(kind, cache, beams):
     backend = "fastexec_compile"
     window = {"sliding_window": 8} if kind == "mistral" else {}
     config = transformers.AutoConfig.for_model(kind, **SMALL, **window, num_key_value_heads=2)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     settings = {"min_length": 14, "max_length": 14, "do_sample": False, "cache_implementation": cache}
-    settings |= {"output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
+    settings |= {"output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0, "num_beams": beams}
     prompts = [torch.randint(3, 99, (1, 4))] * 2
     expected = [model.generate(each, **settings).logits for each in prompts]
     model.forward = torch.compile(model.forward, backend=backend)
     assert_close([model.generate(each, **settings).logits for each in prompts], expected, **EXACT[backend])
     assert served(model.forward) == (20, 0)
+    assert "specialised for" not in fastexec.explain(model.forward, source=True)
 
 
 class Layer(nn.Module):

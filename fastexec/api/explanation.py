@@ -19,6 +19,10 @@ from fastexec.thunder.regions import Region
 from fastexec.thunder.settings import Settings
 
 _MOST_ITEMS, _LONGEST_ITEM = 6, 300  # of a section of the summary
+_AT_LIMIT = (
+    "{}() has reached Dynamo's limit of {} graphs, so a call that fits none runs eagerly, and is not counted here. "
+    "To avoid this, pass dynamic=True to torch.compile, or raise torch._dynamo.config.recompile_limit"
+)
 
 
 class Explanation(str):
@@ -39,6 +43,7 @@ class _Subject:
     misses: Sequence[str]
     fallbacks: int = 0
     fallback_reasons: Sequence[str] = field(default_factory=list)
+    advice: Sequence[str] = field(default_factory=list)
 
 
 def explain(jitted: Any, source: bool = False) -> str:
@@ -94,13 +99,12 @@ def _of_graphs(graphs: Sequence[Graph]) -> _Subject:
         f"graphs from Dynamo: {len(graphs)}",
         f"entries: {len(builds)}, hits: {calls - misses}, misses: {misses}",
     ]
-    reasons = [
-        each for code in dict.fromkeys(graph.code for graph in graphs) for each in dynamo.recompile_reasons(code)
-    ]
-    reasons += [f"specialised for {key}" for graph in graphs for key in graph.specialised if key]
-    return _Subject(
-        heading, calls, builds, [each.settings for each in graphs], ["nothing was cached yet"] * bool(graphs) + reasons
-    )
+    codes, limit = Counter(graph.code for graph in graphs), dynamo.recompile_limit()
+    reasons = ["nothing was cached yet"] * bool(graphs)
+    reasons += [each for code in codes for each in dynamo.recompile_reasons(code)]
+    reasons += [f"specialised for {each}" for graph in graphs for each, _ in graph.specialised if each]
+    advice = [_AT_LIMIT.format(code.co_name, limit) for code, n in codes.items() if code and limit and n >= limit]
+    return _Subject(heading, calls, builds, [each.settings for each in graphs], reasons, advice=advice)
 
 
 def _report(subject: _Subject, in_full: bool) -> list[str]:
@@ -116,7 +120,7 @@ def _report(subject: _Subject, in_full: bool) -> list[str]:
     dispatched = Counter(name for region in regions if region.program for name in region.program.dispatched)
     seconds = sum((Counter(each.seconds) for each in subject.settings), Counter[str]())
     lines = [*subject.heading, _calls(subject)]
-    lines += section("What to change", _advice(subject.settings, builds, regions))
+    lines += section("What to change", [*_advice(subject.settings, builds, regions), *subject.advice])
     lines += section("Fallbacks", subject.fallback_reasons)
     lines += section("Regions", map(_describe, regions))
     counted = ", ".join(f"{name} ({count})" for name, count in dispatched.most_common())

@@ -58,4 +58,7 @@ def compile_graph(
     if getattr(wrapper, "compiler_fn", None) is backend and dynamo.decides_arguments(graph):
         fx_nodes.read_sizes_from_tensors(graph.graph)
         fx_nodes.fix_floats(graph.graph, lambda name, args: fix_shaping_scalars(name, args, lambda x: x) is not None)
-    return callable_of(graph, settings, wrapper)
+    compiled = callable_of(graph, settings, wrapper)
+    if wrapper:
+        dynamo.skip_timing_of_guards()
+    return compiled

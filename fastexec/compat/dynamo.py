@@ -1,5 +1,6 @@
 """Dynamo's wrappers, and what it knows of why it recompiled."""
 
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -12,6 +13,7 @@ from fastexec.compat.probe import probe
 _LESS = "fastexec.explain tells less about a backend"
 _translator = probe("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx", without=_LESS)
 _guard_failures = probe("torch._dynamo.utils:guard_failures", without=_LESS)
+_config = probe("torch._dynamo:config", without=_LESS)
 _WRAPPED = ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable", "compiler_fn", "_inner_convert")
 
 #: Once it has run, Dynamo has every new module call this. It matters to Dynamo alone.
@@ -34,6 +36,23 @@ def decides_arguments(graph: torch.fx.GraphModule) -> bool:
         return output.graph is graph.graph and not output.export and not output.shape_env.specializations
     except (AttributeError, TypeError):
         return False
+
+
+def skip_timing_of_guards() -> None:
+    """Dynamo times a new graph's guards for its logs, and first fills 32 MB to flush the processor's caches.
+
+    That is the peak of a small model's memory. The guards are still built, tried on this call, and checked on each.
+    """
+    names = vars(sys.modules["torch._dynamo.guards"])
+    stock = names.get("profile_guard_manager")  # a torch without it has nothing to skip
+
+    def once(*args: Any) -> float:
+        names["profile_guard_manager"] = stock
+        return 0.0
+
+    is_logged = logging.getLogger("torch._dynamo.guards.__guards").isEnabledFor(logging.DEBUG)
+    if stock and stock.__module__ != __name__ and not is_logged:  # ours is left if a compile was given up
+        names["profile_guard_manager"] = once
 
 
 def calling_wrapper() -> Any:
@@ -65,7 +84,12 @@ def code_of(compiled: Any) -> CodeType | None:
 
 
 def recompile_reasons(code: CodeType | None) -> list[str]:
-    return [str(getattr(failure, "reason", failure)) for failure in (_guard_failures or {}).get(code, ())]
+    reasons = (str(getattr(failure, "reason", failure)) for failure in (_guard_failures or {}).get(code, ()))
+    return [each.partition("User stack trace:")[0] for each in reasons]
+
+
+def recompile_limit() -> int | None:
+    return getattr(_config, "recompile_limit", None)
 
 
 def wrapped_by_dynamo(function: Any) -> Any:

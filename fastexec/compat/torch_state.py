@@ -1,6 +1,7 @@
 """torch's private views of its own state: modes, transforms and guards."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -40,6 +41,7 @@ _SETTINGS = DISPATCH_SETTINGS | _getters(
     *("deterministic_algorithms", "deterministic_algorithms_warn_only"),
     *(f"cublas_allow_{name}_reduced_precision_reduction" for name in ("fp16", "bf16")),
 )
+_READERS = [(lambda read=read: tuple(read())) if type(read()) is list else read for read in _SETTINGS.values()]
 
 #: The source of a test for "someone is watching or transforming this call", and the names that it uses.
 UNUSUAL_TEST = " or ".join(
@@ -67,8 +69,11 @@ def usual_flags() -> tuple[Any, ...] | None:
 
 def settings() -> tuple[tuple[str, Any], ...]:
     """The process's settings that a trace may depend on, by name. All of them lie in at::Context."""
-    values = ((name, read()) for name, read in _SETTINGS.items())
-    return tuple((name, tuple(value) if type(value) is list else value) for name, value in values)
+    return tuple(zip(_SETTINGS, values_of_settings(), strict=True))
+
+
+def values_of_settings() -> tuple[Any, ...]:
+    return tuple(map(operator.call, _READERS))
 
 
 def is_profiling() -> bool:

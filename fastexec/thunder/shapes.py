@@ -107,7 +107,7 @@ class ShapeCache:
         self._graph, self.settings = graph, settings
         self.last = self.generic = Variant(lambda: _recording().unrecorded(self._trace))
         self.symbolic: list[Variant] = []
-        self.specialised: dict[Hashable, Variant] = {}
+        self.specialised: dict[tuple[Any, Any], Variant] = {}  # by the inputs' signature and torch's settings
         self.builds = self.evicted_calls = 0
         #: Why sizes are not symbols, or no more variants with symbols are made.
         self.obstacle = "" if any(varying.values()) else "no size is known to vary"
@@ -118,7 +118,7 @@ class ShapeCache:
         else:
             names = [bsym.sym.name for bsym in graph.bound_symbols]
         chooses = any(map(_CHOOSES_BACKEND.search, names))
-        self._backends: Callable[[], tuple[Any, ...]] = torch_state.settings if chooses else tuple
+        self._backends: Callable[[], tuple[Any, ...]] = torch_state.values_of_settings if chooses else tuple
         self._failures = 0
 
     def __call__(self, *inputs: Any) -> Any:
@@ -127,7 +127,7 @@ class ShapeCache:
             if variant.backends == backends and variant.admits(*varying) is not None:  # type: ignore[misc]
                 break
         else:
-            variant = self.specialised.get(_signature(varying) + backends) or self._miss(varying, inputs)
+            variant = self.specialised.get((_signature(varying), backends)) or self._miss(varying, inputs)
         variant.calls += 1
         self.last = variant
         function = variant.built.profiled if is_profiling() else variant.function
@@ -157,7 +157,7 @@ class ShapeCache:
             return variant
         if len(self._counters) >= MOST_COUNTERS:
             self._counters.clear()
-        key = _signature(varying) + self._backends()
+        key = _signature(varying), self._backends()
         self._counters[key] = self._counters.get(key, 0) + 1
         if self._counters[key] < CALLS_BEFORE_SPECIALISING and not (self._at_once and not self.specialised):
             return self.generic
