@@ -301,6 +301,34 @@ def test_explain_says_that_dynamo_has_reached_its_limit():
     assert served(compiled) == (2, 0)
 
 
+def test_a_call_that_fails_on_dynamos_fakes_runs_eagerly(backend):
+    def fn(x, y):
+        return x.add_(1) @ y
+
+    compiled, x = torch.compile(fn, backend=backend), torch.zeros(2)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"^inconsistent tensor size") as raised:
+            compiled(x, torch.ones(3))
+        assert raised.type is RuntimeError
+        assert compiled(x, torch.ones(2)) == x.sum()
+    assert x.tolist() == [4, 4]
+    assert served(compiled) == (2, 0)
+    for others in ({"backend": "eager"}, {"backend": backend, "options": {"strict": True}}):
+        with pytest.raises(torch._dynamo.exc.TorchRuntimeError):
+            torch.compile(fn, **others)(x, torch.ones(3))
+
+
+def test_a_right_call_that_fails_on_dynamos_fakes_is_reported_once(caplog):
+    @torch.library.custom_op("fastexec_tests::wrong_fake", mutates_args=())
+    def doubled(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    doubled.register_fake(lambda x: x.new_empty(5))
+    compiled = torch.compile(lambda x: doubled(x) + x, backend="fastexec")
+    assert [compiled(torch.ones(2)).tolist() for _ in range(2)] == [[3, 3]] * 2
+    assert caplog.text.count("such calls run eagerly") == 1
+
+
 def test_options():
     compiled = torch.compile(lambda x: x.sin(), backend="fastexec", options={"fastexec_trace_backward": False})
     assert compiled(torch.ones(1, requires_grad=True)).grad_fn.name() == "SinBackward0"

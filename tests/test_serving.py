@@ -77,8 +77,7 @@ def test_an_input_past_the_limit_raises_eagers_error(backend):
         for token in (99, -1):
             with pytest.raises(IndexError, match=r"^index out of range in self$"):
                 each(**request(9) | {"input_ids": torch.full((1, 9), token)})
-        # Dynamo meets this one on its fakes, before any backend, and quotes it: see docs/differences.md
-        with pytest.raises(RuntimeError, match=r"size of tensor a \(.*41\) must match the size of tensor b \(40\)"):
+        with pytest.raises(RuntimeError, match=r"^The size of tensor a \(41\) must match the size of tensor b \(40\)"):
             each(torch.ones(1, 41, dtype=torch.long), token_type_ids=torch.zeros(1, 41, dtype=torch.long))
     check(request(40))
     assert served(compiled)[0] == 2

@@ -69,7 +69,10 @@ def backends_of(compiled: Any) -> Iterator[Any]:
     compiled = held.get("_func") or held.get("_compiled_call_impl") or compiled
     cells = (cell.cell_contents for cell in getattr(compiled, "__closure__", None) or ())
     context = getattr(compiled, "dynamo_ctx", None) or next((each for each in cells if hasattr(each, "callback")), None)
-    link = getattr(context, "callback", None)
+    return links_from(getattr(context, "callback", None))
+
+
+def links_from(link: Any) -> Iterator[Any]:
     for _ in range(16):
         if link is None:
             return
