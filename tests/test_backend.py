@@ -313,9 +313,9 @@ def test_a_call_that_fails_on_dynamos_fakes_runs_eagerly(backend):
         assert compiled(x, torch.ones(2)) == x.sum()
     assert x.tolist() == [4, 4]
     assert served(compiled) == (2, 0)
-    for others in ({"backend": "eager"}, {"backend": backend, "options": {"strict": True}}):
+    for others in ({"backend": "eager"}, {"options": {"strict": True}}, {"fullgraph": True}):
         with pytest.raises(torch._dynamo.exc.TorchRuntimeError):
-            torch.compile(fn, **others)(x, torch.ones(3))
+            torch.compile(fn, **{"backend": backend} | others)(x, torch.ones(3))
 
 
 def test_a_right_call_that_fails_on_dynamos_fakes_is_reported_once(caplog):

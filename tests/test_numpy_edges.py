@@ -160,7 +160,15 @@ def test_python_computes_with_a_list_of_floats(jit):
 
 @native
 def test_statistics_that_read_their_own_results(jit):
-    step = jit(lambda x: (torch.cov(x.T), torch.corrcoef(x.T) * 1, torch.cov(x[0], correction=0), x.quantile(0.3) * 1))
+    step = jit(lambda x: (torch.cov(x.T), torch.corrcoef(x.T) * 1, torch.cov(x[0], correction=0)))
+    for _ in range(2):
+        yield step(torch.randn(6, 2))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="it reads values even on fakes")
+@native
+def test_quantile(jit):
+    step = jit(lambda x: x.quantile(0.3) * 1)
     for _ in range(2):
         yield step(torch.randn(6, 2))
 

@@ -41,6 +41,9 @@ FUNCTIONS = {
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_transform(name):
+    if name == "several_results" and torch.__version__ < "2.10":
+        pytest.skip("its jacrev keeps their offsets in a tensor")
+
     def story(jit):
         jitted = jit(FUNCTIONS[name])
         for _ in range(2):

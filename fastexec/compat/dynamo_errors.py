@@ -1,7 +1,9 @@
 """Lets a call that fails on Dynamo's fake tensors raise eager's error, for our backends."""
 
 import functools
+import inspect
 import logging
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -20,16 +22,18 @@ def _report(name: str, file: str, line: int) -> None:
 
 
 def run_such_calls_eagerly(*backends: Callable[..., Any]) -> None:
-    """Dynamo raises before it calls any backend, so this wraps its converter. Other backends pass through."""
+    """Dynamo raises before it calls any backend, so this wraps its `_compile`. Other backends pass through.
+
+    A wrapper further out would break `disable(recursive=False)`, which Dynamo detects by the frames of its callers.
+    """
     needs = Needs("a call with wrong sizes raises Dynamo's error")
-    converter = needs("torch._dynamo.convert_frame:ConvertFrame")
+    stock = needs("torch._dynamo.convert_frame:_compile")
     failure = needs("torch._dynamo.exc:TorchRuntimeError")
     answer, strategy, action = (
         needs(f"torch._dynamo.types:{name}") for name in ("ConvertFrameReturn", "FrameExecStrategy", "FrameAction")
     )
     if not needs.met:
         return
-    stock = converter.__call__
 
     def is_lenient(link: Any) -> bool:
         options = getattr(link, "kwargs", {}).get("options", {})
@@ -38,15 +42,16 @@ def run_such_calls_eagerly(*backends: Callable[..., Any]) -> None:
         )
 
     @functools.wraps(stock)
-    def convert(self: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
+    def compile_frame(*args: Any, **kwargs: Any) -> Any:
         try:
-            return stock(self, frame, *args, **kwargs)
+            return stock(*args, **kwargs)
         except failure:
             from fastexec.compat.dynamo import links_from
 
-            if not any(map(is_lenient, links_from(self))):
+            given = inspect.signature(stock).bind(*args, **kwargs).arguments
+            if given["one_graph"] or not any(map(is_lenient, links_from(given["compiler_fn"]))):
                 raise
-        _report(frame.f_code.co_name, frame.f_code.co_filename, frame.f_code.co_firstlineno)
+        _report(given["code"].co_name, given["code"].co_filename, given["code"].co_firstlineno)
         return answer(strategy(action.SKIP, action.SKIP), apply_to_code=False)
 
-    converter.__call__ = convert
+    vars(sys.modules["torch._dynamo.convert_frame"])["_compile"] = compile_frame
