@@ -29,7 +29,7 @@ from fastexec.state import Modes, autocast_dtypes
 logger = logging.getLogger("fastexec")
 
 #: Where the functions that may follow a program are found by name.
-OWNERS: dict[str, Any] = {"Tensor": torch.Tensor, "torch": torch, "operator": operator}
+OWNERS: dict[str, Any] = {"Tensor": torch.Tensor, "torch": torch, "operator": operator, "aten": torch.ops.aten}
 _DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType)
 
 
