@@ -97,6 +97,12 @@ TARGETS = [
         lambda results: start_up(results, "peak memory, MB", BACKEND) / start_up(results, "peak memory, MB", "eager"),
         at_most=True,
     ),
+    Target(
+        "Memory after 10,000 requests over that after 1,000",
+        1.01,
+        highest("Memory over 10,000 requests of changing length", ["after 10,000"], "after 1,000"),
+        at_most=True,
+    ),
     Target("A small MLP from the wheel against eager", 10, mean("from the wheel, with no compiler", EAGER, OURS)),
     Target("The first 50 calls against torch.compile, suite", 8, mean("first 50 calls", COMPILE, OURS)),
     Target(

@@ -144,11 +144,14 @@ def test_generate(record, with_exported, threads):
         return model.generate(**batch, max_new_tokens=count, do_sample=False, **settings)
 
     exact = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32).eval()
+    errors = []  # one token's varies tenfold, in eager too
     for prompt in PROMPTS[:2]:
-        reply = generate(compiled, prompt, 8, output_logits=True, return_dict_in_generate=True)
+        reply = generate(compiled, prompt, output_logits=True, return_dict_in_generate=True)
         with torch.no_grad():
-            wanted, eagers = (model(reply.sequences[:, :-1]).logits[0, -8:] for model in (exact, eager))
-        assert (torch.cat(reply.logits) - wanted).norm() < 1.5 * (eagers - wanted).norm()
+            wanted, eagers = (model(reply.sequences[:, :-1]).logits[0, -NEW_TOKENS:] for model in (exact, eager))
+        errors.append((torch.stack([torch.cat(reply.logits), eagers]) - wanted).norm(dim=2).mean(1))
+    our_error, eagers_error = sum(errors)
+    assert our_error < 1.25 * eagers_error
     gaps = {}
 
     def clocked(name, reply):

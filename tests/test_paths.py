@@ -65,3 +65,15 @@ def test_a_path_that_cannot_be_traced_costs_the_others_nothing(first, capsys):
         assert [jitted(torch.tensor(sign)).item() for sign in signs] == [sign + 1 for sign in signs]
     assert capsys.readouterr().out.count("tensor") == signs.count(-1)
     assert thunder.cache_hits(jitted) >= 15 and thunder.cache_misses(jitted) <= 8
+
+
+@pytest.mark.filterwarnings("ignore::fastexec.FallbackWarning")
+def test_explain_says_why_a_path_that_fell_back_is_traced_again():
+    def fn(x):
+        if x.sum() > 0:
+            print("positive")
+        return x * 2
+
+    jitted = fastexec.jit(fn)
+    assert [jitted(torch.ones(1)).item() for _ in range(3)] == [2] * 3
+    assert "this call might take another" in fastexec.explain(jitted)

@@ -315,9 +315,13 @@ def _settle(jitted: weakref.ref[Jitted], table: weakref.ref[Table], *rest: Any) 
 def _why_missed(table: Table, known: Decisions, fetch: Fetch) -> str:
     """Against the nearest of the latest entries. The arguments are not kept, so this cannot wait."""
     entries = table.on_path(known) if known else table.fallbacks + table.entries
-    failures = [records.first_failure(entry.guards, fetch) for entry in entries[-8:]]
+    failures = [(entry, *records.first_failure(entry.guards, fetch)) for entry in entries[-8:]]
     if failures:
-        return max(reversed(failures), key=lambda failure: failure[0])[1]
+        entry, held, reason = max(reversed(failures), key=lambda failure: failure[1])
+        is_retry = entry.report is None and entry.decisions and held > len(entry.guards)
+        return (
+            "one path through its branches on data fell back, and this call might take another" if is_retry else reason
+        )
     return f"branch {len(known)} on data had a new outcome, {known[-1]}" if known else "nothing was cached yet"
 
 
