@@ -1,9 +1,10 @@
-"""Runs in a process of its own, and prints as JSON how long compiling took.
+"""Runs in a process of its own, and prints as JSON the time and the memory that a job took.
 
-python -m benchmarks.start_up serve BACKEND    or    python -m benchmarks.start_up blocks BACKEND COUNT
+python -m benchmarks.start_up serve BACKEND | blocks BACKEND COUNT | long_run BACKEND
 """
 
 import json
+import random
 import re
 import sys
 import time
@@ -69,7 +70,27 @@ def blocks(backend, count):
     return {"seconds": sum(map(float, stages)), "megabytes": added}
 
 
+def long_run(backend):
+    """The resident memory of a small server. It meets 496 sets of sizes, more than a program keeps plans for."""
+    from transformers import AutoModel, BertConfig
+
+    sizes = {"vocab_size": 999, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
+    model = AutoModel.from_config(BertConfig(**sizes, num_hidden_layers=1)).eval()
+    compiled, draw, resident = torch.compile(model, backend=backend), random.Random(0), {}
+    for count in range(1, 10_001):
+        rows, length = draw.randint(2, 5), draw.randint(5, 128)
+        mask = torch.arange(length) < torch.randint(1, length + 1, (rows, 1))
+        batch = {"input_ids": torch.randint(999, (rows, length)), "attention_mask": mask.long()}
+        result = compiled(**batch)[0]
+        if count <= 20:
+            torch.testing.assert_close(result, model(**batch)[0], rtol=1e-3, atol=1e-4)
+        if count in (100, 1000, 10_000):
+            resident[f"after {count:,}"] = megabytes("VmRSS")
+    assert "calls: 10000 natively" in explanation(compiled, backend)
+    return resident
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     with torch.no_grad():
-        print(json.dumps({"serve": serve, "blocks": blocks}[sys.argv[1]](*sys.argv[2:])))
+        print(json.dumps({"serve": serve, "blocks": blocks, "long_run": long_run}[sys.argv[1]](*sys.argv[2:])))

@@ -1,15 +1,12 @@
-"""More architectures on traffic whose lengths change, and the memory of a server that runs for long."""
+"""More architectures on traffic whose lengths change."""
 
 import functools
-import random
 import statistics
 
 import pytest
 import torch
-import transformers
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
-from benchmarks.memory import megabytes, reset_peak
 from benchmarks.test_serving import PROMPTS, assert_all_native, sentences, take_turns
 
 BACKEND = "fastexec_compile"
@@ -80,35 +77,3 @@ def test_decoder(record, name):
     record(f"Other decoders in float32, a token of generate/{name}", "ms", measure)
     torch.testing.assert_close(got, expected)
     assert_all_native(compiled.forward)
-
-
-@torch.no_grad()
-def test_memory_growth(record):
-    """There are 496 sets of sizes, more than a program keeps plans for."""
-    sizes = {"vocab_size": 999, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
-    model = AutoModel.from_config(transformers.BertConfig(**sizes, num_hidden_layers=1)).eval()
-    compiled, draw = torch.compile(model, backend=BACKEND), random.Random(0)
-
-    def request():
-        rows, length = draw.randint(2, 5), draw.randint(5, 128)
-        mask = torch.arange(length) < torch.randint(1, length + 1, (rows, 1))
-        return {"input_ids": torch.randint(999, (rows, length)), "attention_mask": mask.long()}
-
-    def serve(count):
-        for _ in range(count):
-            compiled(**request())
-
-    for batch in (request() for _ in range(20)):
-        torch.testing.assert_close(compiled(**batch)[0], model(**batch)[0], rtol=1e-3, atol=1e-4)
-
-    def measure():
-        before = reset_peak()
-        serve(1000)
-        warm = megabytes("VmRSS")
-        serve(9000)
-        return {"before": before, "after 1,000": warm, "after 10,000": megabytes("VmRSS"), "peak": megabytes("VmHWM")}
-
-    record(
-        "Memory over 10,000 requests of changing length/a BERT with random weights, one layer, 64 wide", "MB", measure
-    )
-    assert_all_native(compiled)
