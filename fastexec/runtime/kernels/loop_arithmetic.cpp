@@ -95,6 +95,10 @@ FASTEXEC_INLINE Index run_links(const Step& step, Frame frame, Index at, Index c
 template <typename T>
 __attribute__((flatten)) bool run_chain(const Step& step, Frame frame, Index count) {
   run_links<T, 2>(step, frame, run_links<T, 1>(step, frame, run_links<T, 0>(step, frame, 0, count), count), count);
+#ifdef __AVX2__
+  // g++ leaves this out around calls that take vectors. Without it, later SSE code such as MKL's runs at half speed.
+  _mm256_zeroupper();
+#endif
   return true;
 }
 
