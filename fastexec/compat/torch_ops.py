@@ -175,6 +175,8 @@ def python_binding(op: Any) -> Callable[..., Any]:
     name, _, overload = name.partition(".")
     if namespace != "aten" or not _BINDINGS.met:
         return op
+    if (name, overload) == ("mul_", "Scalar"):  # it rounds its number to a 16-bit dtype, which the method does not
+        return op._op
     if overload in ("", "Tensor", "Scalar", "int", "dim", "dim_IntList", "Tensor_Scalar"):
         if name in _AS_METHODS:
             return getattr(TensorBase, name)

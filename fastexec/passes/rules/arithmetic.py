@@ -81,8 +81,19 @@ def _factors(f: Formula, first: Any, second: Any, floating: bool = False) -> lis
     return [x, y]
 
 
+@functools.cache
+def _multiplies_in_place_by_number_first() -> bool:
+    """Whether `mul_.Scalar`, which `_foreach_mul_` calls, takes its number as the first factor, and so rounds it."""
+    with plain_eager():
+        tensor = torch.full((2,), 3.0, dtype=torch.bfloat16, device="cpu")
+        unrounded = tensor * 257  # bfloat16 holds 256 and 258
+        return not torch.equal(aten.mul_.Scalar(tensor, 257), unrounded)
+
+
 @pointwise("mul.Tensor mul.Scalar", DTYPES, exact=DTYPES)
 def _mul(f: Formula, first: Any, second: Any) -> Term:
+    if f.emit.call.op is aten.mul_.Scalar and first.dtype in HALVES and _multiplies_in_place_by_number_first():
+        first, second = second, first
     x, y = _factors(f, first, second)
     return x & y if f.dtype is torch.bool else apply("square", x) if first is second else x * y
 
