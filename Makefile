@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
+CLANG ?= clang++
 BIN := $(VENV)/bin
 
-.PHONY: native wheel sanitize demo test sweep lint bench matrix thunder-tests
+.PHONY: native wheel sanitize clang demo test sweep lint bench matrix thunder-tests
 
 $(VENV)/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -24,6 +25,10 @@ wheel: $(VENV)/installed
 
 sanitize: $(VENV)/installed
 	$(BIN)/python -m tests.sanitize $(ARGS)
+
+# ARGS names the tests to run on that build.
+clang: $(VENV)/installed
+	$(BIN)/python -m tests.rebuilt '$(CLANG)' $(ARGS)
 
 demo: native
 	$(BIN)/python -m examples.demo

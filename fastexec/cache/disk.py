@@ -11,7 +11,7 @@ import time
 import warnings
 from pathlib import Path
 
-from fastexec.cache.folder import cache_folder, digest, require_private
+from fastexec.cache.folder import cache_folder, digest, make_private, require_private
 
 FORMAT = 2
 DEFAULT_SIZE_MB = 256
@@ -30,8 +30,8 @@ def read(key: str) -> bytes | None:
     """Return the data under `key`, or None if it is missing or damaged."""
     if not _limit():
         return None
-    path = cache_folder("regions") / f"{key}{_ENTRY}"
     try:
+        path = cache_folder("regions") / f"{key}{_ENTRY}"
         require_private(path.parent)
         header, _, payload = path.read_bytes().partition(b"\n")
     except FileNotFoundError:
@@ -54,11 +54,9 @@ def write(key: str, payload: bytes) -> None:
     content = _header(key, payload) + b"\n" + payload
     if len(content) > limit:
         return
-    directory = cache_folder("regions")
     try:
-        directory.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        directory.mkdir(mode=0o700, exist_ok=True)
-        require_private(directory)
+        directory = cache_folder("regions")
+        make_private(directory)
         descriptor, partial = tempfile.mkstemp(_PARTIAL, dir=directory)
         try:
             with os.fdopen(descriptor, "wb") as file:
@@ -70,7 +68,7 @@ def write(key: str, payload: bytes) -> None:
         if _room[directory, limit] < 0:
             _room[directory, limit] = _evict(directory, limit)
     except OSError as error:
-        _warn(f"cannot write to the disk cache in {directory}, so a restart will compile again: {error}")
+        _warn(f"cannot write to the disk cache, so a restart will compile again: {error}")
 
 
 def _header(key: str, payload: bytes) -> bytes:

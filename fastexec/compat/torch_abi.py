@@ -2,7 +2,6 @@
 
 import ctypes
 import sysconfig
-from pathlib import Path
 
 import torch
 
@@ -23,7 +22,11 @@ def _impl_offset() -> int:
 
 def build_flags() -> tuple[list[str], list[str]]:
     """The flags for compiling and for linking. torch has loaded its libraries by then, so no path is stored."""
-    root = Path(torch.__file__).parent
-    headers = (root / "include", root / "include/torch/csrc/api/include", sysconfig.get_path("include"))
+    from torch.utils import cpp_extension  # it imports setuptools, which only a build should wait for
+
+    # The compiler searches /usr/include anyway, and naming it would put it before the headers of the C++ library.
+    headers = [each for each in cpp_extension.include_paths() if each != "/usr/include"]
+    headers.append(sysconfig.get_path("include"))
     flags = [f"-DFASTEXEC_IMPL_OFFSET={_impl_offset()}", *(f"-isystem{each}" for each in headers)]
-    return flags, [f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
+    folders = [f"-L{each}" for each in cpp_extension.library_paths()]
+    return flags, [*folders, "-lc10", "-ltorch_cpu", "-ltorch_python"]

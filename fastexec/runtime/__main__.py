@@ -11,6 +11,9 @@ from fastexec.runtime import build, library
 every_set = list(build.INSTRUCTION_SETS) if platform.machine() == "x86_64" else ["portable"]
 with ThreadPoolExecutor() as workers:
     paths = list(workers.map(build.path_of, build.parts(every_set if sys.argv[1:] else [library.instruction_set()])))
+# Loading builds a part again if the one that was found does not load here.
+library.extension("entry")
+library.runtime()
 for folder in map(Path, sys.argv[1:]):
     folder.mkdir(parents=True, exist_ok=True)
     for path in paths:

@@ -1,9 +1,10 @@
 """Finds the parts of the native library, and builds those that are missing.
 
 A file's name has a digest of all that decides its code, and one of its content. So a part that was built for another
-torch or from other sources is not found, and a damaged one is built again.
+torch or from other sources is not found, and one that is damaged or does not load is built again.
 """
 
+import contextlib
 import functools
 import os
 import platform
@@ -13,17 +14,27 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import filelock
 import torch
 
-from fastexec.cache.folder import cache_folder, digest, require_private
+from fastexec.cache.folder import (
+    cache_folder,
+    can_write_in,
+    digest,
+    make_private,
+    require_private,
+    temporary_cache_folder,
+)
 from fastexec.compat import torch_abi
 from fastexec.errors import CompileError
+
+T = TypeVar("T")
 
 _RUNTIME = Path(__file__).parent
 #: Where a wheel has its parts. New ones go here too if they can, as bytecode does, so they outlast the cache.
@@ -63,42 +74,131 @@ def kernels(instruction_set: str) -> Part:
 
 def extension(room: str) -> Part:
     """The Python extension `fastexec_<room>`, from the C++ files of that room."""
-    return Part(f"fastexec_{room}", _RUNTIME.with_name(room), ("-std=c++20", "-fopenmp", "-DNDEBUG"), uses_torch=True)
+    return Part(f"fastexec_{room}", _RUNTIME.with_name(room), ("-std=c++20", "-DNDEBUG"), uses_torch=True)
 
 
 def parts(instruction_sets: Sequence[str]) -> list[Part]:
     return [extension("entry"), extension("runtime"), *map(kernels, instruction_sets)]
 
 
-def path_of(part: Part) -> Path:
-    """Raises CompileError if the part is not there and cannot be built."""
+def loaded(part: Part, load: Callable[[Path], T]) -> T:
+    """Find or build the part, and return what `load` makes of its file. Raises CompileError with the cause.
+
+    `load` raises ImportError or OSError for a file that does not load here, as when it was built on a newer system.
+    The part is then built again. That file stays, since it may serve another machine which shares the folder.
+    """
+    failures: dict[Path, str] = {}
+    for path in _files_of(part):
+        try:
+            return load(path)
+        except (ImportError, OSError) as error:
+            failures[path] = str(error)
+    for path, failure in failures.items():
+        if _read_note(path) == _note_on(failure):  # a build would only give the same file
+            raise _failure_to_load(path, failure)
     try:
-        if found := _find(part, BUILT):
-            return found
-        folder = BUILT if os.access(BUILT if BUILT.exists() else _RUNTIME, os.W_OK) else cache_folder("library")
-        folder.mkdir(mode=0o755, parents=True, exist_ok=True)
-        if folder is not BUILT:
-            require_private(folder)
-        return _find(part, folder) or build(part, folder)
+        path = _build(part, _writable_folder(), rejected=failures)
     except OSError as error:
         raise CompileError(f"its native library cannot be built ({error}). Set FASTEXEC_CACHE_DIR") from error
+    except CompileError as error:
+        if not failures:
+            raise
+        raise CompileError(
+            f"its native library failed to load ({next(iter(failures.values()))}), and {error}"
+        ) from error
+    try:
+        return load(path)
+    except (ImportError, OSError) as error:
+        with contextlib.suppress(OSError):  # without the note, the next process builds again
+            _note_file(path).write_text(_note_on(str(error)))
+        raise _failure_to_load(path, str(error)) from error
 
 
-def _find(part: Part, folder: Path) -> Path | None:
-    candidates = folder.glob(f"{part.stem}-*.so")
-    return next((each for each in candidates if each.stem.endswith(digest(each.read_bytes())[:16])), None)
+def path_of(part: Part) -> Path:
+    """The file of a part that is only to be copied, so it may be for another processor. Raises CompileError."""
+    return loaded(part, lambda path: path)
 
 
-def build(part: Part, folder: Path) -> Path:
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
+def _note_file(library: Path) -> Path:
+    """A library that failed to load straight after its build has a note beside it, which spares later builds."""
+    return library.with_suffix(".failed")
+
+
+def _note_on(failure: str) -> str:
+    return f"{shlex.join(_compiler())}\n{failure}\n"
+
+
+def _read_note(library: Path) -> str | None:
+    try:
+        return _note_file(library).read_text()
+    except OSError:
+        return None
+
+
+def _failure_to_load(library: Path, failure: str) -> CompileError:
+    return CompileError(
+        f"its native library failed to load, even when newly built by {shlex.join(_compiler())} ({failure}). "
+        f"Name a compiler in CXX that suits this Python and torch, or delete {_note_file(library)} to build again"
+    )
+
+
+def _private_folders() -> Iterator[Path]:
+    """Where parts go if the package is read-only, the best first."""
+    for folder_for in (cache_folder, temporary_cache_folder):
+        try:
+            folder = folder_for("library")
+        except OSError:  # there is no such place on this system
+            continue
+        yield folder
+
+
+def _files_of(part: Part) -> Iterator[Path]:
+    """Every whole copy of the part in a folder that can be trusted."""
+    yield from _files_in(BUILT, part)
+    for folder in _private_folders():
+        try:
+            require_private(folder)
+        except OSError:  # it is missing, or not ours
+            continue
+        yield from _files_in(folder, part)
+
+
+def _files_in(folder: Path, part: Part) -> list[Path]:
+    readable = [each for each in sorted(folder.glob(f"{part.stem}-*.so")) if os.access(each, os.R_OK)]
+    return [each for each in readable if each.stem.endswith(digest(each.read_bytes())[:16])]
+
+
+def _writable_folder() -> Path:
+    if can_write_in(BUILT):
+        BUILT.mkdir(mode=0o755, exist_ok=True)
+        return BUILT
+    obstacles = [f"{BUILT} is read-only"]
+    for folder in _private_folders():
+        try:
+            make_private(folder, mode=0o755)  # others may read it, as when root builds an image for another user
+        except OSError as error:
+            obstacles.append(str(error))
+            continue
+        if can_write_in(folder):
+            return folder
+        obstacles.append(f"{folder} is read-only")
+    raise PermissionError("; ".join(obstacles))
+
+
+def _compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX") or "c++")
+
+
+def _build(part: Part, folder: Path, rejected: Container[Path]) -> Path:
+    compiler = _compiler()
     if not shutil.which(compiler[0]):
         raise CompileError(
             "its native library is not built, and there is no C++ compiler. Install g++ (or name another in CXX), "
             "or a wheel of fastexec that was made for this torch"
         )
     with filelock.FileLock(folder / f"{part.name}.lock"):
-        if found := _find(part, folder):  # another process has just built it
-            return found
+        if found := [each for each in _files_in(folder, part) if each not in rejected]:
+            return found[0]  # another process has just built it
         print(f"fastexec: building {part.name} for this machine, once ...", file=sys.stderr, flush=True)
         flags, libraries = torch_abi.build_flags() if part.uses_torch else ((), ())
         command = [*compiler, *_FLAGS, *part.flags, *flags, f"-I{_RUNTIME}"]

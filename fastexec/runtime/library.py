@@ -1,9 +1,12 @@
 """Loads the native library."""
 
+import ctypes
 import functools
 import importlib.machinery
 import importlib.util
+from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -17,32 +20,45 @@ def instruction_set() -> str:
     return found if found in build.INSTRUCTION_SETS else "portable"
 
 
+def _load_extension(name: str, path: Path) -> ModuleType:
+    loader = importlib.machinery.ExtensionFileLoader(name, str(path))
+    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, loader, origin=str(path)))
+    loader.exec_module(module)
+    return module
+
+
+def _load_kernels(path: Path) -> str:
+    """The runtime opens the file by its path. Opening it here first finds out whether that will work."""
+    ctypes.CDLL(str(path))
+    return str(path)
+
+
 @functools.cache
-def _outcome(room: str) -> ModuleType | str:
-    part = build.extension(room)
+def _outcome(part: build.Part) -> Any:
+    """What the part loads as, or else the CompileError. A build that has failed is thus not tried on each trace."""
+    load = functools.partial(_load_extension, part.name) if part.uses_torch else _load_kernels
     try:
-        path = str(build.path_of(part))
-        loader = importlib.machinery.ExtensionFileLoader(part.name, path)
-        module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(part.name, loader, origin=path))
-        loader.exec_module(module)
-        return module
+        return build.loaded(part, load)
     except CompileError as error:
-        return str(error)
-    except ImportError as error:
-        return f"its native library failed to load ({error})"
+        return CompileError(str(error))  # without its traceback, which would keep the caller's frames alive
 
 
-def extension(room: str) -> ModuleType:
-    """The C++ of a room, as a module. Raises CompileError with the cause, which is looked into only once."""
-    outcome = _outcome(room)
-    if isinstance(outcome, str):
-        raise CompileError(outcome)
+def _loaded(part: build.Part) -> Any:
+    outcome = _outcome(part)
+    if isinstance(outcome, CompileError):
+        raise CompileError(str(outcome))
     return outcome
 
 
 @functools.cache
+def extension(room: str) -> ModuleType:
+    """The C++ of a room, as a module. Raises CompileError with the cause, which is looked into only once."""
+    return _loaded(build.extension(room))
+
+
+@functools.cache
 def _kernels(instruction_set: str) -> str:
-    return str(build.path_of(build.kernels(instruction_set)))
+    return _loaded(build.kernels(instruction_set))
 
 
 def runtime() -> tuple[ModuleType, str]:

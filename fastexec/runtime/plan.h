@@ -3,13 +3,21 @@
 #pragma once
 
 #include <ATen/Parallel.h>
-#include <omp.h>
 #include <pthread.h>
 
 #include <atomic>
 #include <map>
 
 #include "program.h"
+
+// Our kernels run on the threads of the OpenMP library that torch has loaded. `#pragma omp` would use the compiler's
+// library instead, which for clang is a second one, with threads that compete with torch's. The libraries of GNU, LLVM
+// and Intel all export these functions.
+extern "C" {
+void GOMP_parallel(void (*function)(void*), void* argument, unsigned threads, unsigned flags);
+int omp_get_thread_num() noexcept;
+int omp_get_num_threads() noexcept;
+}
 
 namespace fastexec {
 
@@ -104,8 +112,11 @@ inline std::atomic<bool> has_lost_threads = false;
 
 inline void in_parallel(int parts, void (*job)(const void*, int), const void* argument) {
   static const int registered = pthread_atfork(nullptr, nullptr, [] { has_lost_threads = true; });
-#pragma omp parallel num_threads(parts) if (registered == 0 && !has_lost_threads)
-  for (int part = omp_get_thread_num(); part < parts; part += omp_get_num_threads()) job(argument, part);
+  auto run_share = [=] {
+    for (int part = omp_get_thread_num(); part < parts; part += omp_get_num_threads()) job(argument, part);
+  };
+  const int threads = registered == 0 && !has_lost_threads ? parts : 1;
+  GOMP_parallel([](void* share) { (*static_cast<decltype(run_share)*>(share))(); }, &run_share, threads, 0);
 }
 
 // First fit, lowest address first, so that the workspace stays in the processor's caches.

@@ -65,7 +65,8 @@ Index packing_cost(const Matrix& matrix, Index rows, Index columns) {
 template <typename T>
 Choice cheapest(const Problem& p) {
   constexpr Index lanes = kLanes<T>, height = kQuads<T>;
-  const auto [m, n, k] = p.extent;
+  // No structured binding, since clang before 16 cannot capture one in a lambda.
+  const Index m = p.extent.rows, n = p.extent.columns, k = p.extent.depth;
   const bool a_is_wide = p.a.dtype == kDTypeOf<T>, b_is_wide = p.b.dtype == kDTypeOf<T>;
   const Index vectors = ceil_div(n, lanes), fours = ceil_div(n, 4);
   const Index finishing = tiles_write_out<T>(p) ? 0 : 80 + m * (p.out.column_stride == 1 ? 4 * vectors + 8 : 5 * n);

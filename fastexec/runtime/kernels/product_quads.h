@@ -27,6 +27,8 @@ FASTEXEC_INLINE V shuffle(V first, V second) {
   }(std::make_index_sequence<sizeof(V) / sizeof(first[0])>{});
 }
 
+constexpr int lane_in_quad(int lane) { return lane % 4; }
+
 // The same choice in every quad: 0 to 3 are lanes of `first`, and 4 to 7 lanes of `second`.
 template <int A, int B, int C, int D, typename V>
 FASTEXEC_INLINE V shuffle_quads(V first, V second) {

@@ -153,7 +153,7 @@ void inner_sweep(const Sweep<Wide<S>>& sweep, Index rows) {
         Vec<T> right;
         if constexpr (is_partial) {
           right = load_wide(b[j], rest);
-          if constexpr (Height > 1) right = shuffle<[](int lane) { return lane % 4; }>(right, right);
+          if constexpr (Height > 1) right = shuffle<lane_in_quad>(right, right);
         } else if constexpr (Height > 1) {
           right = repeat_quad(moved(b[j], k));
         } else {

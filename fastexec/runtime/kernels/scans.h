@@ -58,7 +58,7 @@ struct Extreme {
     for (Index at = 0; at < line.body; at += line.step) consider(load(x + at));
     consider(first_lanes<T>(line.tail) ? line.last([=](auto load, auto) { return load(x); }) : first);
     const V top = line.joined(best, [=](auto a, auto b) { return beats(b, a) ? b : a; });
-    position = (best == top) | (best != best) ? position : std::numeric_limits<T>::max();
+    position = ((best == top) | (best != best)) ? position : std::numeric_limits<T>::max();
     position = line.joined(position, [](auto a, auto b) { return a < b ? a : b; });
     if (operands[0]) line.set_statistic(operands[0], line.is_across ? best : line.statistic(x + Index(position[0])));
     line.set_statistic(operands[1], position);
