@@ -209,7 +209,7 @@ def test_arithmetic_is_pythons(function):
         out = Number.fresh((), NUMBER_DTYPES[type(function(*(type(each)(1) for each in operands)))])
         call = bound(Graph(inputs, [Arithmetic(function.__name__, out, tuple(inputs))], [out]))
         expected = outcome(function, operands)
-        if "j" in expected or expected == repr(2**80):
+        if "j" in expected:
             with pytest.raises(RuntimeError, match="Compute it outside"):
                 call(*operands)
         else:

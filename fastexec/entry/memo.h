@@ -11,6 +11,7 @@
 // Python.h must come first.
 #include <structmember.h>
 
+#include <string_view>
 #include <unordered_set>
 
 #include "versions.h"
@@ -174,6 +175,7 @@ class MemoWriter {
       if (is_named("__defaults__")) return &function->func_defaults;
       if (is_named("__kwdefaults__")) return &function->func_kwdefaults;
     }
+    if (PyType_Check(owner) && is_named("__mro__")) return &reinterpret_cast<PyTypeObject*>(owner)->tp_mro;
     // That a class still has this descriptor is a guard of its own.
     PyObject* found = _PyType_Lookup(Py_TYPE(owner), name);
     if (!found || !Py_IS_TYPE(found, &PyMemberDescr_Type) || !PyObject_TypeCheck(owner, PyDescr_TYPE(found))) {
@@ -199,6 +201,23 @@ class MemoWriter {
     note_layout(source);
     note(PyDict_Check(value) ? &reinterpret_cast<PyDictObject*>(value)->ma_used
                              : &reinterpret_cast<PyVarObject*>(value)->ob_size);
+    return true;
+  }
+
+  // Python itself caches whether a class belongs to an ABC until some class is registered, which it counts.
+  bool remember_abc_check(const Step& step) {
+    struct AbcState {
+      PyTypeObject* data_type;
+      unsigned long long registrations;
+    };
+    if (!PyCFunction_Check(step.object)) return false;
+    const std::string_view name = reinterpret_cast<PyCFunctionObject*>(step.object)->m_ml->ml_name;
+    PyObject* module = PyCFunction_GET_SELF(step.object);
+    if (name != "_abc_subclasscheck" || !module || !PyModule_Check(module)) return false;
+    const PyModuleDef* definition = PyModule_GetDef(module);
+    if (!definition || definition->m_size != sizeof(AbcState)) return false;
+    if (!std::ranges::all_of(step.operands, [&](int operand) { return places_[operand].is_certain; })) return false;
+    note(&static_cast<const AbcState*>(PyModule_GetState(module))->registrations);
     return true;
   }
 
@@ -234,6 +253,7 @@ class MemoWriter {
       case Op::kKeys:
         return surely_has_keys(value, step.object) && note_version(source);
       case Op::kCall:
+        return remember_abc_check(step);
       case Op::kPasses:
         break;
     }

@@ -31,16 +31,32 @@ def without_numpy(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     """torch takes a scalar of NumPy for Python's number, except when it chooses a tensor's dtype by it."""
 
     def is_numpys(each: Any) -> bool:
-        return isinstance(each, Scalar) and isinstance(each.example, numpy.number)
+        return isinstance(each, Scalar) and isinstance(each.example, numpy.integer | numpy.floating)
 
     def plain(each: Any) -> Any:
-        return each.compute(type(each.example.item()), each) if is_numpys(each) else each
+        return (
+            each.compute(int if isinstance(each.example, numpy.integer) else float, each) if is_numpys(each) else each
+        )
 
     if not any(map(is_numpys, leaves((args, kwargs)))):
         return args, kwargs
     if function in _LITERALS and args and kwargs.get("dtype") is None:
         kwargs = kwargs | {"dtype": function(map_leaves(_real, args[0])).dtype}
     return map_leaves(plain, (args, kwargs))
+
+
+def with_floats(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """A literal of floats takes ints of any size, which the operators of its equivalent do not."""
+
+    def is_int(each: Any) -> bool:
+        return isinstance(each, Scalar) and type(each.example) is int
+
+    if function not in _LITERALS or not args or not any(map(is_int, leaves(args[0]))):
+        return args
+    dtype, has_float = kwargs.get("dtype"), any(isinstance(example_of(each), float) for each in leaves(args[0]))
+    if not (dtype.is_floating_point if isinstance(dtype, torch.dtype) else has_float):
+        return args
+    return map_leaves(lambda each: each.compute(float, each) if is_int(each) else each, args[0]), *args[1:]
 
 
 def with_numbers(name: str, seen: Observer, args: Any, kwargs: dict[str, Any], count: int) -> AtenCall | None:

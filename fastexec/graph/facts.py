@@ -12,6 +12,7 @@ from fastexec.compat.thunder_core import Proxy
 from fastexec.graph.calls import Facts, known_layout, name_of
 from fastexec.graph.nodes import Arithmetic
 from fastexec.graph.observer import Observer
+from fastexec.graph.scalars import sum_of
 from fastexec.graph.values import Number
 from fastexec.state import Modes
 
@@ -19,9 +20,10 @@ from fastexec.state import Modes
 _ARITHMETIC: dict[Any, str] = {
     **{getattr(operator, name): name for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg")},
     **{getattr(operator, name): name for name in ("abs", "lt", "le", "eq", "ne", "gt", "ge")},
+    **{getattr(operator, name): name for name in ("and_", "or_", "xor", "lshift", "rshift")},
     **{getattr(math, name): name for name in ("sqrt", "exp", "log", "sin", "cos")},
     **dict.fromkeys((torch.Tensor.item, float, int, bool, operator.truth), "item"),
-    **{pow: "pow", abs: "abs", min: "min", max: "max"},
+    **{pow: "pow", abs: "abs", min: "min", max: "max", sum_of: "sum"},
 }
 _NUMERIC = (torch.bool, torch.int64, torch.int32, torch.float32, torch.float64)
 
@@ -67,9 +69,11 @@ def arithmetic(function: Any, operands: tuple[Any, ...], output: Proxy) -> Facts
             return value.dtype in _NUMERIC and value.numel == 1 and (isinstance(value, Number) or name == "item")
         return type(value) in (bool, float) or (type(value) is int and abs(value) < 2**63)
 
-    most = 1 if name in ("item", "log") else 2
+    most = {"item": 1, "log": 1, "sum": len(values)}.get(name or "", 2)
     if name is None or out is None or len(values) > most or not all(map(is_plain, values)):
         return Facts(may_fail=True, obstacle="computes with Python's numbers")
+    if name == "item" and isinstance(values[0], Number) and values[0].dtype is torch.int64:
+        name = "cast"  # which takes an int of any size
     return Facts(may_fail=True, nodes=(Arithmetic(name, out, tuple(values)),))
 
 

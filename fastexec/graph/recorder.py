@@ -92,6 +92,7 @@ class Recorder(Draft):
             subscripted = (self.stand_in(args[0]), *args[1:]) if name in (items.GET, items.SET) else ()
             if not (subscripted and self._may_copy_item(name, subscripted[0]) and items.slides(name, subscripted)):
                 args, kwargs = _fix_scalars(name, args, kwargs)
+            args = equivalents.with_floats(function, args, kwargs)
             args, kwargs = map_leaves(self.stand_in, equivalents.without_numpy(function, args, kwargs))
             if name == "item":
                 return self._item(args[0])

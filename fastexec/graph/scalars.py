@@ -1,7 +1,9 @@
 """Python numbers whose value is known only when the trace runs."""
 
 import math
+import numbers
 import operator
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +14,9 @@ if TYPE_CHECKING:
 
 #: The types of number that can be an input of a trace.
 NUMBER_TYPES = (int, float, numpy.float64, numpy.float32, numpy.int64, numpy.int32)
+#: The types of number that a Scalar can compute with: Python's real ones, and all of NumPy's.
+_OPERAND_TYPES = frozenset((int, float, bool, *(numpy.dtype(code).type for code in "?bBhHiIlLqQefdgFDG")))
+_BITWISE = (operator.and_, operator.or_, operator.xor, operator.lshift, operator.rshift)
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod")
 _COMPARISONS = ("lt", "le", "eq", "ne", "gt", "ge")
 _NEED_THE_VALUE = ("index", "int", "float", "hash", "round", "floor", "ceil", "trunc", "format", "str", "repr")
@@ -22,6 +27,8 @@ class Scalar:
     """Stands in for an int, a float or a bool. Arithmetic stays symbolic; any other use asks for the value."""
 
     example: Any  # of the right type
+    #: Makes a NumPy scalar on the left leave the operation to this class. It would turn itself into a Python number.
+    __array_ufunc__ = None
 
     def concrete(self) -> Any:
         """Commit the trace to one value and return it, or raise Untraceable."""
@@ -64,7 +71,8 @@ class TracedNumber(Scalar):
 
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
         # Only the type matters, and examples of 2 cannot divide by zero.
-        kind = type(function(*(type(example_of(each))(2) for each in operands)))
+        with numpy.errstate(all="ignore"):
+            kind = type(function(*(type(example_of(each))(2) for each in operands)))
         return self._recorder.number(function, operands, kind)
 
     def compute_any(self, function: Callable[..., Any], *operands: Any) -> Any:
@@ -81,8 +89,8 @@ class TracedNumber(Scalar):
             if is_whole or isinstance(example_of(exponent), int) or not base < 0:  # else the power is complex
                 return self.compute(function, *operands)
         elif function in _TESTS_OF_FLOATS:
-            return _TESTS_OF_FLOATS[function](*operands)
-        elif function is round or function in _PLAIN_MATH:
+            return _TESTS_OF_FLOATS[function](self if kinds == {float} else self.compute(float, self))
+        elif function in (round, sum_of, *_BITWISE) or function in _PLAIN_MATH:
             return self.compute(function, *operands)
         return super().compute_any(function, *operands)
 
@@ -107,14 +115,28 @@ def concrete(value: Any) -> Any:
 
 
 def is_number(value: Any) -> bool:
-    return type(example_of(value)) in (*NUMBER_TYPES, bool)
+    return type(example_of(value)) in _OPERAND_TYPES
+
+
+def sum_of(start: Any, *terms: Any) -> Any:
+    return sum(terms, start)
+
+
+def total(start: Any, terms: list[Any]) -> Any:
+    """`sum(terms, start)` of numbers. From Python 3.12 on it makes up for rounding, unlike adding in turn."""
+    operands = (start, *terms)
+    scalars = [each for each in operands if isinstance(each, Scalar)]
+    if sys.version_info < (3, 12) or not scalars or all(type(example_of(each)) is not float for each in operands):
+        return sum(terms, start)
+    return scalars[0].compute_any(sum_of, *operands)
 
 
 def _symbolic(how: str, function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
     def method(self: Scalar, other: Any) -> Any:
-        if not is_number(other):
-            return NotImplemented
-        return getattr(self, how)(function, *((other, self) if reflected else (self, other)))
+        operands = (other, self) if reflected else (self, other)
+        if is_number(other):
+            return getattr(self, how)(function, *operands)
+        return function(*map(concrete, operands)) if isinstance(other, numbers.Number) else NotImplemented
 
     return method
 

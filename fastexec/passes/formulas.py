@@ -163,7 +163,8 @@ class Formula:
         require(not isinstance(operand, int) or -(2**63) <= operand < 2**63)
         if dtype in HALVES and not checked and not is_constant(operand):
             return self.given(operand, torch.float32).to(dtype)
-        return Term("", (), dtype, self.emit.scalar(operand, dtype, checked=checked or dtype not in FLOATS))
+        checked |= dtype not in FLOATS and not isinstance(operand, Number)  # an int from 2**63 on wraps around
+        return Term("", (), dtype, self.emit.scalar(operand, dtype, checked=checked))
 
     def approximates(self) -> None:
         require(not self.emit.exact)

@@ -64,9 +64,9 @@ class Emitter:
             require(not checked or _fits(number, dtype))
             return number
         require(not isinstance(number, complex) and dtype in (torch.float32, torch.float64, torch.int64, torch.bool))
-        if isinstance(number, Number) and number.dtype is dtype:
+        if isinstance(number, Number) and number.dtype is dtype and dtype is not torch.int64:  # an int may not fit
             return number
-        require(dtype is not torch.int64 or not isinstance(number, Number) or number.dtype is torch.bool)
+        require(dtype is not torch.int64 or not isinstance(number, Number) or number.dtype is not torch.float64)
         out = Value.fresh((), dtype)
         self.nodes.append(Arithmetic("convert" if checked else "item", out, (number,)))
         return out

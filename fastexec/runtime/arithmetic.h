@@ -21,6 +21,7 @@ inline PyObject* to_python(const c10::Scalar& number) {
 
 namespace fastexec::arithmetic {
 
+// kItem and kConvert hand a number to or from a tensor. kCast is Python's float(), int() or bool() of a number.
 enum Function {
   kItem,
   kConvert,
@@ -39,8 +40,15 @@ enum Function {
   kNe,
   kGt,
   kGe,
+  kAnd,
+  kOr,
+  kXor,
+  kLeftShift,
+  kRightShift,
   kMin,
   kMax,
+  kSum,
+  kCast,
   kSqrt,
   kExp,
   kLog,
@@ -48,8 +56,9 @@ enum Function {
   kCos,
 };
 constexpr std::string_view kNames[] = {
-    "item", "convert", "add", "sub", "mul", "truediv", "floordiv", "mod",  "pow", "neg", "abs", "lt",
-    "le",   "eq",      "ne",  "gt",  "ge",  "min",     "max",      "sqrt", "exp", "log", "sin", "cos",
+    "item", "convert", "add", "sub",  "mul",  "truediv", "floordiv", "mod", "pow", "neg",    "abs",
+    "lt",   "le",      "eq",  "ne",   "gt",   "ge",      "and_",     "or_", "xor", "lshift", "rshift",
+    "min",  "max",     "sum", "cast", "sqrt", "exp",     "log",      "sin", "cos",
 };
 
 inline c10::Scalar read_number(const char* from, c10::ScalarType dtype) {
@@ -77,7 +86,7 @@ inline void write_number(char* to, c10::ScalarType dtype, const c10::Scalar& num
   const auto put = [to](auto value) { std::memcpy(to, &value, sizeof value); };
   if (dtype == c10::kDouble) return put(number.toDouble());
   if (dtype == c10::kBool) return put(number.toDouble() != 0);
-  if (dtype == c10::kLong) return put(number.toLong());
+  if (dtype == c10::kLong) return checked || !number.isUnsigned() ? put(number.toLong()) : put(number.toUInt64());
   TORCH_CHECK(dtype == c10::kFloat, "a program writes a number of type ", dtype);
   put(checked || !number.isFloatingPoint() ? number.toFloat() : static_cast<float>(number.toDouble()));
 }
@@ -114,6 +123,11 @@ std::optional<c10::Scalar> plainly(int function, T a, T b) {
   }
   double result = NAN;
   if constexpr (std::is_integral_v<T>) {
+    if (function == kAnd) return a & b;
+    if (function == kOr) return a | b;
+    if (function == kXor) return a ^ b;
+    if (b >= 0 && b < 32 && (function == kLeftShift || function == kRightShift))
+      return function == kLeftShift ? a << b : a >> b;
     if (a >= 0 && b > 0 && (function == kFloorDiv || function == kMod)) return function == kMod ? a % b : a / b;
   } else if (function == kPow) {
     result = std::pow(a, b);
@@ -128,36 +142,57 @@ std::optional<c10::Scalar> plainly(int function, T a, T b) {
   return std::isfinite(result) ? std::optional<c10::Scalar>(result) : std::nullopt;
 }
 
-inline c10::Scalar by_python(int function, c10::ArrayRef<c10::Scalar> operands, c10::ScalarType dtype) {
-  const py::gil_scoped_acquire gil;
-  py::list given;
-  for (const auto& each : operands) given.append(py::reinterpret_steal<py::object>(to_python(each)));
-  const char* module = function >= kSqrt ? "math" : function >= kMin || function == kItem ? "builtins" : "operator";
-  const py::object result =
-      py::module::import(module).attr(function == kItem ? "int" : kNames[function].data())(*given);
-  if (PyFloat_Check(result.ptr()) && dtype == c10::kDouble) return result.cast<double>();
-  int overflow = 1;
-  const int64_t whole = PyLong_Check(result.ptr()) ? PyLong_AsLongLongAndOverflow(result.ptr(), &overflow) : 0;
-  TORCH_CHECK(!overflow, "fastexec expected ", kNames[function], " of a tensor's item() to give a number of type ",
-              dtype, ", and got ", py::repr(result).cast<std::string>(), ". Compute it outside the jitted function.");
-  return whole;
-}
-
-inline void compute(int function, c10::ArrayRef<c10::Scalar> operands, char* out, c10::ScalarType dtype) {
-  const c10::Scalar &a = operands.front(), &b = operands.back();
+// Writes the result to `out`, unless that takes Python: then it returns false.
+inline bool compute_plainly(int function, const c10::Scalar& a, const c10::Scalar& b, char* out,
+                            c10::ScalarType dtype) {
   // Small enough that no result overflows, and that a float holds it.
   const auto is_plain = [](const c10::Scalar& each) {
     return each.isFloatingPoint() || std::abs(each.toDouble()) < 2e9;
   };
   std::optional<c10::Scalar> result;
-  if (function == kItem || function == kConvert) {
+  if (function == kItem || function == kConvert || function == kCast) {
     if (function == kConvert || dtype != c10::kLong || !a.isFloatingPoint() || std::abs(a.toDouble()) < 9e18)
       result = a;
   } else if (is_plain(a) && is_plain(b)) {
     const bool is_float = a.isFloatingPoint() || b.isFloatingPoint();
     result = is_float ? plainly(function, a.toDouble(), b.toDouble()) : plainly(function, a.toLong(), b.toLong());
   }
-  write_number(out, dtype, result ? *result : by_python(function, operands, dtype), function == kConvert);
+  if (result) write_number(out, dtype, *result, function == kConvert);
+  return result.has_value();
+}
+
+inline py::object call_python(int function, const py::list& operands, c10::ScalarType dtype) {
+  const char* module = function >= kSqrt ? "math" : function >= kMin || function == kItem ? "builtins" : "operator";
+  const char* name = kNames[function].data();
+  if (function == kItem || function == kCast)
+    name = dtype == c10::kLong ? "int" : dtype == c10::kBool ? "bool" : "float";
+  const py::object callee = py::module::import(module).attr(name);
+  if (function == kSum) return callee(operands[py::slice(1, operands.size(), 1)], operands[0]);
+  return callee(*operands);
+}
+
+// Writes the result to `out`. An int that 64 bits cannot hold is returned instead. Needs the GIL.
+inline py::object compute_by_python(int function, const py::list& operands, char* out, c10::ScalarType dtype) {
+  py::object result = call_python(function, operands, dtype);
+  if (PyFloat_Check(result.ptr()) && dtype == c10::kDouble) {
+    write_number(out, dtype, result.cast<double>(), false);
+    return {};
+  }
+  TORCH_CHECK(PyLong_Check(result.ptr()), "fastexec expected ", kNames[function],
+              " of a tensor's item() to give a number of type ", dtype, ", and got ",
+              py::repr(result).cast<std::string>(), ". Compute it outside the jitted function.");
+  int overflow = 0;
+  const int64_t whole = PyLong_AsLongLongAndOverflow(result.ptr(), &overflow);
+  write_number(out, dtype, whole, false);
+  return overflow ? result : py::object();
+}
+
+// What torch makes of an int past 64 signed bits: an unsigned one, or an OverflowError.
+inline c10::Scalar as_argument(const py::object& big_int) {
+  const py::gil_scoped_acquire gil;
+  const uint64_t value = PyLong_AsUnsignedLongLong(big_int.ptr());
+  if (PyErr_Occurred()) throw py::error_already_set();
+  return value;
 }
 
 }  // namespace fastexec::arithmetic

@@ -161,8 +161,9 @@ class Call {
   bool can_start_over() const { return frame_.position < program_.first_effect && !frame_.consumes_inputs; }
 
  private:
-  static PyObject* raise(const Mismatch& mismatch) {
-    const Owned details(Py_BuildValue("LN", static_cast<long long>(mismatch.label), to_python(mismatch.seen)));
+  PyObject* raise(const Mismatch& mismatch) const {
+    const Owned details(
+        Py_BuildValue("LN", static_cast<long long>(mismatch.label), frame_.python_number(mismatch.seen)));
     if (details) PyErr_SetObject(mismatch_class, details.get());
     return nullptr;
   }
@@ -245,7 +246,7 @@ class Call {
     const Window& window = program_.windows[id];
     PyObject* made;
     if (window.is_number) {
-      made = to_python(frame_.number(id));
+      made = frame_.python_number(id);
     } else {
       at::Tensor tensor = frame_.output(id);
       if (tensor.defined()) bump(tensor.unsafeGetTensorImpl(), program_.buffers[window.buffer].version);

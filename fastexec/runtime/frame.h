@@ -1,4 +1,4 @@
-// One run of a plan: its memory, the instruction loop, and the door to the dispatcher. None of it needs the GIL.
+// One run of a plan: its memory, the instruction loop, and the door to the dispatcher. It can run without the GIL.
 
 #pragma once
 
@@ -14,7 +14,7 @@ namespace fastexec {
 // A check has failed, and all that came before it is undone.
 struct Mismatch {
   Index label;
-  c10::Scalar seen;
+  WindowId seen;
 };
 
 // An operator's result has other sizes than on fake tensors.
@@ -63,7 +63,17 @@ class Frame {
     position = program_.instructions.size();
   }
 
-  c10::Scalar number(WindowId id) const { return arithmetic::read_number(address(id), program_.windows[id].dtype); }
+  // A number as torch takes it for an argument.
+  c10::Scalar number(WindowId id) const {
+    if (const py::object* big = big_int(id)) return arithmetic::as_argument(*big);
+    return arithmetic::read_number(address(id), program_.windows[id].dtype);
+  }
+
+  // A new reference. Needs the GIL.
+  PyObject* python_number(WindowId id) const {
+    const py::object* big = big_int(id);
+    return big ? Py_NewRef(big->ptr()) : to_python(number(id));
+  }
 
   at::Tensor output(WindowId id) {
     Owner& owner = owners[plan_.buffers[program_.windows[id].buffer].slot];
@@ -75,6 +85,37 @@ class Frame {
   char* address(WindowId id) const {
     const Place buffer = plan_.buffers[program_.windows[id].buffer];
     return bases[buffer.slot] + buffer.offset + plan_.offset(program_.windows[id]);
+  }
+
+  const py::object* big_int(WindowId id) const {
+    for (const auto& [buffer, value] : big_ints_) {
+      if (buffer == program_.windows[id].buffer) return &value;
+    }
+    return nullptr;
+  }
+
+  void compute(const Arithmetic& instruction) {
+    const int function = instruction.function;
+    const Window& out = program_.windows[instruction.out];
+    const auto scalar = [&](const Argument& each) {
+      return each.kind == Argument::kNumber ? number(each.id) : evaluate(each).toScalar();
+    };
+    const auto is_big = [&](const Argument& each) { return each.kind == Argument::kNumber && big_int(each.id); };
+    const Argument &first = instruction.operands.front(), &last = instruction.operands.back();
+    const bool is_for_tensor = function == arithmetic::kItem || function == arithmetic::kConvert;
+    if ((is_for_tensor || !(is_big(first) || is_big(last))) &&
+        arithmetic::compute_plainly(function, scalar(first), scalar(last), address(instruction.out), out.dtype)) {
+      return;
+    }
+    const py::gil_scoped_acquire gil;
+    py::list operands;
+    for (const Argument& each : instruction.operands) {
+      operands.append(
+          py::reinterpret_steal<py::object>(is_big(each) ? python_number(each.id) : to_python(scalar(each))));
+    }
+    if (py::object big = arithmetic::compute_by_python(function, operands, address(instruction.out), out.dtype)) {
+      big_ints_.emplace_back(out.buffer, std::move(big));
+    }
   }
 
   void allocate(int buffer) {
@@ -209,19 +250,16 @@ class Frame {
 
   void run_instruction(const Instruction& instruction) {
     if (const auto* arithmetic = std::get_if<Arithmetic>(&instruction.what)) {
-      c10::SmallVector<c10::Scalar, 2> operands;
-      for (const Argument& each : arithmetic->operands) {
-        operands.push_back(each.kind == Argument::kNumber ? number(each.id) : evaluate(each).toScalar());
-      }
-      const WindowId out = arithmetic->out;
-      arithmetic::compute(arithmetic->function, operands, address(out), program_.windows[out].dtype);
+      compute(*arithmetic);
     } else if (const auto* check = std::get_if<Check>(&instruction.what)) {
-      const c10::Scalar seen = number(check->window);
-      if (seen.equal(check->expected) || (seen.isBoolean() && seen.toBool() == check->expected)) return;
+      if (!big_int(check->window)) {
+        const c10::Scalar seen = number(check->window);
+        if (seen.equal(check->expected) || (seen.isBoolean() && seen.toBool() == check->expected)) return;
+      }
       for (const AtenCall& each : check->undo) call(each);
       undo_used_ = 0;
       undo();
-      mismatch = {check->label, seen};
+      mismatch = {check->label, check->window};
     } else if (const auto* kernel = std::get_if<KernelCall>(&instruction.what)) {
       TORCH_CHECK(kernel->otherwise, "a kernel of fastexec has refused its data");
       call(*kernel->otherwise);
@@ -267,6 +305,8 @@ class Frame {
   std::vector<std::pair<char*, Index>> saved_;
   std::vector<std::pair<at::Generator, at::Tensor>> generator_states_;
   Index undo_used_ = 0;
+  // The numbers that do not fit in their 64 bits, by buffer. A frame ends with the GIL held.
+  std::vector<std::pair<int, py::object>> big_ints_;
 };
 
 }  // namespace fastexec

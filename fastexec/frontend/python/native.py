@@ -5,6 +5,7 @@ import collections
 import functools
 import itertools
 import math
+import operator
 import re
 import sys
 import types
@@ -19,7 +20,7 @@ from fastexec.errors import Untraceable
 from fastexec.frontend.python import kinds
 from fastexec.frontend.python.reads import MISSING
 from fastexec.graph.draft import is_array
-from fastexec.graph.scalars import Scalar, concrete, is_number
+from fastexec.graph.scalars import Scalar, TracedNumber, concrete, is_number, total
 
 if TYPE_CHECKING:
     from fastexec.frontend.python.tracer import Tracer
@@ -106,7 +107,13 @@ def call_native(tracer: "Tracer", function: Any, args: tuple[Any, ...], kwargs: 
     scalar = next((each for each in args if isinstance(each, Scalar)), None)
     is_arithmetic = is_math or function in (min, max, round, divmod)
     if scalar is not None and is_arithmetic and not kwargs and all(map(is_number, args)):
+        if any(isinstance(each, TracedNumber) for each in args):
+            tracer.note_exception_handlers()
         return scalar.compute_any(function, *args)
+    if function is sum and args and not (kinds.is_constant(args[0]) and scalar is None):
+        return _sum(tracer, *args, **kwargs)
+    if function is getattr(math, "sumprod", None):  # it has more precision for floats than for what stands for them
+        args = tuple(list(map(concrete, tracer.items(each))) for each in args)
     args, kwargs = tuple(map(concrete, args)), {key: concrete(value) for key, value in kwargs.items()}
     if all(map(kinds.is_constant, (*args, *kwargs.values()))):
         with torch_tensors.DisableTorchFunction():
@@ -131,6 +138,25 @@ def call_native(tracer: "Tracer", function: Any, args: tuple[Any, ...], kwargs: 
     if _owner_of(function) not in (str, *kinds.MAPPINGS):  # whose keywords are data
         kwargs = {key: prepared(each, key in ("key", "func")) for key, each in kwargs.items()}
     return _without_unseen_python(tracer, function, args, kwargs)
+
+
+def _sum(tracer: "Tracer", iterable: Any, start: Any = 0) -> Any:
+    """Python compensates for rounding as long as it meets numbers. From the first other item on, it just adds."""
+    if isinstance(start, (str, bytes)):
+        raise TypeError("sum() can't sum strings or bytes")
+    items, numbers = tracer.iterate(iterable), []
+    if is_number(start):
+        while is_number(item := tracer.call(next, items, MISSING)):
+            numbers.append(item)
+        if any(isinstance(each, TracedNumber) for each in (start, *numbers)):
+            tracer.note_exception_handlers()
+        start = total(start, numbers)
+        if item is MISSING:
+            return start
+        start = tracer.call(operator.add, start, item)
+    while (item := tracer.call(next, items, MISSING)) is not MISSING:
+        start = tracer.call(operator.add, start, item)
+    return start
 
 
 def guard_argument(tracer: "Tracer", value: Any, name: str, moves: bool = False) -> None:
