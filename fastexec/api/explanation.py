@@ -46,6 +46,7 @@ class _Subject:
     advice: Sequence[str] = field(default_factory=list)
 
 
+@dynamo.never_traced
 def explain(jitted: Any, source: bool = False) -> str:
     """Report on what `fastexec.jit`, `thunder.jit`, `thunder.compile`, `thunderfx` or `torch.compile` returned.
 

@@ -10,6 +10,7 @@ import torch
 from fastexec.api.graphs import Graph, callable_of
 from fastexec.compat import dynamo, thunder_jit
 from fastexec.compat import thunder_passes as passes
+from fastexec.compat.dispatcher import never_compile_alone
 from fastexec.compat.thunder_core import thunder
 from fastexec.entry.function import JittedFunction
 from fastexec.entry.jitted import Jitted
@@ -25,6 +26,7 @@ from fastexec.thunder.settings import Settings
 _CALL_ORIGINAL = "def call_original(*args, **kwargs):\n    return original(*args, **kwargs)\n"
 
 
+@dynamo.never_traced
 def jit(fn: Any = None, /, compile: bool = False, strict: bool = False, **options: Any) -> Any:
     """Shorthand for `thunder.jit(fn, executors=[fastexec.executor])`; also a decorator, with or without arguments.
 
@@ -44,6 +46,7 @@ def jit(fn: Any = None, /, compile: bool = False, strict: bool = False, **option
     return make_jitted(fn, executors=executors, **({"fastexec_strict": strict} if strict else {}) | options)
 
 
+@dynamo.never_traced
 def make_jitted(fn: Any, /, **options: Any) -> Any:
     if not callable(fn):
         raise TypeError(f"Expected a function or a module to jit; got {type(fn).__name__}.")
@@ -60,8 +63,11 @@ def make_jitted(fn: Any, /, **options: Any) -> Any:
     inlined = define("call_original", _CALL_ORIGINAL, {"original": fn})
     thunder_jit.mark(inlined, data, stats)
     setattr(entry, thunder_jit.INTERPRET_AS, inlined)
-    if not pipeline.transforms:
+    if pipeline.transforms:
+        dynamo.never_traced(entry)
+    else:
         setattr(entry, dynamo.INLINE_AS, inlined)
+        never_compile_alone(entry)  # Dynamo may give up the caller, and would then start at this frame
     if not isinstance(fn, torch.nn.Module):
         function = JittedFunction(entry)
         functools.update_wrapper(function, fn)

@@ -4,10 +4,11 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+from fastexec.compat.dispatcher import never_compile_alone
 from fastexec.compat.probe import probe
 
 _LESS = "fastexec.explain tells less about a backend"
@@ -20,6 +21,16 @@ _WRAPPED = ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable", "compiler
 tag_module = probe("torch._dynamo.mutation_guard:GenerationTracker.tag", without="making a module falls back")
 #: Dynamo traces the function in this attribute instead of the one that has it.
 INLINE_AS = "_torchdynamo_inline"
+
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def never_traced(function: _Function) -> _Function:
+    """Keep Dynamo out of `function` and all that it calls. Unlike `torch.compiler.disable`, it adds no wrapper."""
+    never_compile_alone(function)
+    vars(function)["_torchdynamo_disable"] = True  # or a caller's graph would inline it
+    return function
 
 
 def code_being_compiled() -> CodeType | None:

@@ -8,6 +8,11 @@
 namespace fastexec {
 namespace {
 
+// Whether Dynamo may be waiting for Python frames to compile. The Python hot function hides ours from it.
+bool frames_are_watched() {
+  return _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) != _PyEval_EvalFrameDefault;
+}
+
 // Serves the usual calls, and leaves every other to the Python hot function.
 class Door {
  public:
@@ -25,7 +30,9 @@ class Door {
 
   PyObject* call(PyObject* args, PyObject* kwargs) {
     const Call call(args, kwargs ? kwargs : no_keywords_.get());
-    if (call.state.is_intercepted() || !flags_are_usual()) return PyObject_Call(hot_function, args, kwargs);
+    if (call.state.is_intercepted() || !flags_are_usual() || frames_are_watched()) {
+      return PyObject_Call(hot_function, args, kwargs);
+    }
     PyObject* result = look_up(roots_, call);
     if (!result || !is_miss(result)) [[likely]]
       return result;

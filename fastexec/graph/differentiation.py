@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from fastexec.compat import torch_autograd
+from fastexec.compat.dispatcher import never_compile_alone
 
 Gradients = Sequence[torch.Tensor | None]
 
@@ -51,6 +52,7 @@ class Spent(torch.autograd.Function):
         raise RuntimeError(ctx.message)
 
 
+never_compile_alone(Spent.backward)
 _apply_spent = torch_autograd.fast_apply(Spent)
 
 

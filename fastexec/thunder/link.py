@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from fastexec.codegen.lean import write_function
+from fastexec.compat import dynamo, torch_autograd, torch_tensors
 from fastexec.compat import thunder_core as core
-from fastexec.compat import torch_autograd, torch_tensors
 from fastexec.compat.torch_state import without_function_modes
 from fastexec.errors import Untraceable
 from fastexec.graph.calls import facts_of, layout_of, leaves
@@ -226,6 +226,7 @@ class _Node:
         }
         bindings = {**_BINDINGS, "backwards": self._backwards, "unusual": unusual}
         functions = {name: define(name, source.format(**text), bindings) for name, source in _METHODS.items()}
+        dynamo.never_traced(functions["backward"])  # autograd may call it from a function under torch.compile
         function = type(
             "Fastexec", (torch.autograd.Function,), {name: staticmethod(each) for name, each in functions.items()}
         )
