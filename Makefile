@@ -42,6 +42,7 @@ sweep: $(VENV)/installed
 	$(BIN)/python -m tests.sweeps modules $(ARGS)
 	$(BIN)/python -m tests.sweeps programs $(ARGS)
 	$(BIN)/python -m tests.sweeps sizes $(ARGS)
+	$(BIN)/python -m tests.sweeps derived_sizes $(ARGS)
 	$(BIN)/python -m tests.sweeps operators --routes fastexec fastexec_compile --share 0.2 $(ARGS)
 	$(BIN)/python -m tests.sweeps modules --routes fastexec fastexec_compile --share 0.2 $(ARGS)
 

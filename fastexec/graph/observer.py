@@ -107,6 +107,7 @@ class Observer(TorchDispatchMode):
         elif name.startswith("as_strided"):  # it counts from the start of the storage, which a fake does not share
             self.irregular |= given[-1] is not None and self.memory.buffer_of(given[0]) in self.memory.inputs
             self.irregular |= not op.is_view
+            self.irregular |= op.is_view and any(stride < 0 for stride in given[2])  # which only eager refuses
         elif name.startswith("_foreach_") and not torch_ops.counts_versions(op):
             # On a CPU these run one operator for each tensor, which counts.
             torch.autograd.graph.increment_version([each for each in written if not each.is_inference()])

@@ -3,21 +3,22 @@
 import math
 import operator
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import sympy
 import torch
 
-from fastexec.compat import symbols, torch_tensors
+from fastexec.compat import symbols, torch_func, torch_tensors
 from fastexec.compat import thunder_core as core
 from fastexec.errors import Untraceable
 from fastexec.graph import sized_calls
 from fastexec.graph.calls import Facts, layout_of, leaves, map_leaves, name_of, set_layout
-from fastexec.graph.fakes import size_of
+from fastexec.graph.fakes import Memory, size_of
 from fastexec.graph.nodes import Arithmetic, Graph
 from fastexec.graph.recorder import SIZE_QUERIES, Recorder, applier
 from fastexec.graph.scalars import Scalar, concrete, example_of
-from fastexec.graph.values import Number, Value
+from fastexec.graph.values import Number, Size, Value, is_static
 
 #: The functions of integers that stay sizes, each with its form for symbols.
 _OF_SIZES: dict[Any, Any] = {
@@ -68,9 +69,50 @@ def _symbol(value: Any) -> Any:
     return value.symbol if type(value) is TracedSize else value
 
 
+class _SizedMemory(Memory):
+    """Gives layouts in which each size is an int, or else at least 2 on every call that the trace admits.
+
+    The passes rely on that: they test for empty tensors, broadcasting and lines of one element by comparing sizes
+    with 0 and 1. A symbol is never below 2, but the size of `x[3:]` can be. So it becomes a condition of the trace
+    that such a size is 0, 1 or more, as it is now. Likewise a stride that varies is never 0.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: Whether a computed size is 0 or 1 in this trace, which often leaves a single value for its symbol.
+        self.has_small_size = False
+        self._settled: set[tuple[Size, int]] = set()  # the expressions that have their condition, with its bound
+
+    def value_of(self, fake: torch.Tensor) -> Value | None:
+        value = super().value_of(fake)
+        fake = torch_func.unwrapped(fake)
+        if value is None or is_static(*fake.shape, *fake.stride()):
+            return value
+        sizes = [self._at_least(2, size) for size in fake.shape]
+        strides = [self._at_least(1, stride) for stride in fake.stride()]
+        return replace(value, sizes=tuple(sizes), strides=tuple(strides))
+
+    def _at_least(self, bound: int, number: Any) -> Size:
+        """The expression of `number` if it reaches the bound now, and else its value. Either adds a condition."""
+        if type(number) is int:
+            return number
+        if symbols.hint_of(number) < bound:
+            self.has_small_size = True
+            return int(number)
+        if (key := (size_of(number), bound)) not in self._settled:
+            self._settled.add(key)
+            bool(number >= bound)
+        return size_of(number)
+
+
 class SizedRecorder(Recorder):
+    """A recorder whose inputs may have symbols for their sizes. `admission` tells for which sizes its trace holds."""
+
+    memory: _SizedMemory
+
     def __init__(self, default_device: torch.device | None = None) -> None:
         super().__init__(default_device)
+        self.memory = _SizedMemory()
         self.varying_inputs: list[int] = []  # positions among the inputs
         self._symbols: dict[Hashable, Any] = {}
         self._varying: Mapping[Hashable, Hashable] = {}  # of the input that is being added

@@ -10,6 +10,7 @@ import sympy
 import torch
 
 #: An int, or a sympy expression of the sizes that differ between calls. Two are `==` only if they are always equal.
+#: Where a recorded value has an expression as a size, that is at least 2 on every call.
 Size = Any
 
 

@@ -7,7 +7,7 @@ import sys
 import tabulate
 import torch
 
-from tests.sweeps import databases, programs
+from tests.sweeps import databases, derived_sizes, programs
 from tests.sweeps.routes import EXECUTORS, ROUTES, VERDICTS, sweep
 
 SWEEPS = {
@@ -15,6 +15,7 @@ SWEEPS = {
     "modules": databases.module_cases,
     "programs": programs.cases,
     "sizes": programs.cases_with_changing_sizes,
+    "derived_sizes": derived_sizes.cases,
 }
 
 

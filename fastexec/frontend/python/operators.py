@@ -69,6 +69,8 @@ class GuardingRecorder(SizedRecorder):
 
     def pinned_sizes(self) -> list[tuple[Source, int, int]]:
         """The tensor, rank and dimension of each symbol that has turned out to stand for one value."""
+        if self.memory.has_small_size:  # as for `x[3:]` at length 3, which says nothing about other lengths
+            return []
         with torch_tensors.DisableTorchFunction():
             shapes = {self.sources[at]: self.stand_in(self.inputs[at][1]).shape for at in self.varying_inputs}
         sizes = [(source, len(shape), *each) for source, shape in shapes.items() for each in enumerate(shape)]
