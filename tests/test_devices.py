@@ -6,7 +6,15 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import fastexec
+from fastexec.codegen import inductor
+from fastexec.codegen.explicit_casts import with_explicit_casts
+from fastexec.compat import torch_tensors
 from fastexec.compat.missing_fakes import FAKE_KERNELS
+from fastexec.graph.calls import name_of
+from fastexec.graph.fakes import Memory
+from fastexec.graph.observer import Observer
+from fastexec.graph.values import Value
+from fastexec.state import Modes
 from fastexec.thunder import closure
 from fastexec.thunder.fusion import regions_in
 
@@ -63,3 +71,23 @@ def test_torch_compile_takes_an_input_at_any_address():
     for x in memory.unfold(0, 2, 1):
         assert_close(jitted(x), x.cos() + 11)
     assert "0 natively, 4 by torch.compile, 0 lean" in fastexec.explain(jitted)
+
+
+def test_the_casts_of_a_gpus_autocast_are_written_out():
+    """It computes products in float16, and softmax in float32."""
+
+    def function(x, weight):
+        return F.linear(x, weight).softmax(1)
+
+    inputs = [Value.fresh(sizes, torch.float32, torch.device("cuda", 0)) for sizes in ((2, 3), (4, 3))]
+    modes = Modes.current()._replace(autocast=(("cuda", torch.float16),))
+    written = with_explicit_casts(function, inputs, modes)
+    assert not torch.is_autocast_enabled("cuda")
+    memory = Memory()
+    with torch_tensors.new_fake_mode():
+        fakes = [each.empty() for each in inputs]
+        with Observer(memory, ()) as seen:
+            written(*fakes)
+    made = [(name_of(node.op), node.writes[0].dtype) for node in seen.nodes]
+    assert made == [*[("_to_copy", torch.float16)] * 2, ("mm", torch.float16), ("_softmax", torch.float32)]
+    assert inductor.allows(seen.nodes)

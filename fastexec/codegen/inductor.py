@@ -10,6 +10,7 @@ from fastexec.compat import inductor, torch_ops
 from fastexec.errors import CompileError
 from fastexec.graph.nodes import AtenCall, Graph, Node
 from fastexec.graph.values import Number, Value
+from fastexec.passes.table import FLOATS, HALVES
 from fastexec.source import define
 from fastexec.state import no_autocast
 
@@ -19,7 +20,7 @@ _ELEMENTWISE = frozenset(
     (
         *("add", "sub", "rsub", "mul", "div", "neg", "abs", "reciprocal", "sqrt", "rsqrt", "pow", "exp", "log", "sin"),
         *("cos", "tanh", "sigmoid", "relu", "silu", "gelu", "clone", "where", "lt", "le", "gt", "ge", "eq"),
-        *("ne", "sigmoid_backward", "tanh_backward", "threshold_backward"),
+        *("ne", "sigmoid_backward", "tanh_backward", "threshold_backward", "_to_copy"),
     )
 )
 _REDUCTIONS = frozenset(("sum", "mean", "amax", "amin", "_softmax", "_log_softmax", "native_layer_norm"))
@@ -50,11 +51,9 @@ def _is_allowed(node: Node) -> bool:
         return False
     name, values = _name(node), (*node.reads, *node.writes)
     masks = node.reads[:1] if name == "where" else [each for each in node.writes if each.dtype is torch.bool]
-    floats = {torch.float32, torch.float64} | (
-        {torch.float16, torch.bfloat16} if values[0].device.type != "cpu" else set()
-    )
     if any(
-        type(each) is Number or not each.is_static or not (each in masks or each.dtype in floats) for each in values
+        type(each) is Number or not each.is_static or not (each in masks or each.dtype in FLOATS | HALVES)
+        for each in values
     ):
         return False
     if any(each.ndim == 0 and each.dtype is torch.float64 for each in node.reads):  # Dynamo takes it for a Python float
@@ -65,6 +64,9 @@ def _is_allowed(node: Node) -> bool:
     is_inlined = name not in _PRODUCTS or node.writes[0].sizes[-1] == 1  # Inductor makes a sum of a dot product
     if is_inlined and values[0].device.type == "cpu" and not all(map(_runs_along_rows, node.reads)):
         return False
+    if name == "_to_copy":  # as autocast makes: from one floating dtype to another, on one device, and not pinned
+        source, result = values
+        return source.device == result.device and result.dtype is not torch.bool and not node.args[4]
     if name == "pow":
         return isinstance(node.args[0], Value) and node.args[1] in (2, 3)
     if name in _REDUCTIONS:
@@ -78,7 +80,12 @@ def allows(nodes: Iterable[Node]) -> bool:
 
 
 def is_better_at(graph: Graph) -> bool:
-    """Whether this is a long chain of elementwise operations and reductions on large tensors, and nothing else."""
+    """Whether this is a long chain of elementwise operations and reductions on large tensors, and nothing else.
+
+    The sweep behind this rule has no 16-bit floats, so those stay with programs.
+    """
+    if any(each.dtype in HALVES for node in graph.nodes for each in (*node.reads, *node.writes)):
+        return False
     names = {_name(node) for node in graph.nodes if type(node) is AtenCall}
     least = LARGE_WITH_REDUCTION if names & _REDUCTIONS else LARGE
     large = [node for node in graph.nodes if any(each.is_static and each.numel >= least for each in node.reads)]
@@ -94,10 +101,9 @@ def compiled(
     undecorated = types.FunctionType(code, dict(function.__globals__), "region")
     expected = [(each.sizes, each.strides, each.dtype, each.device) for each in layouts]
     with inductor.keeping_distribution_checks():
-        run = no_autocast(
-            torch.compile(undecorated, fullgraph=True, dynamic=False, options=inductor.faithful_options())
-        )
         try:
+            options = inductor.faithful_options()
+            run = no_autocast(torch.compile(undecorated, fullgraph=True, dynamic=False, options=options))
             run(*(each.empty() for each in layouts))
         except Exception as error:  # Dynamo, Inductor and the compiler each have their own
             summary = str(error).strip().partition("\n")[0]

@@ -13,6 +13,7 @@ probe("torch.distributions:Distribution._validate_args", without="compiling turn
 _FAITHFUL: dict[str, Any] = {
     "cpp.enable_floating_point_contract_flag": "off",
     "cpp.enable_unsafe_math_opt_flag": False,
+    "emulate_precision_casts": True,  # or it skips the rounding of 16-bit results that it fuses, and their overflow
     "freezing": False,
     "joint_graph_constant_folding": False,  # it turns NaN * 0 into 0
     "pattern_matcher": False,  # its rewrites change rounding and NaNs, and take seconds to set up

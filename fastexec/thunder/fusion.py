@@ -51,8 +51,7 @@ def _engine_for(bsym: core.BoundSymbol, ambient: Modes, settings: Settings) -> E
     devices |= {each.device.type for node in nodes for each in node.writes}  # a whole step may visit a GPU
     if devices <= {"cpu"} and settings.options.native:
         return Engine.NATIVE if settings.has_library else Engine.LEAN
-    is_plain = "meta" not in devices and not (facts.modes or ambient).autocast
-    is_plain &= not any(type(each) is Number for each in facts.layouts)
+    is_plain = "meta" not in devices and not any(type(each) is Number for each in facts.layouts)
     return Engine.INDUCTOR if settings.executor.compiles and is_plain and inductor.allows(nodes) else Engine.LEAN
 
 

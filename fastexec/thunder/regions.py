@@ -8,6 +8,7 @@ from typing import Any
 
 from fastexec.codegen import inductor
 from fastexec.codegen.cheapen import cheapen
+from fastexec.codegen.explicit_casts import with_explicit_casts
 from fastexec.codegen.lean import TraceWriter, write_function
 from fastexec.codegen.listing import listing
 from fastexec.codegen.packed import Program
@@ -62,7 +63,10 @@ class _Declined:
 
 
 class Region:
-    """`engine` is what is to run it, and once `function` has been asked for, what does."""
+    """A run of a trace's calls that is compiled and called as one.
+
+    `engine` is what is to run it, and once `function` has been asked for, what does.
+    """
 
     def __init__(self, trace: core.TraceCtx, engine: Engine, ambient: Modes | None, settings: Settings) -> None:
         self.trace, self.engine = trace, engine
@@ -72,7 +76,7 @@ class Region:
         self.compiled_calls = 0
         self.declined = _Declined(trace, ambient, settings.executor.compiles)
         self._source = ""
-        self._settings = settings
+        self._ambient, self._settings = ambient, settings
 
     def __call__(self, *inputs: Any) -> Any:
         return self.function(*inputs)
@@ -126,7 +130,12 @@ class Region:
         return self.program.bind(self.declined, single=isinstance(self.trace.output, core.Proxy))
 
     def _through_inductor(self, graph: Graph) -> Callable[..., Any]:
-        function = write_function(self.trace, None, writer=TraceWriter(for_dynamo=True))
+        """The compiled function runs with autocast off, so a region that autocast acts on has its casts written out."""
+        ambient = self._ambient
+        if ambient and any((facts_of(bsym).modes or ambient).autocast for bsym in self.calls):
+            function = with_explicit_casts(write_function(self.trace, ambient), graph.inputs, ambient)
+        else:
+            function = write_function(self.trace, None, writer=TraceWriter(for_dynamo=True))
         compiled, self._source = inductor.compiled(function, graph.inputs, self.declined), source_of(function)
 
         def counted(*inputs: Any) -> Any:
