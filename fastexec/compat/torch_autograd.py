@@ -111,6 +111,17 @@ def marked_outputs(ctx: Any) -> tuple[Any, ...]:
     return (*getattr(ctx, "non_differentiable", ()), *getattr(ctx, "dirty_tensors", ()))
 
 
+def materializes_grads(ctx: Any) -> bool:
+    """Whether backward gets zeros, and not None, for an output that has no gradient."""
+    return getattr(ctx, "materialize_grads", True)
+
+
+def is_once_differentiable(function: type[torch.autograd.Function]) -> bool:
+    """Whether its backward always runs with grad mode off."""
+    code = getattr(function.backward, "__code__", None)
+    return code is torch.autograd.function.once_differentiable(abs).__code__
+
+
 def has_separate_context_setup(function: type[torch.autograd.Function]) -> bool:
     return function.setup_context is not torch.autograd.Function.setup_context
 

@@ -1,5 +1,7 @@
 """Custom autograd Functions. One that is seen to hold only calls of torch can be part of a program."""
 
+import itertools
+import math
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -18,6 +20,9 @@ from fastexec.guards import records
 
 if TYPE_CHECKING:
     from fastexec.frontend.python.tracer import Tracer
+
+#: A Function whose gradients can be None in more patterns than this is not looked into, and runs as it is.
+_MOST_PATTERNS = 8
 
 
 def apply_function(tracer: "Tracer", cls: Any, *args: Any, **kwargs: Any) -> Any:
@@ -105,19 +110,47 @@ def _is_closed(body: list[Any], given: list[Any]) -> bool:
 
 
 def _backward_guards(tracer: "Tracer", cls: Any, ctx: Any, outputs: Any) -> list[records.Guard] | None:
-    """What its backward depends on, or None if that does more than to call torch.
+    """What its backward depends on, on any branch that it can take, or None if that does more than to call torch.
 
-    Eager does not run it now, so a tracer of its own looks into it, whose failure is not the trace's.
+    Besides Python state, it can branch on which gradients are None, on their layout, and on grad mode.
     """
+    outputs = list(leaves(outputs))
+    for_tensors = (True,) if torch_autograd.materializes_grads(ctx) else (True, False)
+    choices = [for_tensors if kinds.is_tensor(each) else (False,) for each in outputs]  # whether it has a gradient
+    if math.prod(map(len, choices)) > _MOST_PATTERNS:
+        return None
+    ctx.saved_tensors = getattr(ctx, "to_save", ())
+    guards: dict[Any, records.Guard] = {}
+    for present, is_usual in itertools.product(itertools.product(*choices), (True, False)):
+        grads = [_gradient(each, is_usual) if has else None for each, has in zip(outputs, present, strict=True)]
+        with torch.set_grad_enabled(not (is_usual or torch_autograd.is_once_differentiable(cls))):
+            found = _probe_backward(tracer, cls, ctx, grads)
+        if found is None:
+            return None
+        guards |= {each.question: each for each in found}
+    return list(guards.values())
+
+
+def _gradient(output: torch.Tensor, is_usual: bool) -> torch.Tensor:
+    """A fake gradient: either as most are, or expanded and with a graph, as that of a sum under `create_graph=True`."""
+    if is_usual:
+        return torch.empty_like(output)
+    expanded = output.new_empty_strided(output.shape, (0,) * output.dim())
+    return expanded.requires_grad_(output.is_floating_point() or output.is_complex())
+
+
+def _probe_backward(tracer: "Tracer", cls: Any, ctx: Any, grads: list[Any]) -> list[records.Guard] | None:
+    """Eager does not run backward now, so a tracer of its own looks into it, whose failure is not the trace's."""
     other = type(tracer)(lambda source: False, tracer.recorder.default_device, tracer.language)
     other.recorder.fake_mode = tracer.recorder.fake_mode
-    grads = [torch.empty_like(each) if kinds.is_tensor(each) else None for each in leaves(outputs)]
-    ctx.saved_tensors = getattr(ctx, "to_save", ())
     given = [other.recorder.adopt(each) for each in leaves((grads, vars(ctx))) if kinds.is_tensor(each)]
     other.reads.adopt(_run_backward, "backward")
     try:
-        with torch.no_grad():
-            found = other.run(_run_backward, (cls, ctx, grads), {}, None)
+        found = other.run(_run_backward, (cls, ctx, grads), {}, None)
+    except (TypeError, AttributeError):
+        if all(each is not None for each in grads):
+            return None
+        found = None  # it does not expect this None, and a pass that gives it one raises as in eager
     except (interpreter.Abort, Exception):  # the Function then runs as it is, and raises what it must
         return None
     finally:
