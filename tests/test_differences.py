@@ -41,11 +41,31 @@ def test_the_autograd_graph_has_one_node():
     assert fastexec.jit(lambda x: x.sin().cos())(torch.ones(1, requires_grad=True)).grad_fn.name() == "FastexecBackward"
 
 
-def test_double_backward_through_dropout_raises():
-    x = torch.ones(2, requires_grad=True)
-    output = fastexec.jit(lambda x: F.dropout(x).square().sum())(x)
-    with pytest.raises(RuntimeError, match="fastexec_trace_backward=False"):
-        torch.autograd.grad(output, x, create_graph=True)
+def test_a_partial_backward_pass_frees_the_whole_node():
+    def two_passes(function):
+        x, y = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+        loss = function(x, y)
+        return [torch.autograd.grad(loss, each) for each in (x, y)]
+
+    def fn(x, y):
+        return x.sin().sum() + y.sin().sum()
+
+    two_passes(fn)
+    with pytest.raises(RuntimeError, match="a second time"):
+        two_passes(fastexec.jit(fn))
+
+
+def test_a_backward_pass_under_autocast_casts_nothing():
+    x, weight = torch.randn(4, 4), torch.randn(4, 4, requires_grad=True)
+
+    def fn(weight):
+        return (x @ weight).sin().sum()
+
+    (precise,) = torch.autograd.grad(fn(weight), weight)
+    losses = fn(weight), fastexec.jit(fn)(weight)
+    with torch.autocast("cpu"):
+        eager, ours = (torch.autograd.grad(each, weight)[0] for each in losses)
+    assert (torch.equal(eager, precise), torch.equal(ours, precise)) == (False, True)
 
 
 def test_compiled_code_rounds_differently():

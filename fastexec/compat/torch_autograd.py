@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fastexec.compat.probe import TRACING, Needs, probe
 
@@ -20,6 +19,12 @@ _defer_hooks = TRACING("torch._C._autograd:_saved_tensors_hooks_set_tracing")
 _top_hooks = TRACING("torch._C._autograd:_top_saved_tensors_default_hooks")
 _AccumulateGrad = TRACING.class_at("torch._C:_functions.AccumulateGrad")
 running_node = TRACING("torch._C:_current_autograd_node")
+_will_execute = probe("torch._C:_will_engine_execute_node", without="create_graph=True computes unwanted gradients")
+_SINGLY = Needs("a backward pass checks the version of every saved tensor")
+_SINGLY("torch._C:_FunctionBase._raw_saved_tensors")
+_SINGLY("torch._C._autograd:SavedTensor.unpack")
+TRACING("torch._C:_FunctionBase._sequence_nr")
+_same_shape_view = TRACING("torch:ops.aten._unsafe_view.default._op")
 TRACING("torch:Tensor._backward_hooks")
 TRACING("torch:Tensor._post_accumulate_grad_hooks")
 
@@ -27,6 +32,14 @@ _INEXACT = frozenset(
     f"{name}Backward{number}"
     for number, names in enumerate(("Prod Cumprod LinalgDet Median Nanmedian Ormqr", "Prod MaskedFill"))
     for name in names.split()
+)
+#: The operations whose derivatives only move the elements of a gradient.
+_MOVES = frozenset(
+    f"{name}Backward"
+    for name in (
+        *("T", "Transpose", "Permute", "View", "UnsafeView", "ReshapeAlias", "Alias", "Clone", "Squeeze", "Unsqueeze"),
+        *("Select", "Slice", "Split", "SplitWithSizes", "Unbind", "Cat", "Stack"),
+    )
 )
 #: The attributes of a tensor that hold its hooks, each None or a dict.
 HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -56,13 +69,68 @@ def _saved_names(kind: Any) -> list[str]:
     return [name.removeprefix("_raw") for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
+def _is_function(node: Any) -> bool:
+    return isinstance(node, torch.autograd.function.FunctionCtx)
+
+
+def saved_by(node: Any) -> list[Any]:
+    """The tensors and the lists of them that `node` has saved. Raises if one was freed or overwritten."""
+    return [getattr(node, name) for name in (["saved_tensors"] if _is_function(node) else _saved_names(node.__class__))]
+
+
+def attributes_of(node: Any) -> list[Any]:
+    """What an autograd Function has put on its `ctx`."""
+    return list(vars(node).values()) if _is_function(node) else []
+
+
+def saved_tensor(ctx: Any, position: int) -> torch.Tensor:
+    """One of `ctx.saved_tensors`, whatever has happened to the others. It must be no output of the Function."""
+    return ctx._raw_saved_tensors[position].unpack() if _SINGLY.met else ctx.saved_tensors[position]
+
+
+def says_overwritten(error: RuntimeError) -> bool:
+    return "modified by an inplace operation" in str(error)
+
+
+def age_of(node: Any) -> int:
+    """A number that is greater for a node that was made later. The engine runs the latest that is ready."""
+    return 0 if node is None else node._sequence_nr()
+
+
+def will_run(node: Any) -> bool:
+    """During a backward pass: whether the engine has a use for a gradient that is handed to `node`."""
+    try:
+        return node is not None and (_will_execute is None or _will_execute(node))
+    except RuntimeError:  # it refuses the question for just those leaves that `torch.autograd.grad` was asked about
+        return True
+
+
+def edge_maker(shape: tuple[int, ...]) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A function that makes an *edge* to each of many tensors with this shape, and one dtype and device.
+
+    An edge hands its gradient on to that tensor, and keeps none of its memory alive.
+    """
+    blank = None
+
+    def edge_to(tensor: torch.Tensor) -> torch.Tensor:
+        nonlocal blank
+        if blank is None:
+            blank = tensor.new_empty_strided(shape, (0,) * len(shape))
+        edge = _same_shape_view(tensor, shape)  # unlike other views, it has no `_base`
+        edge.data = blank
+        return edge
+
+    return edge_to
+
+
+def only_moves_elements(node: Any) -> bool:
+    return node.name().rstrip("0123456789") in _MOVES
+
+
 def complaint_of(node: Any) -> str | None:
     """What running `node` would raise, if what it saved was freed or overwritten."""
     try:
-        for name in (
-            ["saved_tensors"] if isinstance(node, torch.autograd.function.FunctionCtx) else _saved_names(node.__class__)
-        ):
-            getattr(node, name)
+        saved_by(node)
     except RuntimeError as error:
         return str(error)
     return None
@@ -75,11 +143,10 @@ def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-def release_saved_tensors(ctx: Any) -> bool:
+def release_saved_tensors(ctx: Any) -> None:
     """Let a backward pass free what was saved as it goes, unless the graph is retained."""
-    if is_last := _EARLY_FREES.met and not _keeps_graph():
+    if _EARLY_FREES.met and not _keeps_graph():
         ctx.maybe_clear_saved_tensors()
-    return is_last
 
 
 def saves_tensors(node: Any) -> bool:
@@ -89,22 +156,6 @@ def saves_tensors(node: Any) -> bool:
 def inexact_among(nodes: Iterable[Any]) -> str | None:
     """Name one of these nodes that has another formula for fake tensors, which rounds differently."""
     return next((node.name() for node in nodes if node.name() in _INEXACT), None)
-
-
-def attention_choice() -> Callable[[], Any]:
-    """A context in which attention may take the kernels that it may take now."""
-    flags = {
-        "FLASH_ATTENTION": "flash",
-        "EFFICIENT_ATTENTION": "mem_efficient",
-        "MATH": "math",
-        "CUDNN_ATTENTION": "cudnn",
-    }
-    allowed = [
-        getattr(SDPBackend, name)
-        for name, flag in flags.items()
-        if getattr(torch.backends.cuda, f"{flag}_sdp_enabled")()
-    ]
-    return functools.partial(sdpa_kernel, allowed)
 
 
 def marked_outputs(ctx: Any) -> tuple[Any, ...]:

@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,12 +18,13 @@ from fastexec.compat import thunder_core as core
 from fastexec.errors import Untraceable
 from fastexec.graph.calls import facts_of, layout_of, leaves, make_call, map_leaves, name_of, set_layout, tensors_in
 from fastexec.graph.composites import as_in_eager
-from fastexec.graph.differentiation import history, leaves_behind
+from fastexec.graph.differentiation import history
 from fastexec.graph.nodes import Arithmetic, Check
 from fastexec.graph.recorder import Recorder
 from fastexec.graph.scalars import Scalar
 from fastexec.graph.values import NUMBER_DTYPES, Value
 from fastexec.state import Modes, no_autocast
+from fastexec.thunder.groups import needs_grad
 
 aten = torch.ops.aten
 BELOW = Modes(grad=False, inference=False, autocast=(), autocast_cache=True)
@@ -99,28 +100,41 @@ def unwatched() -> Iterator[None]:
         yield
 
 
-class Lowering:
-    """The fakes of its forward pass keep their graph, so that a backward pass can be recorded when it is needed."""
+@dataclasses.dataclass
+class Derivative:
+    """A recorded backward pass. Its trace returns the gradients, and then one tensor for each of `nan_complaints`."""
 
-    def __init__(self, trace: core.TraceCtx, ambient: Modes, needs_grad: Sequence[bool]) -> None:
-        """Must be called in the modes `ambient`, and `unwatched`, as must `backward`."""
+    trace: core.TraceCtx
+    grads: list[torch.Tensor]  # the fakes of the trace's arguments
+    found: Sequence[Any]  # the fakes of the gradients that it computes; None for a source that gets none
+    nan_complaints: list[str]
+
+
+class Lowering:
+    """A forward pass as ATen operations, and the means to record its derivatives.
+
+    The fakes `inputs` and `outputs` keep their graph, so that a backward pass can be recorded when it is needed.
+    """
+
+    def __init__(self, trace: core.TraceCtx, ambient: Modes, flags: Sequence[bool]) -> None:
+        """`flags` say which inputs need a gradient. Call it in the modes `ambient`, and always `unwatched`."""
         self._recorder = recorder = Recorder()
-        self._inputs = list(map(self._add_input, trace.args, needs_grad))
+        self.inputs = list(map(self._add_input, trace.args, flags))
         recorder.hand_back_fakes()
         function = write_function(trace, ambient, callee=self._callee)
         with recorder.fake_mode, _RecordEachOp(recorder):
-            self._outputs = function(*self._inputs)
-        self.forward = recorder.finish(list(map(_carried, self._outputs)), "fastexec, at the dispatcher")
-        if any(_needs_grad(each) is not flag for each, flag in zip(self._inputs, needs_grad, strict=True)):
+            self.outputs = function(*self.inputs)
+        self.forward = recorder.finish(list(map(_carried, self.outputs)), "fastexec, at the dispatcher")
+        if any(needs_grad(each) is not flag for each, flag in zip(self.inputs, flags, strict=True)):
             raise Untraceable("a tensor from outside gets a history by being written to")
-        if any(_needs_grad(each) and each.is_leaf for each in self._outputs):
+        if any(needs_grad(each) and each.is_leaf for each in self.outputs):
             raise Untraceable("a leaf that it makes is a result, or is used after the derivative that it serves")
 
-    def _add_input(self, proxy: core.Proxy, needs_grad: bool) -> Any:
+    def _add_input(self, proxy: core.Proxy, requires_grad: bool) -> Any:
         if not isinstance(proxy, core.TensorProxy):
             number = self._recorder.add_input(_Carried(_KINDS[layout_of(proxy).dtype]), proxy.name)
             return symbols.stand_in(number.example, number)
-        fake = self._recorder.add_input(_example(layout_of(proxy), needs_grad), proxy.name)
+        fake = self._recorder.add_input(_example(layout_of(proxy), requires_grad), proxy.name)
         self._recorder.inputs[-1][0].tags.update(proxy.tags)
         return fake
 
@@ -130,7 +144,8 @@ class Lowering:
             return functools.partial(self._compute, bsym)
         facts, function = facts_of(bsym), getattr(bsym.sym, "function", None)
         takes_graph = any(each.requires_grad for each in tensors_in(bsym.flat_proxy_args))
-        if not function or facts.uses_grad or facts.writes or (takes_graph and name_of(function) != "tensor"):
+        drops_graph = name_of(function) in ("tensor", "detach", "data")
+        if not function or facts.uses_grad or facts.writes or (takes_graph and not drops_graph):
             return None
         return functools.partial(self._call, function)
 
@@ -155,53 +170,80 @@ class Lowering:
         recorder.append(bsym.sym.function, dataclasses.replace(facts, nodes=(node,)), given, {}, output)
         return None if number is None else symbols.stand_in(number.example, number)
 
-    def groups(self, wanted: Sequence[bool]) -> list[list[int]]:
-        """The differentiable outputs, so grouped that eager too allows only one backward pass for each group."""
-        groups: list[dict[int, set[Any]]] = []
-        for at, output in enumerate(self._outputs):
-            if wanted[at] and _needs_grad(output):
-                saving = set(filter(torch_autograd.saves_tensors, history([output.grad_fn])))
-                group = next((each for each in groups if all(saving & other for other in each.values())), None)
-                if group is None:
-                    groups.append(group := {})
-                group[at] = saving
-        return [list(group) for group in groups]
+    def proxy_of(self, fake: torch.Tensor) -> core.Proxy:
+        return self._recorder.proxy(fake)
 
-    def sources(self, outputs: Sequence[int]) -> list[int]:
-        """The inputs in the history of these outputs."""
-        reached = set(map(id, leaves_behind(self._outputs[at] for at in outputs)))
-        return [at for at, each in enumerate(self._inputs) if id(each) in reached]
+    def dtypes_of_sums(self) -> list[tuple[int, torch.dtype]]:
+        """The inputs whose gradient a `grad_dtype` would change by more than a last cast, each with its dtype.
 
-    def backward(self, strides: Mapping[int, Sequence[int] | None], sources: Sequence[int]) -> core.TraceCtx:
-        """From gradients of these outputs, with these strides, and from forward's values, to those of `sources`."""
-        recorder, outputs = self._recorder, [self._outputs[at] for at in strides]
+        The engine casts every part of a leaf's gradient to that dtype as it comes, and then adds the parts.
+        """
+        if not hasattr(torch.Tensor, "grad_dtype"):
+            return []
+        nodes = history(each.grad_fn for each in self.outputs if needs_grad(each))
+        parents = (parent for node in nodes for parent, _ in node.next_functions)
+        parts = Counter(id(each.variable) for each in parents if torch_autograd.is_accumulator(each))
+        made = (each for bsym in core.body_of(self.forward) for each in tensors_in(bsym.flat_proxy_outs))
+        dtypes = {dtype for each in made if (dtype := layout_of(each).dtype).is_floating_point or dtype.is_complex}
+        used = [(at, each) for at, each in enumerate(self.inputs) if id(each) in parts]
+        return [(at, each.dtype) for at, each in used if parts[id(each)] > 1 or dtypes != {each.dtype}]
+
+    def saved_behind(self, outputs: Sequence[torch.Tensor]) -> tuple[list[core.Proxy], list[core.Proxy]]:
+        """What eager saves in the history of these fakes, and the tensors that Functions there keep on their `ctx`."""
+        recorder, nodes = self._recorder, list(history(each.grad_fn for each in outputs))
+
+        def proxies(values: Any) -> list[core.Proxy]:
+            tensors = (each for each in leaves(values) if isinstance(each, torch.Tensor))
+            return [recorder.proxy(each) for each in tensors if recorder.knows(each)]
+
+        with recorder.fake_mode, _RecordEachOp(recorder):  # which follows a saved output through its copies
+            saved = list(map(torch_autograd.saved_by, nodes))
+        return proxies(saved), proxies(list(map(torch_autograd.attributes_of, nodes)))
+
+    def backward(
+        self,
+        given: Sequence[tuple[torch.Tensor, Any, bool]],
+        sources: Sequence[torch.Tensor],
+        create_graph: bool,
+        finds_nan: bool,
+    ) -> Derivative:
+        """Record the way from the gradients of some fakes to those of `sources`.
+
+        `given` has each of those fakes, the strides of its gradient, and whether that needs a gradient itself.
+        """
+        recorder, outputs, grads = self._recorder, [output for output, _, _ in given], []
         recorder.body, recorder.inputs = [], []
-        layouts = [Value.fresh(each.shape, each.dtype, each.device) for each in outputs]
-        layouts = [
-            each.window(each.sizes, given or each.strides)
-            for each, given in zip(layouts, strides.values(), strict=True)
-        ]
-        grads = [recorder.add_input(_example(each, False), "grad") for each in layouts]
+        for output, strides, flag in given:
+            layout = Value.fresh(output.shape, output.dtype, output.device).window(output.shape, strides)
+            grads.append(recorder.add_input(_example(layout, flag), "grad"))
         recorder.hand_back_fakes()
-        wanted = [self._inputs[at] for at in sources]
-        with torch.autograd.set_multithreading_enabled(False), recorder.fake_mode, _RecordEachOp(recorder):
-            found = no_autocast(torch.autograd.grad)(outputs, wanted, grads, retain_graph=True, allow_unused=True)
-        return recorder.finish(found, "torch's derivatives")
-
-    def inexactness(self, groups: Sequence[Sequence[int]]) -> str | None:
-        """What would round otherwise than in eager, with one backward pass for each of these groups."""
-        histories = [list(history(self._outputs[at].grad_fn for at in group)) for group in groups]
-        edges = [
-            Counter(parent for node in nodes for parent, _ in node.next_functions if parent) for nodes in histories
-        ]
-        total, groups_at = sum(edges, Counter[Any]()), Counter(node for each in edges for node in each)
-        if any(count > 1 and total[node] > 2 for node, count in groups_at.items()):
-            return "a gradient that separate graphs add to"
-        return torch_autograd.inexact_among(node for nodes in histories for node in nodes)
+        with (
+            _watching(outputs if finds_nan else ()) as watched,
+            torch.autograd.set_multithreading_enabled(False),
+            recorder.fake_mode,
+            _RecordEachOp(recorder),
+        ):
+            found = no_autocast(torch.autograd.grad)(
+                outputs, sources, grads, retain_graph=True, create_graph=create_graph, allow_unused=True
+            )
+        trace = recorder.finish([*found, *(tensor for _, tensor in watched)], "torch's derivatives")
+        return Derivative(trace, grads, found, [complaint for complaint, _ in watched])
 
 
-def _needs_grad(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.requires_grad
+@contextlib.contextmanager
+def _watching(outputs: Sequence[torch.Tensor]) -> Iterator[list[tuple[str, torch.Tensor]]]:
+    """Collect what the nodes behind `outputs` return, each with what anomaly mode would say if it held a NaN."""
+    watched: list[tuple[str, torch.Tensor]] = []
+
+    def note(name: str, returned: Sequence[Any], received: Any) -> None:
+        for at, each in enumerate(returned):
+            if each is not None:
+                watched.append((f"Function '{name}' returned nan values in its {at}th output.", each))
+
+    with contextlib.ExitStack() as hooks:
+        for node in history(each.grad_fn for each in outputs):
+            hooks.enter_context(node.register_hook(functools.partial(note, node.name())))
+        yield watched
 
 
 def _example(layout: Value, requires_grad: bool) -> torch.Tensor:

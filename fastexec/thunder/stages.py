@@ -17,6 +17,7 @@ from fastexec.graph.values import Number
 from fastexec.state import Modes
 from fastexec.thunder.closure import Histories, given_a_graph, obstacle_of, spans_of
 from fastexec.thunder.derivatives import is_about_numbers, unwatched
+from fastexec.thunder.heads import Heads
 from fastexec.thunder.link import Link
 from fastexec.thunder.partition import inputs_of, names_in, outputs_of, split_off_views
 from fastexec.thunder.settings import Settings
@@ -35,6 +36,7 @@ class Stages:
         self._trace, self._ambient, self._settings = trace, ambient, settings
         self._calls = core.body_of(trace)
         self._histories = Histories(self._calls)
+        self._heads = Heads(trace, self._histories)
         self.links: list[Link] = []
         self.functions: list[Callable[..., Any]] = []
         self.backward_traces: list[core.TraceCtx] = []  # it grows as backward passes are needed
@@ -79,6 +81,7 @@ class Stages:
         is_mark = [getattr(bsym.sym, "function", None) is differentiation.set_requires_grad for bsym in calls]
         alone = {at for at, bsym in enumerate(calls) if self._runs_as_it_is(bsym)}
         cuts, marks = self._joints(), {at for at, flag in enumerate(is_mark) if flag}
+        forks = self._heads.forks()
         for span in spans_of(calls, histories):
             passes = [at for at in span if calls[at].sym.function in differentiation.BACKWARD_PASSES]
             span = range(min(histories.behind((), passes) - marks), span.stop)
@@ -89,8 +92,9 @@ class Stages:
                 alone.update(passes if self._is_one_plain_pass(passes) else span)
             else:
                 marks.difference_update(span)
+                forks.difference_update(span[1:])  # a derivative is recorded in one piece with its forward pass
         alone |= marks
-        edges = sorted({0, len(calls), *cuts, *alone, *(at + 1 for at in alone)})
+        edges = sorted({0, len(calls), *cuts, *forks, *alone, *(at + 1 for at in alone)})
         return [(range(start, stop), start not in alone) for start, stop in itertools.pairwise(edges)]
 
     def _is_one_plain_pass(self, passes: list[int]) -> bool:
@@ -134,7 +138,11 @@ class Stages:
         inputs = sorted(inputs_of(body), key=lambda proxy: order.get(proxy.name, len(order)))
         inner = core.assemble(self._trace, "forward", inputs, body, tuple(outputs_of(body, needed)), "fastexec")
         needs_grad = [getattr(each, "requires_grad", False) or histories.carries(each, piece.start) for each in inputs]
-        wanted = [histories.carries(each, piece.stop) for each in inner.output]
+        wanted = {
+            at: self._heads.always_reached(each, inputs)
+            for at, each in enumerate(inner.output)
+            if histories.carries(each, piece.stop)
+        }
         try:
             with unwatched():
                 link = Link(inner, needs_grad, wanted, self._ambient, self._settings, self.functions.append)
@@ -150,7 +158,7 @@ class Stages:
             )
             return calls
         self.links.append(link)
-        self.backward_traces[:0], link.backward_traces = link.backward_traces, self.backward_traces
+        self.backward_traces[:0], link.builder.backward_traces = link.builder.backward_traces, self.backward_traces
         facts = dataclasses.replace(UNKNOWN, modes=self._ambient, obstacle=LINKED)
         call = make_call(f"forward_pass_{piece.start}", link.function, facts, inner.args, {}, inner.output)
         return [call.from_bsym(subsymbols=tuple(body)), *tail]

@@ -1,0 +1,340 @@
+"""The nodes that stand in autograd's graph for the operations of a program.
+
+Autograd must not be able to tell the difference, so a node has edges to just the tensors that its outputs depend on,
+and saves what eager saves. Its backward passes are recorded from the graph of the fakes when they are first needed.
+
+Under `create_graph=True` the backward pass is recorded with a graph too. It is then a pass like the forward one: a
+program, and nodes of its own for the next derivative. Nothing runs twice, so random draws and writes do no harm.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from fastexec.compat import batches, dynamo, torch_autograd
+from fastexec.compat import thunder_core as core
+from fastexec.compat.torch_state import without_function_modes
+from fastexec.errors import FallbackError
+from fastexec.graph.calls import leaves
+from fastexec.graph.differentiation import leaves_behind
+from fastexec.graph.values import contiguous_strides
+from fastexec.source import define, tuple_of
+from fastexec.state import Modes, no_autocast
+from fastexec.thunder.derivatives import BELOW, Derivative, Lowering, unwatched
+from fastexec.thunder.fusion import callable_of, fuse, sole_region
+from fastexec.thunder.groups import group_outputs, needs_grad, sources_of
+from fastexec.thunder.partition import inputs_of, names_in, without_dead_code
+from fastexec.thunder.rewrite import without_round_trips
+from fastexec.thunder.saving import Views
+from fastexec.thunder.settings import Settings
+
+Gradients = Sequence[torch.Tensor | None]
+
+_CANNOT_RECORD = (
+    "fastexec cannot record this backward pass ({}). "
+    "Pass fastexec_trace_backward=False to let torch's autograd record each operation."
+)
+_FORWARD = """\
+def forward(ctx, values, edges, *sources):
+    ctx.save_for_backward({checked})
+    ctx.set_materialize_grads(False)
+    ctx.unchecked = {unchecked}
+    ctx.edges = edges
+    return {outputs}
+"""
+_ATTACH = """\
+def attach(values, sources):
+    apply(values, {edges}, {sources})
+"""
+_BACKWARD = """\
+def backward(ctx, {grads}):
+    run = backwards.get({strides})
+    if run is None or is_grad_enabled() or is_anomaly_enabled():
+        return unusual(ctx, {grads})
+    try:
+        inputs = [*{saved}, *ctx.unchecked, {given}]
+    except RuntimeError as error:
+        if not says_overwritten(error):
+            raise
+    else:
+        release_saved_tensors(ctx)
+        return None, None, *run(inputs)
+    return in_part(ctx, {grads})
+"""
+_BINDINGS = {
+    "is_grad_enabled": torch.is_grad_enabled,
+    "is_anomaly_enabled": torch.is_anomaly_enabled,
+    "strided": torch.strided,
+    "release_saved_tensors": torch_autograd.release_saved_tensors,
+    "says_overwritten": torch_autograd.says_overwritten,
+}
+
+
+@dataclass
+class Builder:
+    """Turns the traces of one link into callables, and lists both for `explain`."""
+
+    lowering: Lowering
+    settings: Settings
+    on_callable: Callable[[Any], None]
+    backward_traces: list[core.TraceCtx]
+
+    def fused(self, trace: core.TraceCtx, ambient: Modes) -> list[core.TraceCtx]:
+        fused = fuse(trace, ambient, self.settings)
+        return [trace, fused, *self.settings.post_optimise(fused)]
+
+    def backward_trace(
+        self, like: core.TraceCtx, inputs: Sequence[core.Proxy], body: Sequence[core.BoundSymbol], output: Any
+    ) -> core.TraceCtx:
+        traces = self.fused(core.assemble(like, "backward", inputs, body, output, "torch's derivatives"), BELOW)
+        self.backward_traces += traces
+        return traces[-1]
+
+    def backward_callable(self, trace: core.TraceCtx) -> Callable[..., Any]:
+        """It takes a list of the inputs, and empties it so that it can free them."""
+        self.on_callable(backward := callable_of(trace, BELOW, consumes_list=True))
+        return no_autocast(backward if sole_region(trace) else torch_autograd.below_autograd(backward))
+
+
+class _Request(NamedTuple):
+    """What tells one backward pass of a node from another."""
+
+    strides: tuple[tuple[int, ...] | None, ...]  # of each output's gradient; None if it has none
+    wanted: tuple[bool, ...]  # for each source, whether the engine has a use for its gradient
+    #: Under `create_graph=True`, whether each output's gradient needs a gradient itself.
+    with_graph: tuple[bool, ...] | None = None
+    finds_nan: bool = False
+
+
+@dataclass
+class _Plan:
+    """How to serve a request."""
+
+    derivative: Derivative
+    run: Callable[..., Any]
+    reads: set[str]  # the names of the saved values that it needs
+    nodes: list["Node"]  # for its results, under `create_graph=True`
+    #: The fakes of the leaves that the pass itself makes, as `once_differentiable` does in order to raise later.
+    own_leaves: Sequence[torch.Tensor] = ()
+
+
+class Node:
+    """Makes the autograd node for some results of a pass, and runs that node's backward passes.
+
+    `outputs` and `candidates` are fakes: the results by their position, and all that the pass may depend on. Call this
+    `unwatched`. It raises if the usual backward pass cannot be recorded, unless it is `lenient`.
+    """
+
+    def __init__(
+        self,
+        builder: Builder,
+        views: Views,
+        outputs: dict[int, torch.Tensor],
+        candidates: Sequence[Any],
+        lenient: bool = False,
+    ) -> None:
+        self._builder, self._views, self._outputs = builder, views, outputs
+        self._places = sources_of(list(outputs.values()), candidates)
+        self._sources = [candidates[at] for at in self._places]
+        self._plans: dict[_Request, _Plan] = {}
+        #: The callables of plain backward passes, by the strides of the gradients.
+        self._backwards: dict[tuple[Any, ...], Callable[..., Any]] = {}
+        fakes = list(outputs.values())
+        dense = tuple(contiguous_strides(each.shape) for each in fakes)
+        self._usual_request = _Request(dense, (True,) * len(self._sources))
+        self._usual: tuple[Derivative, core.TraceCtx] | None = None
+        try:
+            derivative = self._record(self._usual_request)
+        except Exception:
+            if not lenient:
+                raise
+            derivative = None  # as in eager, the error waits for a backward pass that comes this way
+        body, output = self._body(derivative, derivative.trace.output) if derivative else ([], ())
+        grads = names_in(derivative.trace.args if derivative else ())
+        read = [each for each in inputs_of(body) if each.name not in grads]
+        saved, attributes = map(views.roots, builder.lowering.saved_behind(fakes))
+        unchecked = (names_in(attributes) | views.unversioned) - (names_in(saved) - views.unversioned)
+        kept = list({each.name: each for each in (*read, *saved)}.values())
+        #: The tensors whose versions autograd checks. Then come numbers, and tensors that eager does not check.
+        self._checked = [each for each in kept if isinstance(each, core.TensorProxy) and each.name not in unchecked]
+        checked = names_in(self._checked)
+        self._kept = [*self._checked, *(each for each in kept if each.name not in checked)]
+        if derivative:
+            inputs = (*self._kept, *derivative.trace.args)
+            self._usual = derivative, builder.backward_trace(derivative.trace, inputs, body, output)
+
+    @property
+    def needs(self) -> list[core.Proxy]:
+        """The inputs and the intermediate values of its pass that it saves."""
+        return [self._views.origin_of(each)[0] for each in self._kept]
+
+    def bind(self, values: Sequence[Any], results: range) -> None:
+        """Write `attach(values, sources)`, which gives the outputs among `values` their node.
+
+        `values` has the proxies of the inputs, of the `results` and of what else the pass returns, as it will have
+        their tensors. `sources` will have the tensors of the candidates.
+        """
+        place = {each.name: at for at, each in reversed(list(enumerate(values))) if isinstance(each, core.Proxy)}
+
+        def kept(proxy: core.Proxy) -> str:
+            origin, alias = self._views.origin_of(proxy)
+            # A result that its own node held would be a cycle, and one of another node could close a cycle.
+            is_result = place[origin.name] in results and isinstance(proxy, core.TensorProxy)
+            return f"values[{place[origin.name]}]{alias or ('.detach()' if is_result else '')}"
+
+        count, positions = len(self._checked), {each.name: at for at, each in enumerate(self._checked)}
+        #: For each source, where it is among the saved tensors, if it is.
+        self._saved_at = [positions.get(self._builder.lowering.proxy_of(each).name) for each in self._sources]
+        grads = [f"grad{at}" for at in self._outputs]
+        text = {
+            "checked": ", ".join(map(kept, self._checked)),
+            "unchecked": tuple_of(map(kept, self._kept[count:])),
+            "outputs": tuple_of(f"values[{results[at]}]" for at in self._outputs),
+            "edges": tuple_of(
+                f"None if sources[{at}].is_leaf else edge_to{at}(sources[{at}])" if saved_at is None else "None"
+                for at, saved_at in zip(self._places, self._saved_at, strict=True)
+            ),
+            "sources": ", ".join(f"sources[{at}]" for at in self._places),
+            "grads": ", ".join(grads),
+            "strides": tuple_of(
+                f"None if {each} is None else {each}.layout is strided and {each}.stride()" for each in grads
+            ),
+            "saved": "ctx.saved_tensors" if count else "()",
+            "given": grads[0] if len(grads) == 1 else f"*[each for each in {tuple_of(grads)} if each is not None]",
+        }
+        bindings = {**_BINDINGS, "backwards": self._backwards, "unusual": self._unusual, "in_part": self._in_part}
+        forward = define("forward", _FORWARD.format(**text), {})
+        # Autograd may call it from inside a function that was given to torch.compile.
+        self._backward = dynamo.never_traced(define("backward", _BACKWARD.format(**text), bindings))
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(self._backward)}
+        apply = torch_autograd.fast_apply(type("Fastexec", (torch.autograd.Function,), methods))
+        shapes = {at: tuple(each.shape) for at, each in zip(self._places, self._sources, strict=True)}
+        edge_makers = {f"edge_to{at}": torch_autograd.edge_maker(shape) for at, shape in shapes.items()}
+        self.attach = define("attach", _ATTACH.format(**text), {**edge_makers, "apply": apply})
+
+    def _unusual(self, ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        """Any backward pass but a plain one whose gradients have strides that were seen before."""
+        grads = tuple([each if each is None or each.layout is torch.strided else each.to_dense() for each in grads])
+        if all(each is None for each in grads):
+            return (None,) * (2 + len(self._sources))
+        # Without a usual pass, some source has no derivative. That is an error only if the engine wants it.
+        if torch.is_grad_enabled() or torch.is_anomaly_enabled() or self._usual is None:
+            return self._in_part(ctx, *grads)
+        request = self._usual_request._replace(strides=_strides_of(grads))
+        self._backwards[request.strides] = self._plan(request).run
+        return self._backward(ctx, *grads)
+
+    def _in_part(self, ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        """Compute only the gradients that the engine wants, and touch only the saved tensors that these need."""
+        wanted = tuple([torch_autograd.will_run(node) for node, _ in ctx.next_functions])
+        if not any(wanted):
+            return (None,) * (2 + len(wanted))
+        # Hooks on saved tensors, such as those of checkpointing, expect to be asked once.
+        saved = functools.cache(functools.partial(torch_autograd.saved_tensor, ctx))
+        serve = functools.partial(self._serve, ctx, saved, wanted)
+        # A node cannot be made for a batched tensor.
+        found = iter(batches.row_by_row(serve, grads) if torch.is_grad_enabled() else serve(grads))
+        return None, None, *[next(found) if is_wanted else None for is_wanted in wanted]
+
+    def _serve(
+        self, ctx: Any, saved: Callable[[int], torch.Tensor], wanted: tuple[bool, ...], grads: Gradients
+    ) -> Gradients:
+        with_graph = tuple([each is not None and each.requires_grad for each in grads])
+        finds_nan = torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled()
+        plan = self._plan(
+            _Request(_strides_of(grads), wanted, with_graph if torch.is_grad_enabled() else None, finds_nan)
+        )
+        given = [each for each in grads if each is not None]
+        checked = [saved(at) if each.name in plan.reads else None for at, each in enumerate(self._checked)]
+        values: list[Any] = [*checked, *ctx.unchecked, *given]
+        first, count = len(values), len(plan.derivative.found)
+        with torch.no_grad():
+            values += plan.run(list(values))
+        for complaint, tensor in zip(plan.derivative.nan_complaints, values[first + count :], strict=False):
+            if tensor.isnan().any():
+                raise RuntimeError(complaint)
+        if plan.nodes:
+            # A gradient may be a view, an input, or the same tensor as another. A node's output must be none of these.
+            values[first : first + count] = [each if each is None else each.detach() for each in values[first:][:count]]
+            sources = [*self._real_sources(ctx, saved, plan), *given, *map(_leaf_like, plan.own_leaves)]
+            for node in plan.nodes:
+                node.attach(values, sources)
+        return values[first : first + count]
+
+    def _real_sources(self, ctx: Any, saved: Callable[[int], torch.Tensor], plan: _Plan) -> list[torch.Tensor | None]:
+        """For each source that the nodes of `plan` have, a tensor whose gradient goes where the source's does."""
+        used = {at for node in plan.nodes for at in node._places}
+
+        def source(at: int, node: Any) -> torch.Tensor:
+            if torch_autograd.is_accumulator(node):
+                return node.variable
+            saved_at = self._saved_at[at]
+            edge = ctx.edges[at] if saved_at is None else saved(saved_at)
+            return torch.empty(0) if edge is None else edge  # None: a leaf that needs no gradient after all
+
+        return [source(at, node) if at in used else None for at, (node, _) in enumerate(ctx.next_functions)]
+
+    def _plan(self, request: _Request) -> _Plan:
+        if request not in self._plans:
+            with self._builder.settings.stage("building callables"), without_function_modes(), unwatched():
+                if request not in self._plans:  # another thread may have made it
+                    self._plans[request] = self._make_plan(request)
+        return self._plans[request]
+
+    def _make_plan(self, request: _Request) -> _Plan:
+        builder = self._builder
+        if self._usual and request == self._usual_request:
+            derivative, trace = self._usual
+            return _Plan(derivative, builder.backward_callable(trace), names_in(self._kept), [])
+        try:
+            derivative = self._record(request)
+        except (Warning, FallbackError):  # as the user has asked
+            raise
+        except Exception as error:
+            raise RuntimeError(_CANNOT_RECORD.format(f"{type(error).__name__}: {error}")) from error
+        inputs, results = [*self._kept, *derivative.trace.args], derivative.trace.output
+        views = self._views.with_pass(derivative.trace, inputs)
+        candidates = [*self._sources, *derivative.grads]
+        known = set(map(id, candidates))
+        own_leaves = [each for each in leaves_behind(filter(needs_grad, derivative.found)) if id(each) not in known]
+        candidates += own_leaves
+        nodes = [
+            Node(builder, views, {at: derivative.found[at] for at in group}, candidates, lenient=True)
+            for group in group_outputs(derivative.found, candidates)
+        ]
+        needs = {each.name: each for node in nodes for each in node.needs}
+        present = names_in(inputs)
+        returned = (*results, *(each for name, each in needs.items() if name not in present))
+        body, output = self._body(derivative, returned)
+        reads = names_in((*inputs_of(body), *leaves(output))) | set(needs)
+        if missing := reads - present - names_in(each for bsym in body for each in bsym.flat_proxy_outs):
+            raise RuntimeError(_CANNOT_RECORD.format(f"it needs {', '.join(missing)}, which was not saved"))
+        # What is saved is returned on its own, even if it is a result too.
+        values = [*inputs, *[None] * len(results), *returned[len(results) :]]
+        for node in nodes:
+            node.bind(values, range(len(inputs), len(inputs) + len(derivative.found)))
+        trace = builder.backward_trace(derivative.trace, inputs, body, output)
+        return _Plan(derivative, builder.backward_callable(trace), reads, nodes, own_leaves)
+
+    def _record(self, request: _Request) -> Derivative:
+        """An output that has no gradient is left out: zeros could turn into NaN."""
+        fakes, flags = self._outputs.values(), request.with_graph or (False,) * len(self._outputs)
+        given = [each for each in zip(fakes, request.strides, flags, strict=True) if each[1] is not None]
+        sources = [each for each, is_wanted in zip(self._sources, request.wanted, strict=True) if is_wanted]
+        return self._builder.lowering.backward(given, sources, request.with_graph is not None, request.finds_nan)
+
+    def _body(self, derivative: Derivative, output: Any) -> tuple[list[core.BoundSymbol], Any]:
+        """Views are made again rather than saved: they cost nothing inside a compiled region, and many cancel out."""
+        body, output = without_round_trips([*self._views.calls, *core.body_of(derivative.trace)], output)
+        return without_dead_code(body, names_in(leaves(output))), output
+
+
+def _strides_of(grads: Gradients) -> tuple[Any, ...]:
+    return tuple([None if each is None else each.stride() for each in grads])
+
+
+def _leaf_like(fake: torch.Tensor) -> torch.Tensor:
+    return torch.empty(fake.shape, dtype=fake.dtype, device=fake.device, requires_grad=True)
