@@ -91,6 +91,8 @@ def _read_only(value: Any) -> Any:
 
 
 class Arrays:
+    """Traces the calls of NumPy, and the conversions between its arrays and tensors."""
+
     def __init__(self, tracer: "Tracer") -> None:
         self._tracer, self._recorder, self._reads = tracer, tracer.recorder, tracer.reads
         self._inference = torch.is_inference_mode_enabled()
@@ -121,6 +123,12 @@ class Arrays:
             if fake.shape != array.shape or fake.requires_grad:
                 raise Untraceable("it changes the shape or requires_grad of a tensor after numpy()")
         return tensor
+
+    def replace_waiting(self, tensor: torch.Tensor, alias: Callable[[], torch.Tensor]) -> None:
+        """The arrays that `numpy()` has made of `tensor` are to be made of `alias()`."""
+        for key, (array, owner) in list(self._waiting.items()):
+            if owner is tensor:
+                self._waiting[key] = array, alias()
 
     def _record_waiting(self, value: Any) -> Any:
         if (tensor := self.waiting_tensor(value)) is not None:

@@ -28,7 +28,10 @@ _OUTSIDE = "pass a leaf tensor, or compute it inside the function"
 
 
 class Gradients:
-    """Its methods take tensors as the traced code sees them: real ones from outside, and fakes."""
+    """Keeps a trace's `.grad`, `.data` and `requires_grad`, and records its backward passes.
+
+    Its methods take tensors as the traced code sees them: real ones from outside, and fakes.
+    """
 
     def __init__(self, tracer: "Tracer") -> None:
         self._tracer, self._recorder = tracer, tracer.recorder
@@ -108,9 +111,25 @@ class Gradients:
         if not is_leaf:
             raise Untraceable("it assigns .data of a tensor that is no leaf")
         successor = self.set_requires_grad(operators.tensor_property(self._tracer, data, torch.Tensor.data), needs_grad)
+        self._keep_on_old_memory(tensor)
         self._swapped.setdefault(id(tensor), [old]).append(successor)
         recorder.rebind(tensor, successor)
-        self._assign(tensor, "data", data)
+        # Assigning `data` itself spares the trace a view. That is right only if `data` keeps one memory throughout.
+        self._assign(tensor, "data", successor if self.has_other_data(data) else data)
+
+    def _keep_on_old_memory(self, tensor: torch.Tensor) -> None:
+        """Before `tensor` gets other data: what is replayed later, and has taken its memory, gets an alias instead."""
+
+        def alias() -> torch.Tensor:
+            return operators.tensor_property(self._tracer, tensor, torch.Tensor.data)
+
+        for taker, data in self._data_assignments():
+            if data is tensor and taker is not tensor:
+                self._assign(taker, "data", alias())
+        self._tracer.arrays.replace_waiting(tensor, alias)
+
+    def _data_assignments(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        return [(tensor, value) for _, (tensor, name, value) in self._assignments.values() if name == "data"]
 
     def _tensors(self, given: Any) -> list[Any]:
         if kinds.is_tensor(given):
@@ -192,6 +211,9 @@ class Gradients:
         A result that needs no graph is cut off from its own, so that the calls before it can do without autograd.
         """
         recorder, inputs = self._recorder, [value for _, value in self._recorder.inputs if kinds.is_tensor(value)]
+        for tensor, data in self._data_assignments():
+            if recorder.memory.value_of(recorder.stand_in(tensor)) != recorder.memory.value_of(recorder.stand_in(data)):
+                raise Untraceable("it reshapes a tensor in place after assigning .data", "use a view")
         fakes = {id(each): recorder.stand_in(each) for each in (*outputs, *inputs) if kinds.is_tensor(each)}
         complaints = {id(each): self._complaint(fakes.get(id(each))) for each in outputs}
         live = [fake for key, fake in fakes.items() if not (fake.is_leaf or complaints.get(key))]
