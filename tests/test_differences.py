@@ -104,11 +104,11 @@ def test_a_cached_function_is_called_by_the_guards():
     assert (fastexec.jit(fn)(x).item(), seen) == (2, [0])
 
 
-def test_patching_torchs_tensor_class_is_not_noticed(monkeypatch):
-    jitted = fastexec.jit(lambda x: x.sin())
-    jitted(torch.zeros(1))
-    monkeypatch.setattr(torch.Tensor, "sin", torch.Tensor.cos)
-    assert (jitted(torch.zeros(1)).item(), torch.zeros(1).sin().item()) == (0, 1)
+def test_a_method_set_on_one_tensor_is_not_noticed_later():
+    jitted, x = fastexec.jit(lambda x: x.sum()), torch.ones(2)
+    jitted(x)
+    x.sum = x.max
+    assert (jitted(x).item(), x.sum().item()) == (2, 1)
 
 
 def test_the_profiler_does_not_see_inside_a_compiled_region():

@@ -65,7 +65,7 @@ class TraceWriter:
         if isinstance(function, types.GetSetDescriptorType):
             return self.names.attribute(self.value(args[0]), name)
         if isinstance(function, types.BuiltinFunctionType | types.MethodDescriptorType | types.WrapperDescriptorType):
-            on_proxy = bool(args) and isinstance(args[0], core.Proxy)
+            on_proxy = bool(args) and isinstance(args[0], core.Proxy) and not _is_patched(function)
             if function in _OPERATORS and on_proxy:
                 return f"{self.value(args[0])} {_OPERATORS[function]} {self.value(args[1])}"
             if function in (operator.getitem, TensorBase.__getitem__) and on_proxy:
@@ -92,7 +92,7 @@ class TraceWriter:
         if function is None:
             function, inputs = core.standalone(bsym)
             return f"{self._target(bsym.flat_proxy_outs)} = {self.expression(function, inputs, {}, bsym.sym.name)}"
-        if function is TensorBase.__setitem__ or function is operator.setitem:
+        if (function is TensorBase.__setitem__ and not _is_patched(function)) or function is operator.setitem:
             return f"{self._subscript(*bsym.args[:2])} = {self.value(bsym.args[2])}"
         call = self.expression(
             function, bsym.args, bsym.kwargs, "" if isinstance(bsym.sym, TorchCall) else bsym.sym.name
@@ -109,6 +109,13 @@ class TraceWriter:
             return [f"with {self.expression(torch.inference_mode, (inner.inference,), {})}:", *indent(lines)]
         enter, undo = switch(outer, inner)
         return [*self.steps(enter), "try:", *indent(lines), "finally:", *indent(self.steps(undo))] if enter else lines
+
+
+def _is_patched(function: Any) -> bool:
+    """Whether this is a tensor's method that its sign would not reach, since someone has replaced it."""
+    name = name_of(function)
+    found = (getattr(cls, name, function) for cls in (torch.Tensor, torch.nn.Parameter))
+    return name.startswith("__") and any(each is not function for each in found)
 
 
 def indent(lines: Sequence[str]) -> list[str]:

@@ -1,5 +1,8 @@
 """Python's attribute protocol, spelled out so that each dict that it consults is guarded."""
 
+import ctypes
+import functools
+import sys
 import threading
 import types
 import weakref
@@ -27,22 +30,42 @@ _METHODS = (
     types.WrapperDescriptorType,
     types.ClassMethodDescriptorType,
 )
+#: The interpreter links and unwinds exceptions in its own way, so these are not what Python would have set.
+_EXCEPTION_LINKS = (vars(BaseException)["__context__"], vars(BaseException)["__traceback__"])
+_CLASS = vars(object)["__class__"]
+_slot_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(("PyType_GetSlot", ctypes.pythonapi))
+_GETATTRO_SLOT, _SETATTRO_SLOT = 58, 69  # Py_tp_getattro and Py_tp_setattro, in Python's stable ABI
 
 
 def class_attribute(tracer: "Tracer", cls: type, name: str, after: type | None = None) -> Any:
-    mro = cls.__mro__
+    reads = tracer.reads
+    remembered = None if after else reads.class_attributes
+    if remembered is not None and (cls, name) in remembered:
+        return remembered[cls, name]
+    mro, found = reads.mro_of(cls), MISSING
     for base in mro[mro.index(after) + 1 :] if after else mro:
-        found = tracer.reads.read_key(tracer.reads.class_dict(base), name)
-        if found is not MISSING:
-            return found
-    return MISSING
+        if (found := reads.read_key(reads.class_dict(base), name)) is not MISSING:
+            break
+    if remembered is not None:
+        remembered[cls, name] = found
+    return found
 
 
-def _override(tracer: "Tracer", cls: type, name: str) -> Any:
-    """Nearly no class has its own `__getattribute__`, so that is guarded only where it exists."""
-    found = next(vars(base)[name] for base in cls.__mro__ if name in vars(base))
-    is_default = type(found) is types.WrapperDescriptorType and found.__name__ == name
-    return None if is_default else class_attribute(tracer, cls, name)
+def override_of(tracer: "Tracer", cls: type, name: str) -> Any:
+    """The class's own `__getattribute__`, `__setattr__` or `__delattr__`, or None if it has the usual one."""
+    found = class_attribute(tracer, cls, name)
+    if type(found) is not types.WrapperDescriptorType or found.__name__ != name:
+        return found
+    if not _is_modelled(found.__objclass__, name):
+        raise Untraceable(f"a {cls.__name__} has a {name} of its own, which is written in C")
+    return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_modelled(cls: type, name: str) -> bool:
+    """Many built-in classes list the method, though their C function is that of `object`."""
+    slot = _GETATTRO_SLOT if name == "__getattribute__" else _SETATTRO_SLOT
+    return issubclass(cls, (type, types.ModuleType, threading.local)) or _slot_of(cls, slot) == _slot_of(object, slot)
 
 
 def get_attribute(tracer: "Tracer", owner: Any, name: str, *default: Any) -> Any:
@@ -66,37 +89,49 @@ def _get(tracer: "Tracer", owner: Any, name: str) -> Any:
         return getattr(owner, name)  # their parts are guarded already
     if cls in weakref.ProxyTypes:
         raise Untraceable("it reads through a weakref.proxy")
-    override = _override(tracer, cls, "__getattribute__")
+    override = override_of(tracer, cls, "__getattribute__")
     try:
-        return tracer.call(override, owner, name) if override else default_get(tracer, owner, name)
+        return tracer.special(owner, "__getattribute__", name) if override else default_get(tracer, owner, name)
     except AttributeError:
-        fallback = class_attribute(tracer, cls, "__getattr__")
-        if fallback is MISSING and issubclass(cls, types.ModuleType):
-            fallback = tracer.reads.read_key(instance_dict(tracer, owner), "__getattr__")
-            if fallback is not MISSING:
-                return tracer.call(fallback, name)
-        if fallback is MISSING:
+        if class_attribute(tracer, cls, "__getattr__") is MISSING:
             raise
-    return tracer.call(fallback, owner, name)
+    return tracer.special(owner, "__getattr__", name)
 
 
 def default_get(tracer: "Tracer", owner: Any, name: str) -> Any:
-    """`object.__getattribute__` and `type.__getattribute__`."""
+    """The `__getattribute__` of `object`, of `type` and of modules."""
+    if not issubclass(type(owner), types.ModuleType):
+        return _look_up(tracer, owner, name)
+    try:
+        return _look_up(tracer, owner, name)
+    except AttributeError:
+        fallback = tracer.reads.read_key(instance_dict(tracer, owner), "__getattr__")
+        if fallback is MISSING:
+            raise
+    return tracer.call(fallback, name)
+
+
+def _is_data_descriptor(tracer: "Tracer", found: Any) -> bool:
+    names = () if found is MISSING else ("__set__", "__delete__")
+    return any(class_attribute(tracer, tracer.type_of(found), name) is not MISSING for name in names)
+
+
+def _look_up(tracer: "Tracer", owner: Any, name: str) -> Any:
     cls = tracer.type_of(owner)
-    if name == "__class__":
+    in_class = class_attribute(tracer, cls, name)
+    if in_class is _CLASS:
         return cls
     if issubclass(cls, threading.local):
         return _from_thread_local(tracer, owner, name)
-    if name == "__dict__" and (found := instance_dict(tracer, owner)) is not None:
+    if name == "__dict__" and type(in_class) in _SLOTS and (found := instance_dict(tracer, owner)) is not None:
         return found
-    in_class = class_attribute(tracer, cls, name)
-    if in_class is not MISSING and hasattr(type(in_class), "__set__"):
+    if _is_data_descriptor(tracer, in_class) and hasattr(type(in_class), "__get__"):
         return bind(tracer, in_class, owner, cls, name)
     if issubclass(cls, type):
         found = class_attribute(tracer, owner, name)
         found = found if found is MISSING else bind(tracer, found, None, owner, name)
-    elif issubclass(cls, torch.Tensor) and in_class is not MISSING:
-        found = MISSING
+    elif issubclass(cls, torch.Tensor) and in_class is not MISSING and not _shadows_method(owner, name):
+        found = MISSING  # a guard on the dict of each tensor would cost every call
     else:
         attributes = instance_dict(tracer, owner)
         found = MISSING if attributes is None else tracer.reads.read_key(attributes, name)
@@ -107,6 +142,10 @@ def default_get(tracer: "Tracer", owner: Any, name: str) -> Any:
     return bind(tracer, in_class, owner, cls, name)
 
 
+def _shadows_method(tensor: torch.Tensor, name: str) -> bool:
+    return type(tensor) is not torch_tensors.FakeTensor and name in object.__getattribute__(tensor, "__dict__")
+
+
 def instance_dict(tracer: "Tracer", owner: Any) -> Any:
     reads, cls = tracer.reads, type(owner)
     if issubclass(cls, type):
@@ -115,6 +154,8 @@ def instance_dict(tracer: "Tracer", owner: Any) -> Any:
         return None
     if issubclass(cls, torch_tensors.FakeTensor):
         return types.MappingProxyType({})
+    if type(class_attribute(tracer, cls, "__dict__")) not in (*_SLOTS, type(MISSING)):
+        raise Untraceable(f"a {cls.__name__} hides its attributes behind a __dict__ of its own")
     attributes, source = object.__getattribute__(owner, "__dict__"), reads.source_of(owner)
     if source is not None and issubclass(cls, types.ModuleType):
         reads.adopt(attributes, f"{owner.__name__}.__dict__")
@@ -124,7 +165,7 @@ def instance_dict(tracer: "Tracer", owner: Any) -> Any:
 
 
 def _slot_source(tracer: "Tracer", owner: Any, source: Source, name: str) -> Source:
-    if _override(tracer, type(owner), "__getattribute__"):
+    if override_of(tracer, type(owner), "__getattribute__"):
         return Call(object.__getattribute__, source, Fixed(name), label=f"{source.label}.{name}")
     return Attribute(source, name)
 
@@ -143,6 +184,8 @@ def bind(tracer: "Tracer", found: Any, instance: Any, cls: type, name: str) -> A
         return tracer.call(getter, found, instance, cls)
     if getter is MISSING or (instance is None and kind is not types.ClassMethodDescriptorType):
         return found
+    if found in (type.__instancecheck__, type.__subclasscheck__):  # so that the call finds what replaces them
+        return types.MethodType(found, instance)
     if kind.__name__ == "_lru_cache_wrapper":
         reads.pin(found)
     elif kind not in _METHODS and kind.__name__ not in ("instancemethod", "partial"):
@@ -152,12 +195,19 @@ def bind(tracer: "Tracer", found: Any, instance: Any, cls: type, name: str) -> A
 
 def _bind_built_in(tracer: "Tracer", getter: Any, descriptor: Any, instance: Any, cls: Any = None) -> Any:
     if getter is property.__get__:
-        return descriptor if instance is None else tracer.call(_adopted(tracer, descriptor.fget), instance)
-    function = _adopted(tracer, descriptor.__func__)
-    return function if getter is staticmethod.__get__ else types.MethodType(function, cls)
+        return descriptor if instance is None else tracer.call(_held(tracer, descriptor, property, "fget"), instance)
+    if getter is staticmethod.__get__:
+        return _held(tracer, descriptor, staticmethod, "__func__")
+    function = _held(tracer, descriptor, classmethod, "__func__")
+    if sys.version_info < (3, 13) and type(function) is not types.FunctionType:  # these bind what they wrap
+        if hasattr(type(function), "__get__"):
+            return bind(tracer, function, cls, cls, "a class method")
+    return types.MethodType(function, cls)
 
 
-def _adopted(tracer: "Tracer", function: Any) -> Any:
+def _held(tracer: "Tracer", descriptor: Any, base: type, name: str) -> Any:
+    """The function that C code finds in a built-in descriptor, whatever a subclass has under that name."""
+    function = vars(base)[name].__get__(descriptor)
     if function is None:
         raise AttributeError("property has no getter or setter")
     tracer.reads.adopt(function, getattr(function, "__qualname__", "function"))
@@ -166,11 +216,20 @@ def _adopted(tracer: "Tracer", function: Any) -> Any:
 
 def _read_slot(tracer: "Tracer", slot: Any, instance: Any, name: str) -> Any:
     reads, source = tracer.reads, tracer.reads.source_of(instance)
+    if slot in _EXCEPTION_LINKS or type(instance) is types.TracebackType:
+        tracer.give_up(Untraceable(f"it reads the {name} of an exception"), may_be_users_error=True)
     if source is None or (id(instance), name) in tracer.written_slots:
         reads.reads_of_writes += source is not None
         return slot.__get__(instance)
     if type(instance) is types.FunctionType and name == "__closure__":
         return _closure(tracer, instance, source)
+    if class_attribute(tracer, type(instance), name) is not slot:  # a subclass hides it
+        reads.adopt(slot, name)
+        place: Source = Call(type(slot).__get__, Fixed(slot, name), source, label=f"{source.label}.{name}")
+        try:
+            return reads.read(slot.__get__(instance), place)
+        except AttributeError:
+            raise Untraceable(f"it reads {place.label}, an empty slot that a subclass hides") from None
     place = _slot_source(tracer, instance, source, name)
     if type(instance) is types.CellType:
         place.label = source.label
@@ -210,8 +269,10 @@ def _from_thread_local(tracer: "Tracer", owner: Any, name: str) -> Any:
 def set_attribute(tracer: "Tracer", owner: Any, name: str, value: Any = MISSING) -> None:
     """`setattr`, or `delattr` if `value` is MISSING."""
     method, values = ("__delattr__", ()) if value is MISSING else ("__setattr__", (value,))
-    override = _override(tracer, tracer.type_of(owner), method)
-    tracer.call(override, owner, name, *values) if override else default_set(tracer, owner, name, value)
+    if override_of(tracer, tracer.type_of(owner), method):
+        tracer.special(owner, method, name, *values)
+    else:
+        default_set(tracer, owner, name, value)
 
 
 def default_set(tracer: "Tracer", owner: Any, name: str, value: Any = MISSING) -> None:
@@ -222,12 +283,15 @@ def default_set(tracer: "Tracer", owner: Any, name: str, value: Any = MISSING) -
     if issubclass(cls, (torch.Tensor, threading.local)) or name in ("__class__", "__dict__"):
         raise Untraceable(f"it assigns to the attribute {name} of a {cls.__name__}")
     found = class_attribute(tracer, cls, name)
-    if getattr(type(found), "__set__", None) is property.__set__:
-        tracer.call(_adopted(tracer, found.fset if values else found.fdel), owner, *values)
+    method = "__set__" if values else "__delete__"
+    if class_attribute(tracer, tracer.type_of(found), method) is vars(property)[method]:
+        tracer.call(_held(tracer, found, property, "fset" if values else "fdel"), owner, *values)
     elif type(found) in _SLOTS:
         _write_slot(tracer, found, owner, name, values)
-    elif found is not MISSING and hasattr(type(found), "__set__"):
-        tracer.special(found, "__set__" if values else "__delete__", owner, *values)
+    elif _is_data_descriptor(tracer, found):
+        if class_attribute(tracer, type(found), method) is MISSING:
+            raise AttributeError(method)
+        tracer.special(found, method, owner, *values)
     elif issubclass(cls, type):
         _write_class(tracer, owner, name, values)
     else:
@@ -262,6 +326,7 @@ def _write_class(tracer: "Tracer", cls: type, name: str, values: tuple[Any, ...]
     if not values:
         tracer.reads.read_key(tracer.reads.class_dict(cls), name)
     tracer.reads.before_write(tracer.reads.class_dict(cls), name)
+    tracer.reads.class_attributes = None
     write(cls, name, *values)
     tracer.writes.replay(
         (write, (cls, name, *values)),

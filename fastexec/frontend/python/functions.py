@@ -172,7 +172,7 @@ def _is_about_code(guard: records.Guard) -> bool:
         return (
             callable(guard.expected)
             or isinstance(guard.expected, (types.ModuleType, types.CodeType, staticmethod, property))
-            or guard.source.label.endswith("__defaults__")
+            or guard.source.label.endswith(("__defaults__", "__mro__"))
         )
     return type(guard) in (records.Has, records.TypeIs)
 

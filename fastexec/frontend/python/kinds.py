@@ -69,7 +69,11 @@ def built_in_base(cls: type) -> type:
     return next(base for base in cls.__mro__ if not can_change(base))
 
 
+def is_assignable(cls: type) -> bool:
+    """Whether someone might assign to the attributes of the class."""
+    return bool(cls.__flags__ & _HEAP_TYPE and not cls.__flags__ & _IMMUTABLE_TYPE)
+
+
 def can_change(cls: type) -> bool:
-    """Whether someone might assign to the class. torch's tensor classes are taken to stay as they are."""
-    fixed = cls.__flags__ & _IMMUTABLE_TYPE or not cls.__flags__ & _HEAP_TYPE
-    return not fixed and cls not in (torch.Tensor, torch.nn.Parameter, torch_tensors.TensorBase)
+    """Whether the class is like one written in Python. torch's tensor classes count as built in."""
+    return is_assignable(cls) and cls not in (torch.Tensor, torch.nn.Parameter, torch_tensors.TensorBase)

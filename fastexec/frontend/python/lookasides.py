@@ -1,6 +1,8 @@
 """What to run, in place of certain functions of torch, while tracing."""
 
 import functools
+import itertools
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -10,14 +12,18 @@ from fastexec.compat import dynamo, state_functions, torch_modules, torch_state,
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import attributes, functions, gradients, kinds, transforms
 from fastexec.frontend.python.reads import MISSING
+from fastexec.graph.branches import buffer_of, written_by
+from fastexec.graph.calls import Facts, facts_of
 from fastexec.graph.scalars import concrete
 from fastexec.guards import records
 from fastexec.guards.sources import Call, Fixed, Item
+from fastexec.state import Modes, Snapshot
 
 if TYPE_CHECKING:
     from fastexec.frontend.python.tracer import Tracer
 
-_MODULE_CALL = torch.nn.Module.__call__
+_MODULE_CALL, _MODULE_MEMBER = torch.nn.Module.__call__, torch.nn.Module.__getattr__
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 def _call_module(tracer: "Tracer", module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -26,7 +32,7 @@ def _call_module(tracer: "Tracer", module: torch.nn.Module, /, *args: Any, **kwa
     source = reads.source_of(own)
     hooks = [(own[name], source and Item(source, name)) for name in torch_modules.HOOKS]
     hooks += [(table, Fixed(table, name)) for name, table in torch_modules.GLOBAL_HOOKS.items()]
-    if any(table for table, _ in hooks) or reads.read_key(own, torch_modules.COMPILED_CALL) not in (None, MISSING):
+    if any(table for table, _ in hooks) or not _has_torchs_own_call(tracer, module, own):
         return tracer.run_function(_MODULE_CALL, (module, *args), kwargs)
     for _, table in hooks:
         if table is not None:
@@ -34,13 +40,33 @@ def _call_module(tracer: "Tracer", module: torch.nn.Module, /, *args: Any, **kwa
     return tracer.call(attributes.get_attribute(tracer, module, "forward"), *args, **kwargs)
 
 
+def _has_torchs_own_call(tracer: "Tracer", module: torch.nn.Module, own: dict[str, Any]) -> bool:
+    for name, usual in torch_modules.CALL_PATH.items():
+        found = tracer.reads.read_key(own, name)
+        if (tracer.class_attribute(type(module), name) if found is MISSING else found) is not usual:
+            return False
+    return attributes.override_of(tracer, type(module), "__getattribute__") is None
+
+
 def _module_member(tracer: "Tracer", module: torch.nn.Module, name: str) -> Any:
     own = attributes.instance_dict(tracer, module)
     for table in torch_modules.MEMBERS:
         members = tracer.reads.read_key(own, table)
-        if members is not MISSING and (found := tracer.reads.read_key(members, name)) is not MISSING:
+        if members is MISSING:
+            continue
+        if type(members) not in (dict, OrderedDict):
+            return tracer.run_function(_MODULE_MEMBER, (module, name), {})
+        if (found := tracer.reads.read_key(members, name)) is not MISSING:
             return found
     raise AttributeError(f"{type(module).__name__!r} object has no attribute {name!r}")
+
+
+def _has_torch_function(tracer: "Tracer", *values: Any) -> bool:
+    """Modes never get this far, so torch's Python wrappers can be traced through unless a class takes them over."""
+    for cls in map(tracer.type_of, values):
+        if cls not in _PLAIN_TENSORS and tracer.class_attribute(cls, "__torch_function__") is not MISSING:
+            raise Untraceable(f"a {cls.__name__} overrides torch's functions", "pass plain tensors")
+    return False
 
 
 def query(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -68,16 +94,54 @@ def for_real(function: Callable[..., Any]) -> Callable[..., Any]:
     """For a function that is pure, or that switches modes, which each recorded call notes."""
 
     def run(tracer: "Tracer", *args: Any, **kwargs: Any) -> Any:
-        tracer.reads.pin(args)
+        tracer.reads.pin((*args, *kwargs.values()))
+        args, kwargs = tuple(map(concrete, args)), {name: concrete(value) for name, value in kwargs.items()}
         with torch_tensors.DisableTorchFunction():
-            return function(*map(concrete, args), **kwargs)
+            return function(*args, **kwargs)
 
     return run
 
 
+def _guard_settings(tracer: "Tracer", block: Any) -> None:
+    """A context manager from outside reads its settings when it is entered. What it saves then is no setting."""
+    settings = attributes.instance_dict(tracer, block)
+    for name, value in list(settings.items()):
+        if kinds.is_constant(value) and not name.startswith("prev"):
+            concrete(tracer.reads.read_key(settings, name))
+
+
+def _enter_autocast(tracer: "Tracer", block: Any) -> Any:
+    _guard_settings(tracer, block)
+    return for_real(torch.autocast.__enter__)(tracer, block)
+
+
+def _exit_autocast(tracer: "Tracer", block: Any, *error: Any) -> Any:
+    """The outermost block clears the cache of casts, which matters if it has changed a weight and another follows."""
+    recorder = tracer.recorder
+    result = for_real(torch.autocast.__exit__)(tracer, block, *error)
+    if Snapshot().nesting == 0:
+        written = written_by(itertools.takewhile(_is_under_autocast, reversed(recorder.body)))
+        if any(buffer_of(proxy) in written and proxy.requires_grad for proxy, _ in recorder.inputs):
+            _clear_autocast_cache(tracer)
+    return result
+
+
+def _is_under_autocast(call: Any) -> bool:
+    modes = facts_of(call).modes
+    return modes is None or bool(modes.autocast)
+
+
+def _clear_autocast_cache(tracer: "Tracer") -> None:
+    """Now it drops the casts of fakes. In each call it drops those of real weights, the caller's among them."""
+    torch.clear_autocast_cache()
+    facts = Facts(Modes.current(), may_fail=True, obstacle="clears autocast's cache")
+    tracer.recorder.append(torch.clear_autocast_cache, facts, (), {}, None)
+
+
 def _enter_inference_mode(tracer: "Tracer", block: Any) -> None:
     tracer.reads.pin(block)
-    block.__enter__()
+    _guard_settings(tracer, block)
+    torch.inference_mode.__enter__(block)
     tracer.writes.on_exit(lambda: torch_state.close_inference_mode(block))
 
 
@@ -107,23 +171,23 @@ def _answer(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
 
-_AUTOCAST: tuple[Any, ...] = (torch.autocast.__init__, torch.autocast.__enter__, torch.autocast.__exit__)
-_HAS_TORCH_FUNCTION = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
-
 LOOKASIDES: dict[Any, Callable[..., Any]] = {
     _MODULE_CALL: _call_module,
-    torch.nn.Module.__getattr__: _module_member,
-    # Tensor subclasses and modes never get this far, so torch's Python wrappers can be traced through.
-    **{getattr(torch.overrides, name): _answer(False) for name in _HAS_TORCH_FUNCTION},
+    _MODULE_MEMBER: _module_member,
+    torch.overrides.has_torch_function: lambda tracer, values: _has_torch_function(tracer, *tracer.items(values)),
+    torch.overrides.has_torch_function_unary: _has_torch_function,
+    torch.overrides.has_torch_function_variadic: _has_torch_function,
     **{each: query(each) for each in (torch.cuda.is_available, *state_functions.STATE_QUERIES)},
-    **{each: for_real(each) for each in (*_AUTOCAST, *state_functions.MODE_SETTERS)},
+    **{each: for_real(each) for each in (torch.autocast.__init__, *state_functions.MODE_SETTERS)},
+    torch.autocast.__enter__: _enter_autocast,
+    torch.autocast.__exit__: _exit_autocast,
     # Without a GPU it raises, which transformers expects and catches.
     torch.cuda.is_current_stream_capturing: _is_capturing,
     torch.device.__enter__: _enter_device,
     torch.device.__exit__: _exit_device,
     torch.inference_mode.__enter__: _enter_inference_mode,
     torch.inference_mode.__exit__: lambda tracer, block, *error: torch_state.close_inference_mode(block),
-    torch.clear_autocast_cache: _answer(None),
+    torch.clear_autocast_cache: _clear_autocast_cache,
     getattr(dynamo.tag_module, "__func__", None): _answer(None),
     torch.get_default_device: lambda tracer: tracer.recorder.default_device or torch.device("cpu"),
     torch.Tensor.__hash__: lambda tracer, tensor: tracer.call(id, tensor),

@@ -5,10 +5,8 @@ import types
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from fastexec.errors import Untraceable
-from fastexec.frontend.python import attributes, containers, kinds
+from fastexec.frontend.python import attributes, classes, containers, kinds
 from fastexec.frontend.python.reads import MISSING
 from fastexec.graph.draft import is_array
 from fastexec.graph.scalars import Scalar, TracedNumber, concrete, example_of, is_number
@@ -28,7 +26,7 @@ _MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "
 
 def _try(tracer: "Tracer", receiver: Any, name: str, *args: Any) -> Any:
     method = tracer.class_attribute(tracer.type_of(receiver), name)
-    return NotImplemented if method is MISSING or method is None else tracer.special(receiver, name, *args)
+    return NotImplemented if method is MISSING else tracer.special(receiver, name, *args)
 
 
 def binary(tracer: "Tracer", name: str, left: Any, right: Any, in_place: bool = False) -> Any:
@@ -44,7 +42,9 @@ def binary(tracer: "Tracer", name: str, left: Any, right: Any, in_place: bool = 
     attempts = [(left, name, right), (right, reflected, left)]
     left_type, right_type = tracer.type_of(left), tracer.type_of(right)
     overrides = getattr(right_type, f"__{reflected}__", None) is not getattr(left_type, f"__{reflected}__", None)
-    if left_type is not right_type and issubclass(right_type, left_type) and overrides:
+    if left_type is right_type and name not in _MIRRORED:
+        del attempts[1]
+    elif left_type is not right_type and left_type in right_type.__mro__ and (overrides or name in _MIRRORED):
         attempts.reverse()
     elif (kinds.is_tensor(right) or is_array(right)) and (is_number(left) or kinds.is_value(left)):
         del attempts[0]
@@ -87,7 +87,20 @@ def truth(tracer: "Tracer", value: Any = False) -> bool:
     if type(value) in kinds.CONTAINERS:
         return tracer.reads.read_truth(value)
     result = _try(tracer, value, "__bool__")
-    return bool(result if result is not NotImplemented else _try(tracer, value, "__len__") != 0)
+    if result is NotImplemented:
+        return tracer.class_attribute(tracer.type_of(value), "__len__") is MISSING or bool(length(tracer, value) != 0)
+    if tracer.type_of(result) is not bool:
+        raise TypeError(f"__bool__ should return bool, returned {tracer.type_of(result).__name__}")
+    return bool(result)
+
+
+def length(tracer: "Tracer", value: Any) -> Any:
+    result = tracer.special(value, "__len__")
+    if tracer.type_of(result) is not int:
+        result = int(tracer.call(operator.index, result))
+    if type(result) is int and result < 0:
+        raise ValueError("__len__() should return >= 0")
+    return result
 
 
 def iterate(tracer: "Tracer", value: Any) -> Iterator[Any]:
@@ -167,8 +180,30 @@ def _matches(tracer: "Tracer", candidate: Any, item: Any) -> bool:
     return truth(tracer, binary(tracer, "eq", candidate, item))
 
 
+def _comparing_items(method: Any) -> Callable[..., Any]:
+    """For `==` and `!=` of lists and tuples, whose items may have an `__eq__` that is written in Python."""
+    base, is_eq = method.__objclass__, method.__name__ == "__eq__"
+
+    def compare(tracer: "Tracer", left: Any, right: Any) -> Any:
+        if not issubclass(type(right), base):
+            return NotImplemented
+        innermost = tracer.reads.read_deep((left, right))
+        if all(kinds.is_constant(each) or isinstance(each, Scalar) for each in innermost):
+            return tracer.native(method, (left, right), {})
+        ours, theirs = list(base.__iter__(left)), list(base.__iter__(right))
+        if base is list and len(ours) != len(theirs):  # tuples compare their items first
+            return not is_eq
+        are_equal = all(_matches(tracer, *pair) for pair in zip(ours, theirs, strict=False))
+        return (are_equal and len(ours) == len(theirs)) == is_eq
+
+    return compare
+
+
 def subscript(tracer: "Tracer", container: Any, key: Any) -> Any:
     if isinstance(container, type) and tracer.class_attribute(type(container), "__getitem__") is MISSING:
+        getter = attributes.get_attribute(tracer, container, "__class_getitem__", None)
+        if type(getter) is types.MethodType and getter.__module__ not in ("typing", "types"):
+            return tracer.call(getter, key)
         return container[key]  # type: ignore[index]  # a generic alias
     return tracer.special(container, "__getitem__", key)
 
@@ -191,12 +226,26 @@ def _to_text(function: Any, *methods: str) -> Callable[..., Any]:
     def convert(tracer: "Tracer", *args: Any, **kwargs: Any) -> Any:
         if args and (kinds.is_tensor(args[0]) or isinstance(args[0], TracedNumber)):
             raise Untraceable("it turns a tensor into text", "return the value, and print or log it outside")
-        for name in methods if args and not kinds.is_constant(args[0]) else ():
-            if isinstance(tracer.class_attribute(tracer.type_of(args[0]), name), types.FunctionType):
-                return tracer.special(args[0], name, *((*args[1:], "")[:1] if name == "__format__" else ()))
+        # Each of these methods, as `object` has it, leaves the work to the next, unless there is a format to apply.
+        for name in methods if args and not kwargs and not kinds.is_constant(args[0]) else ():
+            method, rest = tracer.class_attribute(tracer.type_of(args[0]), name), args[1:]
+            if isinstance(method, types.FunctionType) and name == "__format__":
+                return _text(tracer.special(args[0], name, *(rest or ("",))))
+            if rest not in ((), ("",)):
+                break
+            if isinstance(method, types.FunctionType):
+                return _text(tracer.special(args[0], name))
+            if method is not getattr(object, name):
+                break
         return tracer.native(function, args, kwargs)
 
     return convert
+
+
+def _text(result: Any) -> str:
+    if not isinstance(result, str):
+        raise TypeError(f"a method that makes text returned a {type(result).__name__}")
+    return result
 
 
 def _unary(name: str) -> Callable[..., Any]:
@@ -208,15 +257,17 @@ def _unary(name: str) -> Callable[..., Any]:
     return apply
 
 
-def _isinstance(tracer: "Tracer", value: Any, classes: Any) -> bool:
-    if type(classes) is tuple:
-        return any(_isinstance(tracer, value, each) for each in classes)
-    check = getattr(type(classes), "__instancecheck__", None)
-    if isinstance(check, types.FunctionType) and check.__module__.partition(".")[0] not in ("abc", "typing", "torch"):
-        return tracer.type_of(value) is classes or truth(tracer, tracer.special(classes, "__instancecheck__", value))
-    if kinds.is_tensor(value) and tracer.type_of(value) is not type(value):
-        return issubclass(torch.Tensor, classes)
-    return isinstance(example_of(value), classes)
+def _vars(tracer: "Tracer", owner: Any = MISSING) -> Any:
+    found = tracer.call(locals) if owner is MISSING else attributes.get_attribute(tracer, owner, "__dict__", MISSING)
+    if found is MISSING:
+        raise TypeError("vars() argument must have __dict__ attribute")
+    return found
+
+
+def _iter(tracer: "Tracer", value: Any, *sentinel: Any) -> Iterator[Any]:
+    if sentinel:
+        raise Untraceable("it calls iter() with a sentinel", "use a while loop")
+    return iterate(tracer, value)
 
 
 def _type(tracer: "Tracer", value: Any, *rest: Any) -> type:
@@ -245,20 +296,20 @@ BUILTINS: dict[Any, Callable[..., Any]] = {
     hasattr: _has_attribute,
     setattr: attributes.set_attribute,
     delattr: attributes.set_attribute,
-    vars: lambda tracer, owner: attributes.get_attribute(tracer, owner, "__dict__"),
+    vars: _vars,
     **dict.fromkeys((object.__getattribute__, type.__getattribute__), attributes.default_get),
     **dict.fromkeys(
         (object.__setattr__, object.__delattr__, type.__setattr__, type.__delattr__), attributes.default_set
     ),
     object.__ne__: lambda tracer, left, right: _negated(tracer, _try(tracer, left, "__eq__", right)),
-    type.__instancecheck__: lambda tracer, cls, value: type.__subclasscheck__(cls, tracer.type_of(value)),
     types.FunctionType.__get__: lambda tracer, function, *owner: function.__get__(*owner),
+    **{each: _comparing_items(each) for each in (list.__eq__, list.__ne__, tuple.__eq__, tuple.__ne__)},
     type: _type,
-    isinstance: _isinstance,
-    callable: lambda tracer, value: callable(value),
+    **classes.BUILTINS,
+    callable: lambda tracer, value: tracer.class_attribute(tracer.type_of(value), "__call__") is not MISSING,
     bool: truth,
-    len: lambda tracer, value: tracer.special(value, "__len__"),
-    iter: iterate,
+    len: length,
+    iter: _iter,
     next: advance,
     reversed: backwards,
     dict: _make_dict,

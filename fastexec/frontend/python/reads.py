@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from fastexec.compat import torch_modules
 from fastexec.compat.thunder_core import is_jitted_object
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import kinds
@@ -64,6 +63,8 @@ class VaryingNumber(Scalar):
 
 
 class Reads:
+    """The guards of one trace, and the source of each object that it has reached from outside."""
+
     recorder: Recorder
 
     def __init__(self, varies: Callable[[Source], bool]) -> None:
@@ -72,10 +73,13 @@ class Reads:
         self._known: dict[int, tuple[Any, Source]] = {}
         self._numbers: dict[Source, VaryingNumber] = {}
         self._class_dicts: dict[type, Any] = {}
+        self._guarded_bases: set[type] = set()
         self._read_whole: set[int] = set()
         self._identity_matters: set[int] = set()
         self._written_keys: dict[int, set[Hashable]] = defaultdict(set)
         self._value_sources: dict[int, list[tuple[Any, Source]]] = defaultdict(list)
+        #: What look-ups on classes have found, with their guards made. None once the trace has written to a class.
+        self.class_attributes: dict[tuple[type, str], Any] | None = {}
         #: The sequences in which appending moved or dropped other items.
         self.shifted: set[int] = set()
         #: How often the trace has read what it wrote itself to an object from outside.
@@ -175,10 +179,17 @@ class Reads:
         elif id(value) in self._known and not kinds.is_atom(value):
             self._identity_matters.add(id(value))
 
+    def mro_of(self, cls: type) -> tuple[type, ...]:
+        """The class and its bases, which an assignment to any `__bases__` among them would change."""
+        if kinds.can_change(cls) and cls not in self._guarded_bases:
+            self._guarded_bases.add(cls)
+            self.add(records.Is(Attribute(Fixed(cls, cls.__name__), "__mro__"), cls.__mro__))
+        return cls.__mro__
+
     def class_dict(self, cls: type) -> Any:
         if cls not in self._class_dicts:
             self._class_dicts[cls] = vars(cls)
-            if kinds.can_change(cls):
+            if kinds.is_assignable(cls):
                 view = self._class_dicts[cls]
                 self.register(view, Fixed(view, f"{cls.__name__}.__dict__", view_of=cls))
         return self._class_dicts[cls]
@@ -333,14 +344,8 @@ class Reads:
     def distinctness(self) -> Iterator[Guard]:
         """Objects that are distinct now might be one object in a later call."""
         groups: dict[type, list[tuple[Any, Source]]] = defaultdict(list)
-        at = {source: value for value, source in self._known.values()}
         for value, source in self._known.values():
-            if not _is_part_of_owner(source):
-                groups[type(value)].append((value, source))
-            elif id(value) in self._identity_matters:
-                while source.parents and _is_part_of_owner(source):
-                    source = source.parents[0]
-                self.compared_by_identity(at.get(source))
+            groups[type(value)].append((value, source))
         for kind, group in groups.items():
             if not any(id(value) in self._identity_matters for value, _ in group):
                 continue
@@ -375,9 +380,3 @@ def contents_of(container: Any) -> list[Any]:
     if base in kinds.MAPPINGS:
         return [(key, base.get(container, key)) for key in keys_of(container)]
     return list(base.__iter__(container))
-
-
-def _is_part_of_owner(source: Source) -> bool:
-    return source.label.endswith("__dict__") or (
-        isinstance(source, Item) and source.key in torch_modules.MEMBERS + torch_modules.HOOKS
-    )

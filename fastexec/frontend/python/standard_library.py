@@ -3,23 +3,27 @@
 import collections
 import contextvars
 import copyreg
+import dataclasses
 import functools
 import logging
 import operator
 import re
 import sys
 import threading
+import types
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from fastexec.compat import interpreter
+from fastexec.compat import interpreter, torch_tensors
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import attributes, containers, kinds
 from fastexec.frontend.python.lookasides import for_real, query
 from fastexec.frontend.python.reads import MISSING
 from fastexec.graph.scalars import concrete
+from fastexec.guards import records
+from fastexec.guards.sources import Call
 
 if TYPE_CHECKING:
     from fastexec.frontend.python.tracer import Tracer
@@ -28,6 +32,9 @@ if TYPE_CHECKING:
 def _warn(tracer: "Tracer", message: Any, category: Any = None, stacklevel: int = 1, **options: Any) -> None:
     """Filters go by the place that a warning names, so the replayed one names the same place."""
     if not kinds.is_constant(message):
+        cls = type(message)
+        if not issubclass(cls, Warning) or isinstance(tracer.class_attribute(cls, "__init__"), types.FunctionType):
+            raise Untraceable(f"it gives warnings.warn() a {tracer.type_of(message).__name__}", "pass a string")
         message, category = tracer.call(str, message), type(message)
     frames = [each for each in interpreter.frames() if each.globals is not interpreter.INTERNAL_GLOBALS]
     frame = frames[-min(max(concrete(stacklevel), 1), len(frames))]
@@ -41,8 +48,10 @@ def _warn_at(scope: dict[str, Any], message: str, category: type[Warning], filen
 
 
 def _call_partial(tracer: "Tracer", partial: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The call uses what `partial` itself stores, whatever a subclass has under these names."""
     function, first, keywords = (
-        attributes.get_attribute(tracer, partial, name) for name in ("func", "args", "keywords")
+        attributes.bind(tracer, vars(functools.partial)[name], partial, type(partial), name)
+        for name in ("func", "args", "keywords")
     )
     return tracer.call(function, *first, *args, **(dict(containers.pairs_of(tracer, keywords)) | kwargs))
 
@@ -68,8 +77,12 @@ def _cached_property(tracer: "Tracer", descriptor: Any, instance: Any, cls: Any 
     """Before Python 3.12 it takes a lock, which a trace cannot."""
     if instance is None:
         return descriptor
-    value = tracer.call(tracer.call(getattr, descriptor, "func"), instance)
-    tracer.writes.set_key(tracer.call(vars, instance), tracer.call(getattr, descriptor, "attrname"), value)
+    cache, name = tracer.call(vars, instance), tracer.call(getattr, descriptor, "attrname")
+    if type(cache) is not dict or name is None:
+        raise Untraceable("a cached_property has no dict or no name to keep its value under")
+    if (value := tracer.reads.read_key(cache, name)) is MISSING:
+        value = tracer.call(tracer.call(getattr, descriptor, "func"), instance)
+        tracer.writes.set_key(cache, name, value)
     return value
 
 
@@ -78,8 +91,11 @@ def _reduce(tracer: "Tracer", instance: Any, protocol: int) -> Any:
     cls = type(instance)
     if tracer.class_attribute(cls, "__reduce__") is not object.__reduce__:
         return tracer.special(instance, "__reduce__")
-    is_special = any(hasattr(cls, name) for name in ("__getnewargs__", "__getnewargs_ex__"))
-    if is_special or kinds.built_in_base(cls) is not object or getattr(cls, "__slots__", None):
+    is_special = any(
+        tracer.class_attribute(cls, name) is not MISSING for name in ("__getnewargs__", "__getnewargs_ex__")
+    )
+    has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
+    if is_special or has_slots or kinds.built_in_base(cls) is not object or protocol < 2:
         raise Untraceable(f"it copies a {cls.__name__}")
     if tracer.class_attribute(cls, "__getstate__") is not object.__getstate__:
         state = tracer.special(instance, "__getstate__")
@@ -88,10 +104,13 @@ def _reduce(tracer: "Tracer", instance: Any, protocol: int) -> Any:
     return copyreg.__newobj__, (cls,), state, None, None  # type: ignore[attr-defined]
 
 
-class _Token(NamedTuple):
-    """Stands in for a `contextvars.Token`."""
+@dataclasses.dataclass(eq=False)
+class _Token:
+    """Stands in for a `contextvars.Token`, which only really setting the variable would make."""
 
-    previous: Any
+    var: Any
+    previous: Any  # what the call had set the variable to, or MISSING
+    is_used: bool = False
 
 
 def _get_variable(tracer: "Tracer", variable: Any, *default: Any) -> Any:
@@ -105,7 +124,7 @@ def _get_variable(tracer: "Tracer", variable: Any, *default: Any) -> Any:
 def _set_variable(tracer: "Tracer", variable: Any, value: Any) -> _Token:
     """The real variable stays as it is, so the call must reset it before it returns."""
     tracer.reads.pin(variable)
-    token = _Token(tracer.context_values.get(variable, MISSING))
+    token = _Token(variable, tracer.context_values.get(variable, MISSING))
     tracer.context_values[variable] = value
     return token
 
@@ -113,7 +132,10 @@ def _set_variable(tracer: "Tracer", variable: Any, value: Any) -> _Token:
 def _reset_variable(tracer: "Tracer", variable: Any, token: Any) -> None:
     if type(token) is not _Token or variable not in tracer.context_values:
         raise Untraceable("it resets a context variable that was set outside it")
+    if token.var is not variable or token.is_used:
+        tracer.give_up(Untraceable("it resets a context variable with the wrong token"), may_be_users_error=True)
     tracer.reads.pin(variable)
+    token.is_used = True
     tracer.context_values[variable] = token.previous
     if token.previous is MISSING:
         del tracer.context_values[variable]
@@ -132,11 +154,38 @@ def _refer(tracer: "Tracer", target: Any, callback: Any = None) -> Any:
 
 def _count(tracer: "Tracer", counter: Any, iterable: Any) -> None:
     for item in tracer.iterate(iterable):
-        tracer.special(counter, "__setitem__", item, tracer.special(counter, "get", item, 0) + 1)
+        count = tracer.call(tracer.call(getattr, counter, "get"), item, 0)
+        tracer.special(counter, "__setitem__", item, tracer.call(operator.add, count, 1))
+
+
+def _import(
+    tracer: "Tracer", name: str, scope: Any = None, names: Any = None, fromlist: Any = (), level: int = 0
+) -> Any:
+    """A module is imported once, while tracing. After that an import is a look-up in `sys.modules`."""
+    if level:
+        raise Untraceable("it calls __import__() with a relative name", "use an import statement")
+    tracer.reads.adopt(sys.modules, "sys.modules")
+    try:
+        with torch_tensors.DisableTorchFunction():
+            return __import__(name, fromlist=tuple(tracer.items(fromlist or ())))
+    finally:
+        for each in (name, name.partition(".")[0]):
+            tracer.reads.read_key(sys.modules, each)
+
+
+def _exception(tracer: "Tracer") -> BaseException | None:
+    """Outside the traced code's own handlers, Python gives the exception that the caller is handling."""
+    error = interpreter.handled_exception()
+    if error is None:
+        outer = sys.exception()
+        tracer.reads.add(records.TypeIs(Call(sys.exception, label="sys.exception()"), type(outer)))
+        if outer is not None:
+            raise Untraceable("it asks for the exception that its caller is handling")
+    return error
 
 
 def _exception_info(tracer: "Tracer") -> tuple[Any, ...]:
-    error = interpreter.handled_exception()
+    error = _exception(tracer)
     return (None, None, None) if error is None else (type(error), error, error.__traceback__)
 
 
@@ -165,7 +214,7 @@ QUERY_CLOSURES = (functools.singledispatch(abs).dispatch.__code__,)
 LOOKASIDES: dict[Any, Callable[..., Any]] = {
     **{each: query(each) for each in _QUERIES},
     vars(collections).get("_count_elements"): _count,
-    __import__: for_real(__import__),
+    __import__: _import,
     operator.itemgetter: for_real(operator.itemgetter),
     operator.attrgetter: for_real(operator.attrgetter),
     operator.itemgetter.__call__: _call_getter,
@@ -177,7 +226,7 @@ LOOKASIDES: dict[Any, Callable[..., Any]] = {
     locals: _of_frame(locals),
     globals: _globals,
     sys.exc_info: _exception_info,
-    sys.exception: lambda tracer: interpreter.handled_exception(),
+    sys.exception: _exception,
     weakref.ref: _refer,
     warnings.warn: _warn,
     vars(re).get("_compile"): _compile_pattern,
