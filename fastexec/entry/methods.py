@@ -4,9 +4,11 @@ They get a double for `self`: an object of a subclass of the model's class, with
 """
 
 import functools
+import sys
+import threading
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,25 +16,79 @@ import numpy
 import torch
 
 from fastexec.compat import torch_modules
-from fastexec.compat.thunder_core import is_tracing, thunder
+from fastexec.compat.thunder_core import is_jitted_object, is_tracing, thunder
 from fastexec.errors import FallbackWarning
 
 _HEAP_TYPE = 1 << 9
+#: A submodule that runs outside the jitted `forward` is worth a warning if it has this share of the weights.
+_LARGE_SHARE = 0.1
+#: The most ways of calling its methods that are watched, for one module.
+_MOST_WATCHED = 64
+
+
+class _Watch:
+    """Finds a large submodule that a method calls by itself, where the jitted `forward` does not cover it.
+
+    It is a profile function, and not a hook, so that the model, its guards and other threads see no change.
+    """
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.found: str | None = None
+        self._names = {id(module): name for name, module in _large_submodules(model)}
+        self._thread = threading.get_ident()
+        self._is_on = False
+
+    def switch(self, is_on: bool) -> bool:
+        """Returns whether it was on."""
+        was_on = self._is_on
+        if threading.get_ident() == self._thread and (was_on or sys.getprofile() is None):
+            self._is_on = is_on and self.found is None and bool(self._names)
+            sys.setprofile(self._note if self._is_on else None)
+        return was_on
+
+    def _note(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        code = frame.f_code
+        if event == "call" and code.co_name == "forward" and code.co_argcount:
+            self.found = self._names.get(id(frame.f_locals.get(code.co_varnames[0])))
+            if self.found is not None:
+                self.switch(False)
+
+
+def _large_submodules(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
+    """Those that are not jitted themselves, nor part of one that is."""
+
+    def weights(module: torch.nn.Module) -> int:
+        return sum(each.numel() for each in module.parameters() if not torch.nn.parameter.is_lazy(each))
+
+    least, pending = _LARGE_SHARE * weights(model), list(model.named_children())
+    for name, module in pending:
+        if not (is_jitted_object(module) or is_jitted_object(module.forward)) and weights(module) >= least:
+            yield name, module
+            pending += [(f"{name}.{inner}", child) for inner, child in module.named_children()]
 
 
 @dataclass
 class _Parts:
+    """What a double stands for, and what it has seen of the method that it was made for."""
+
     model: torch.nn.Module
     jitted: torch.nn.Module
     was_called: bool = False
+    watch: _Watch | None = None
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.was_called = True
-        return self.jitted(*args, **kwargs)
+        self.was_called, watch = True, self.watch
+        if watch is None:
+            return self.jitted(*args, **kwargs)
+        was_on = watch.switch(False)
+        try:
+            return self.jitted(*args, **kwargs)
+        finally:
+            watch.switch(was_on)
 
 
 class _Double:
-    """It comes before the model's class among the bases."""
+    """Stands for the model as `self`, and sends calls to the jitted module. It precedes the model's class as a base."""
 
     __slots__ = ()
     fastexec_parts: _Parts
@@ -113,22 +169,56 @@ def on_double(method: types.MethodType, jitted: torch.nn.Module) -> Callable[...
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return method(*args, **kwargs)
-        result = method.__func__(self, *args, **kwargs)
-        if not (parts.was_called or isinstance(result, types.GeneratorType)):
-            _tell_if_it_computes(call.__name__, jitted, [*args, *kwargs.values()])
-        return jitted if result is self else result
+        return _run_method(method, self, parts, args, kwargs)
 
     return types.MethodType(call, double)
 
 
-def _tell_if_it_computes(name: str, jitted: torch.nn.Module, arguments: list[Any]) -> None:
-    reason, reasons = f"{name}() did not reach the jitted forward()", thunder.compile_stats(jitted).fallback_reasons
-    has_data = any(isinstance(each, (torch.Tensor, numpy.ndarray)) for each in arguments)
-    if (has_data or name in ("predict", "generate")) and reason not in reasons:
+def _run_method(method: Any, double: Any, parts: _Parts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run it on the double, and warn once if much of its work has not reached the jitted module."""
+    jitted, name, watch = parts.jitted, method.__name__, None
+    if _is_new_use(jitted, (name, len(args), *kwargs)):
+        watch = parts.watch = _Watch(parts.model)
+        watch.switch(True)
+    try:
+        result = method.__func__(double, *args, **kwargs)
+    finally:
+        if watch is not None:
+            parts.watch = None
+            watch.switch(False)
+    if not (parts.was_called or isinstance(result, types.GeneratorType)) and _may_compute(name, args, kwargs):
+        remedy = "Jit the methods that do its work, as in model.method = fastexec.jit(model.method)."
+        _tell(jitted, f"{name}() did not reach the jitted forward()", f"so it ran as the original method. {remedy}")
+    elif watch is not None and watch.found is not None:
+        part = "model" + "".join(f"[{each}]" if each.isdigit() else f".{each}" for each in watch.found.split("."))
+        remedy = f"Jit it too, as in {part}.forward = fastexec.jit({part}.forward)."
+        _tell(jitted, f"{name}() calls {watch.found} outside the jitted forward()", f"so that ran eagerly. {remedy}")
+    return jitted if result is double else result
+
+
+def _is_new_use(jitted: Any, use: tuple[Any, ...]) -> bool:
+    """Watching slows a call, so only the first with each set of arguments is watched."""
+    seen = jitted.fastexec_watched
+    if use in seen or len(seen) >= _MOST_WATCHED:
+        return False
+    seen.add(use)
+    return True
+
+
+def _may_compute(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    has_data = any(isinstance(each, (torch.Tensor, numpy.ndarray)) for each in (*args, *kwargs.values()))
+    return has_data or name in ("predict", "generate")
+
+
+def _tell(jitted: torch.nn.Module, reason: str, rest: str) -> None:
+    reasons = thunder.compile_stats(jitted).fallback_reasons
+    if reason not in reasons:
         reasons.append(reason)
-        message = f"{reason}, so it ran as the original method. Jit the methods that do its work, "
-        warnings.warn(f"{message}as in model.method = fastexec.jit(model.method).", FallbackWarning, stacklevel=3)
+        warnings.warn(f"{reason}, {rest}", FallbackWarning, stacklevel=4)
 
 
 #: A trace goes through `forward` anyway.
-LOOKASIDES = {on_double: lambda method, jitted: method}
+LOOKASIDES: dict[Any, Callable[..., Any]] = {
+    on_double: lambda method, jitted: method,
+    _run_method: lambda method, double, parts, args, kwargs: method(*args, **kwargs),
+}

@@ -47,12 +47,20 @@ class JittedModule(ThunderModule):
     """Its `__dict__` is the model's, so parameters, hooks, attributes and modes are shared and cannot go stale."""
 
     # As a slot, `__call__` reaches the entry with no Python frame in between.
-    __slots__ = (*thunder_jit.MODULE_SLOTS, *thunder_jit.MARK_SLOTS, "__call__", "fastexec_rebuild", "fastexec_listing")
+    __slots__ = (
+        *thunder_jit.MODULE_SLOTS,
+        *thunder_jit.MARK_SLOTS,
+        "__call__",
+        "fastexec_rebuild",
+        "fastexec_listing",
+        "fastexec_watched",
+    )
 
     def __init__(self, model: torch.nn.Module, entry: Callable[..., Any], rebuild: Callable[..., Any]) -> None:
         object.__setattr__(self, "__dict__", vars(model))
         thunder_jit.fill_module(self, model, entry, Overrides(model.get_parameter), Overrides(model.get_buffer))
         self.fastexec_listing = False
+        self.fastexec_watched = set[tuple[Any, ...]]()  # the ways in which its other methods have been called
         self.__call__, self.fastexec_rebuild = entry, rebuild
 
     def __getattr__(self, name: str) -> Any:
