@@ -157,6 +157,15 @@ def test_specialisations_are_bounded(monkeypatch):
     assert len(last_graph()._counters) <= 3
 
 
+def test_more_shapes_than_are_kept_are_not_traced_for_ever(monkeypatch):
+    monkeypatch.setattr(shapes, "MOST_VARIANTS", 2)
+    monkeypatch.setattr(shapes, "CALLS_BEFORE_SPECIALISING", 2)
+    compiled = torch.compile(pooled, backend="fastexec", dynamic=True, options={"native": False})
+    for length in [4, 5, 6, 7] * 64:
+        assert_close(compiled(x := torch.randn(length, 4)), pooled(x))
+    assert last_graph().builds <= 10
+
+
 def test_writes_to_rows_with_changing_sizes(backend):
     def fn(x, v, i):
         x[i] = v

@@ -78,7 +78,7 @@ def _taker(positions: Sequence[Any], count: int) -> Callable[[Sequence[Any]], An
 def _signature(inputs: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(
         [
-            (each.shape, each.stride(), each.dtype, each.device, each.requires_grad)
+            (each.shape, each.stride(), each.dtype, each.device, each.requires_grad, each.is_conj(), each.is_neg())
             if isinstance(each, torch.Tensor)
             else (type(each), repr(each))
             for each in inputs
@@ -119,7 +119,7 @@ class ShapeCache:
             names = [bsym.sym.name for bsym in graph.bound_symbols]
         chooses = any(map(_CHOOSES_BACKEND.search, names))
         self._backends: Callable[[], tuple[Any, ...]] = torch_state.values_of_settings if chooses else tuple
-        self._failures = 0
+        self._failures = self._evictions = 0
 
     def __call__(self, *inputs: Any) -> Any:
         varying, backends = self._pick(inputs), self._backends()
@@ -159,13 +159,16 @@ class ShapeCache:
             self._counters.clear()
         key = _signature(varying), self._backends()
         self._counters[key] = self._counters.get(key, 0) + 1
-        if self._counters[key] < CALLS_BEFORE_SPECIALISING and not (self._at_once and not self.specialised):
+        # Once the traces evict each other, ever more calls are asked for, or many shapes would be traced for ever.
+        is_earned = self._counters[key] >= CALLS_BEFORE_SPECIALISING * 2**self._evictions
+        if not is_earned and not (self._at_once and not self.specialised):
             return self.generic
         with self.settings.stage("building callables"), collecting_once():
             if key not in self.specialised:
                 if len(self.specialised) >= MOST_VARIANTS:
                     least_used = min(self.specialised, key=lambda each: self.specialised[each].calls)
                     self.evicted_calls += self.specialised.pop(least_used).calls
+                    self._evictions += 1
                 self.specialised[key] = self._for_one_shape(inputs)
                 self._counters.pop(key, None)
             return self.specialised[key]
