@@ -3,7 +3,7 @@
 sizes         [kind, a, b]: an expression of earlier ones, or of an input. Any size below is a position here
 conditions    sizes that must not be zero
 buffers       [bytes, the content in base64 or null]
-windows       [buffer, dtype, whether it is a Python number, offset, sizes, strides]
+windows       [buffer, dtype, whether it is a Python number, offset, sizes, strides, is_conj, is_neg]
 inputs        windows
 outputs       windows
 instructions  ["kernel", name, writes, reads, ints, floats, the "aten" that serves if it declines, remark]
@@ -92,9 +92,8 @@ class Encoder:
         if place is None:
             place, size = self._windows.setdefault(value, len(self._windows)), self._sizes
             kind = [self._buffer(value.buffer), _name_in_torch(value.dtype), type(value) is Number]
-            self.data["windows"].append(
-                [*kind, size(value.offset), list(map(size, value.sizes)), list(map(size, value.strides))]
-            )
+            layout = [size(value.offset), list(map(size, value.sizes)), list(map(size, value.strides))]
+            self.data["windows"].append([*kind, *layout, value.is_conj, value.is_neg])
         return place
 
     def _all(self, values: Any) -> list[int]:

@@ -56,6 +56,8 @@ def _is_allowed(node: Node) -> bool:
         for each in values
     ):
         return False
+    if any(each.is_lazy for each in values):
+        return False
     if any(each.ndim == 0 and each.dtype is torch.float64 for each in node.reads):  # Dynamo takes it for a Python float
         return False
     numbers = [each for each in node.args if isinstance(each, (int, float, complex, str))]

@@ -26,7 +26,7 @@ class _Printer:
         return ", ".join(map(self.size, places))
 
     def window(self, place: int, name: str | None = None) -> str:
-        buffer, dtype, is_number, offset, sizes, strides = self._data["windows"][place]
+        buffer, dtype, is_number, offset, sizes, strides, is_conj, is_neg = self._data["windows"][place]
         if buffer not in self._names:
             stem = self._stem if self._data["buffers"][buffer][1] is None else "constant"
             self._names[buffer], self._whole[buffer] = name or f"{stem}{buffer - len(self._inputs)}", place
@@ -34,7 +34,8 @@ class _Printer:
         if self._whole[buffer] == place:
             return self._names[buffer]
         start = f" from {self.size(offset)}" * (self.size(offset) != "0")
-        return f"{self._names[buffer]}[{self.sizes(sizes)} by {self.sizes(strides)}{start}]"
+        marks = (", conjugated" if is_conj else "") + (", negated" if is_neg else "")
+        return f"{self._names[buffer]}[{self.sizes(sizes)} by {self.sizes(strides)}{start}{marks}]"
 
     def windows(self, places: Sequence[int | None]) -> str:
         return ", ".join(self.window(each) for each in places if each is not None)

@@ -33,6 +33,7 @@ TRACING("torch._ops:OpOverload._op_dk", instance=torch.ops.aten.relu.default)
 
 without_dispatch_modes = TRACING("torch._C:_DisableTorchDispatch")
 below_autograd = TRACING("torch._C:_AutoDispatchBelowAutograd")
+assert_later = TRACING("torch:ops.aten._assert_async.msg")
 _are_transforms_active = TRACING("torch._C:_are_functorch_transforms_active")
 
 _is_quiet = contextvars.ContextVar("is_quiet", default=False)

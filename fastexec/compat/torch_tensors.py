@@ -12,6 +12,7 @@ from fastexec.errors import DATA_DEPENDENT_REMEDY, Untraceable
 
 FakeTensor = TRACING.class_at("torch._subclasses.fake_tensor:FakeTensor")
 TorchDispatchMode = TRACING.class_at("torch.utils._python_dispatch:TorchDispatchMode")
+_set_conj, _set_neg = TRACING("torch._C:_set_conj"), TRACING("torch._C:_set_neg")
 DisableTorchFunction = TRACING("torch._C:DisableTorchFunction")
 TensorBase: Any = TRACING("torch._C:TensorBase") or torch.Tensor
 _FakeTensorMode = TRACING("torch._subclasses.fake_tensor:FakeTensorMode")
@@ -54,6 +55,15 @@ def storage_id(tensor: torch.Tensor) -> int:
 def is_lazy(tensor: torch.Tensor) -> bool:
     """Whether its memory does not hold its values as they are."""
     return tensor.is_conj() or tensor.is_neg() or tensor.is_quantized
+
+
+def with_lazy_bits(tensor: torch.Tensor, is_conj: bool, is_neg: bool) -> torch.Tensor:
+    """Mark a new tensor as lazily conjugated or negated, without making it a view."""
+    if is_conj:
+        _set_conj(tensor, True)
+    if is_neg:
+        _set_neg(tensor, True)
+    return tensor
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -123,7 +123,7 @@ class RepeatingRecorder(SizedRecorder):
                 raise _Unusual
             operands.append(given)
             proxy = self.proxy(given)
-            if (layout := known_layout(proxy)) is None:
+            if (layout := known_layout(proxy)) is None or layout.is_lazy:
                 raise _Unusual
             twin = seen.setdefault(proxy.name, len(seen))
             if kind is TracedSize:
@@ -171,7 +171,8 @@ class RepeatingRecorder(SizedRecorder):
             if proxy.name not in made or fake.requires_grad or id(fake) in self._unversioned:
                 raise _Unusual
             made.remove(proxy.name)
-            layout = layout_of(proxy)
+            if (layout := layout_of(proxy)).is_lazy:
+                raise _Unusual
             base = buffers.index(layout.buffer) if layout.buffer in buffers else None
             if base is None:
                 if not layout.is_whole or layout.buffer in fresh:
@@ -233,7 +234,7 @@ class _Mover:
             return given
         old = given.buffer
         new = self.buffers.get(old) or self.buffers.setdefault(old, Buffer(old.nbytes, old.device))
-        return Value(new, given.dtype, given.sizes, given.strides, given.offset)
+        return Value(new, given.dtype, given.sizes, given.strides, given.offset, given.is_conj, given.is_neg)
 
 
 def _require_closed(call: core.BoundSymbol, names: list[str], buffers: list[Buffer]) -> None:

@@ -6,12 +6,44 @@ from typing import Any
 import torch
 
 from fastexec.compat import torch_autograd, torch_ops
+from fastexec.compat.torch_tensors import TorchDispatchMode
 
 #: one_hot would skip its check of the range. The others would compute vectors too, by a method that rounds otherwise.
 KEPT_WHOLE = frozenset(("one_hot", "linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals"))
 KEPT_WHOLE |= {"cov"}  # which reads its own intermediate results
 _LEAD_TO_THEM = KEPT_WHOLE | {"norm", "nuclear_norm", "linalg_norm", "linalg_matrix_norm", "linalg_cond", "corrcoef"}
 _SPREAD_OVER_TIES = ("MaxBackward1", "MinBackward1", "MedianBackward0", "NanmedianBackward0")
+#: These read a tensor in order to raise if it is true. Each has the message.
+_SELF_CHECKING = {"istft": "istft(): the windows leave a gap, as their squares add up to 0 (window overlap add min: 1)"}
+
+
+class _CheckingLater(TorchDispatchMode):
+    """Turns a composite's test of its own intermediate result into an operator that raises, which fakes can pass."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__()
+        self._message = message
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten.equal.default:
+            torch_ops.assert_later(torch.ne(*args), self._message)
+            return False
+        if torch_ops.overload_name(op) in _SELF_CHECKING:  # without autograd, it arrives whole
+            with self:
+                return torch_ops.composite_kernel(op)(*args, **(kwargs or {}))  # type: ignore[misc]
+        return op(*args, **(kwargs or {}))
+
+
+def checking_later(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """What fakes run in the place of `function`, which has this name."""
+    if name not in _SELF_CHECKING:
+        return function
+
+    def with_check_as_operator(*args: Any, **kwargs: Any) -> Any:
+        with _CheckingLater(_SELF_CHECKING[name]):
+            return function(*args, **kwargs)
+
+    return with_check_as_operator
 
 
 def arriving_whole(name: str, function: Callable[..., Any], operands: Sequence[torch.Tensor]) -> Callable[..., Any]:

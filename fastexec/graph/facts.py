@@ -66,7 +66,8 @@ def arithmetic(function: Any, operands: tuple[Any, ...], output: Proxy) -> Facts
 
     def is_plain(value: Any) -> bool:
         if hasattr(value, "sizes"):
-            return value.dtype in _NUMERIC and value.numel == 1 and (isinstance(value, Number) or name == "item")
+            is_readable = value.dtype in _NUMERIC and value.numel == 1 and not value.is_lazy
+            return is_readable and (isinstance(value, Number) or name == "item")
         return type(value) in (bool, float) or (type(value) is int and abs(value) < 2**63)
 
     most = {"item": 1, "log": 1, "sum": len(values)}.get(name or "", 2)

@@ -14,7 +14,8 @@ from fastexec.graph.values import Buffer, Size, Value, simplified
 class _NonLeaf(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
-        return torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device=leaf.device)
+        fake = torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device=leaf.device)
+        return torch_tensors.with_lazy_bits(fake, leaf.is_conj(), leaf.is_neg())
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
@@ -38,8 +39,8 @@ def obstacle(real: torch.Tensor) -> Untraceable | None:
     """Why no fake can stand in for `real`, if so."""
     if type(real) not in (torch.Tensor, torch.nn.Parameter):
         return Untraceable(f"{type(real).__name__} is a tensor subclass", "pass a plain tensor")
-    if real.layout is not torch.strided or real.is_nested or real.is_quantized or real.is_conj() or real.is_neg():
-        return Untraceable("a tensor is sparse, nested, quantized or lazy", "pass a dense tensor")
+    if real.layout is not torch.strided or real.is_nested or real.is_quantized:
+        return Untraceable("a tensor is sparse, nested or quantized", "pass a dense tensor")
     return None
 
 
@@ -47,7 +48,7 @@ def fake_like(real: torch.Tensor, fake_mode: Any) -> torch.Tensor:
     device = core.traced_device(real)
     with torch_func.outside_transforms(), torch.inference_mode(real.is_inference()), torch.enable_grad(), fake_mode:
         fake = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=device)
-        fake.requires_grad_(real.requires_grad)
+        torch_tensors.with_lazy_bits(fake, real.is_conj(), real.is_neg()).requires_grad_(real.requires_grad)
         return fake if real.is_leaf else non_leaf(fake)
 
 
@@ -80,10 +81,10 @@ class Memory:
     def value_of(self, fake: torch.Tensor) -> Value | None:
         """None unless the tensor is just a window, of sizes that do not depend on data."""
         fake = torch_func.unwrapped(fake)
-        if fake.layout is not torch.strided or fake.is_nested or torch_tensors.is_lazy(fake):
+        if fake.layout is not torch.strided or fake.is_nested or fake.is_quantized:
             return None
         sizes, strides = tuple(map(size_of, fake.shape)), tuple(map(size_of, fake.stride()))
         buffer, offset = self.buffer_of(fake), size_of(fake.storage_offset())
         if any(each is None for each in (*sizes, *strides, offset, buffer.nbytes)):
             return None
-        return Value(buffer, fake.dtype, sizes, strides, offset)
+        return Value(buffer, fake.dtype, sizes, strides, offset, fake.is_conj(), fake.is_neg())

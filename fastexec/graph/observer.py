@@ -81,7 +81,7 @@ class Observer(TorchDispatchMode):
         if isinstance(given, FakeTensor):
             value = self.memory.value_of(given)
             if value is None:
-                self.refuse("has a tensor that is sparse or lazy, or whose size depends on data")
+                self.refuse("has a tensor that is sparse, or whose size depends on data")
             return value
         if isinstance(given, torch.Tensor):  # what `torch.tensor` has made of Python's numbers
             constant = Buffer(given.untyped_storage().nbytes(), given.device, given)
@@ -113,7 +113,7 @@ class Observer(TorchDispatchMode):
             torch.autograd.graph.increment_version([each for each in written if not each.is_inference()])
         if name == "linalg_eig" or (name in ("_linalg_eigh", "_linalg_svd") and given[0].is_complex()):
             # On fakes, backward skips its check that the loss does not depend on the phases of complex vectors.
-            self.irregular |= given[0].requires_grad
+            self.irregular |= any(each.requires_grad for each in (given[0], *self._operands))
         self.irregular |= self._is_casting and name in _CAST_INSIDE
         self.irregular |= name == "mkldnn_rnn_layer"  # it keeps what backward needs only if grad mode is on
 

@@ -23,7 +23,7 @@ from fastexec.graph.calls import (
     map_leaves,
     name_of,
 )
-from fastexec.graph.composites import arriving_whole
+from fastexec.graph.composites import arriving_whole, checking_later
 from fastexec.graph.draft import Draft, is_array
 from fastexec.graph.facts import describe
 from fastexec.graph.observer import Observer
@@ -135,7 +135,7 @@ class Recorder(Draft):
             numbers = [each for each in numbers if all(each is not end for end in items.ends_of_slices(args[1]))]
         shapes = [each.shape for each in leaves(kwargs.get("out")) if each is not None]
         run = equivalent or (items.some_item(args[1]) if selects and reads else self._on_fakes(function, args, kwargs))
-        run = arriving_whole(name, run, operands)
+        run = checking_later(name, arriving_whole(name, run, operands))
         result, seen = self._observe(run, (args, kwargs), operands, numbers, is_torchs=bool(equivalent) or not selects)
         seen.irregular |= shapes != [each.shape for each in leaves(kwargs.get("out")) if each is not None]
         if equivalent and reads:

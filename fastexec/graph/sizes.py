@@ -164,6 +164,7 @@ class SizedRecorder(Recorder):
             extents.setdefault(stride * fixed.shape[dim], strides[dim] * sizes[dim])
         with torch_tensors.DisableTorchFunction(), torch.inference_mode(fixed.is_inference()), self.fake_mode:
             fake = torch.empty_strided(sizes, strides, dtype=fixed.dtype, device=fixed.device)
+            torch_tensors.with_lazy_bits(fake, fixed.is_conj(), fixed.is_neg())
             return fake.requires_grad_(fixed.requires_grad)
 
     def admission(self) -> Graph:

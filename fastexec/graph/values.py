@@ -55,6 +55,9 @@ class Value:
     sizes: tuple[Size, ...]
     strides: tuple[Size, ...]
     offset: Size = 0
+    #: torch conjugates and negates lazily: such a view shares the memory, and operators apply the change as they read.
+    is_conj: bool = False
+    is_neg: bool = False
 
     @classmethod
     def fresh(cls, sizes: Sequence[Size], dtype: torch.dtype, device: torch.device | None = None) -> Self:
@@ -77,6 +80,10 @@ class Value:
     @property
     def is_static(self) -> bool:
         return is_static(self.offset, *self.sizes, *self.strides)
+
+    @property
+    def is_lazy(self) -> bool:
+        return self.is_conj or self.is_neg
 
     @property
     def is_contiguous(self) -> bool:
@@ -102,7 +109,8 @@ class Value:
 
     def window(self, sizes: Sequence[Size], strides: Sequence[Size], skip: Size = 0) -> "Value":
         """Another view of the same buffer, which starts `skip` elements after this one."""
-        return Value(self.buffer, self.dtype, tuple(sizes), tuple(strides), simplified(self.offset + skip))
+        offset = simplified(self.offset + skip)
+        return Value(self.buffer, self.dtype, tuple(sizes), tuple(strides), offset, self.is_conj, self.is_neg)
 
     def expanded(self, sizes: Sequence[Size]) -> "Value":
         """Broadcast to `sizes`, which the caller knows to be possible."""

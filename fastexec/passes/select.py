@@ -83,7 +83,7 @@ def _is_plain(call: AtenCall) -> bool:
     for out in call.written:
         if out.repeats_elements or any(each != out and may_overlap(each, out) for each in call.reads):
             return False
-    return all(each.ndim <= MOST_DIMENSIONS for each in (*call.reads, *call.writes))
+    return all(each.ndim <= MOST_DIMENSIONS and not each.is_lazy for each in (*call.reads, *call.writes))
 
 
 def lowered(call: AtenCall, exact: bool) -> list[Node]:

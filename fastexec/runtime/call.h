@@ -19,10 +19,14 @@ inline PyObject* mismatch_class;  // errors.Mismatch
 
 using Inputs = c10::ArrayRef<PyObject*>;
 
-// Any other key means another device or layout, a wrapper, or a neg, conj or zero bit.
-inline bool is_dense_on_cpu(PyObject* object) {
+// The keys that tell a tensor's device and layout, and whether it is a wrapper, lazy or all zero. Empty for a subclass.
+inline c10::DispatchKeySet keys_of(PyObject* object) {
   constexpr auto modes = c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
-  return is_plain_tensor(object) && impl_of(object)->key_set() - modes == c10::DispatchKeySet(c10::DispatchKey::CPU);
+  return is_plain_tensor(object) ? impl_of(object)->key_set() - modes : c10::DispatchKeySet();
+}
+
+inline bool is_dense_on_cpu(PyObject* object) {
+  return keys_of(object) - kLazyKeys == c10::DispatchKeySet(c10::DispatchKey::CPU);
 }
 
 inline std::optional<Index> evaluate(const Expression& expression, const std::vector<Index>& earlier, Inputs inputs) {
@@ -113,7 +117,8 @@ class Call {
       if (!(c10::impl::tls_local_dispatch_key_set().included_ - c10::default_included_set).empty()) return "";
       for (size_t at = 0; at < inputs_.size(); ++at) {
         const Window& window = program_.windows[program_.inputs[at]];
-        if (!window.is_number && !(is_dense_on_cpu(inputs_[at]) && plan_.has_layout(window, impl_of(inputs_[at])))) {
+        if (!window.is_number &&
+            !(keys_of(inputs_[at]) == window.keys && plan_.has_layout(window, impl_of(inputs_[at])))) {
           return "a tensor has another type, device or layout than the one it was recorded for";
         }
       }

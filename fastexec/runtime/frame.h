@@ -125,7 +125,7 @@ class Frame {
   }
 
   at::Tensor view(const Window& window, c10::Storage storage, Index offset) const {
-    auto tensor = c10::make_intrusive<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
+    auto tensor = c10::make_intrusive<c10::TensorImpl>(std::move(storage), window.keys,
                                                        caffe2::TypeMeta::fromScalarType(window.dtype));
     const Index elements = (offset + plan_.offset(window)) / Index(c10::elementSize(window.dtype));
     tensor->set_sizes_and_strides(c10::IntArrayRef(plan_.look_up(window.sizes)), plan_.look_up(window.strides),
@@ -210,7 +210,7 @@ class Frame {
         owners[slot] = {{}, 0, std::move(result), id};
         return;
       }
-      if (is_plain && plan_.has_layout(window, result.unsafeGetTensorImpl())) {
+      if (is_plain && !window.is_lazy() && plan_.has_layout(window, result.unsafeGetTensorImpl())) {
         bases[slot] = static_cast<char*>(result.mutable_data_ptr());
         owners[slot] = {result.storage(), Index(result.storage_offset() * result.itemsize()), result, id};
         return;

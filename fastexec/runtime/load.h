@@ -87,6 +87,7 @@ class Loader {
 
   WindowId number(py::handle id) const {
     const Window& found = program_.windows[window(id)];
+    TORCH_CHECK(!found.is_lazy(), "a number is read from a lazy window");
     const auto is_one = [&](SizeId size) {
       return program_.expressions[size].kind == Expression::kConstant && program_.expressions[size].first == 1;
     };
@@ -126,9 +127,12 @@ class Loader {
   }
 
   void add_window(Row row) {
+    c10::DispatchKeySet keys(c10::DispatchKey::CPU);
+    if (row[6].cast<bool>()) keys = keys.add(c10::DispatchKey::Conjugate);
+    if (row[7].cast<bool>()) keys = keys.add(c10::DispatchKey::Negative);
     const Window& added = program_.windows.emplace_back(
         Window{position(row[0], program_.buffers.size()), torch_constant(row[1]).toScalarType(), row[2].cast<bool>(),
-               size(row[3]), sizes(row[4]), sizes(row[5])});
+               size(row[3]), sizes(row[4]), sizes(row[5]), keys});
     TORCH_CHECK(added.sizes.size() == added.strides.size() && !(added.is_number && !added.sizes.empty()), "bad window");
   }
 
@@ -213,6 +217,7 @@ class Loader {
     for (const double each : signature.floats) key.push_back(c10::bit_cast<Index>(each));
     for (const WindowId id : call.operands) {
       const Window& operand = program_.windows[id];
+      TORCH_CHECK(!operand.is_lazy(), "a kernel is given a lazy window");
       key.insert(key.end(), {Index(operand.dtype), Index(operand.sizes.size())});
       key.insert(key.end(), operand.sizes.begin(), operand.sizes.end());
       key.insert(key.end(), operand.strides.begin(), operand.strides.end());

@@ -39,12 +39,18 @@ struct Buffer {
   WindowId only_window = kNone;
 };
 
+inline constexpr c10::DispatchKeySet kLazyKeys({c10::DispatchKey::Conjugate, c10::DispatchKey::Negative});
+
 struct Window {
   int buffer;
   c10::ScalarType dtype;
   bool is_number;
   SizeId offset;
   std::vector<SizeId> sizes, strides;
+  c10::DispatchKeySet keys;  // of its tensor: the CPU's, and those of a lazy one
+
+  // Whether its values are the conjugates or the negatives of what its memory holds. Only the dispatcher can read it.
+  bool is_lazy() const { return keys.has_any(kLazyKeys); }
 };
 
 struct Argument {

@@ -17,7 +17,7 @@ from fastexec.compat import symbols, torch_autograd, torch_func, torch_tensors
 from fastexec.compat import thunder_core as core
 from fastexec.errors import Untraceable
 from fastexec.graph.calls import facts_of, layout_of, leaves, make_call, map_leaves, name_of, set_layout, tensors_in
-from fastexec.graph.composites import as_in_eager
+from fastexec.graph.composites import as_in_eager, checking_later
 from fastexec.graph.differentiation import history
 from fastexec.graph.nodes import Arithmetic, Check
 from fastexec.graph.recorder import Recorder
@@ -146,7 +146,8 @@ class Lowering:
         takes_graph = any(each.requires_grad for each in tensors_in(bsym.flat_proxy_args))
         drops_graph = name_of(function) in ("tensor", "detach", "data")
         if not function or facts.uses_grad or facts.writes or (takes_graph and not drops_graph):
-            return None
+            equivalent = function and checking_later(name_of(function), function)
+            return None if equivalent is function else equivalent
         return functools.partial(self._call, function)
 
     def _call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -249,4 +250,5 @@ def _watching(outputs: Sequence[torch.Tensor]) -> Iterator[list[tuple[str, torch
 def _example(layout: Value, requires_grad: bool) -> torch.Tensor:
     """A tensor with this layout that takes no memory."""
     example = torch.empty_strided(layout.sizes, layout.strides, dtype=layout.dtype, device="meta")
+    torch_tensors.with_lazy_bits(example, layout.is_conj, layout.is_neg)
     return core.on_traced_device(example.requires_grad_(requires_grad), layout.device)

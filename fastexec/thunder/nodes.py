@@ -199,9 +199,7 @@ class Node:
             ),
             "sources": ", ".join(f"sources[{at}]" for at in self._places),
             "grads": ", ".join(grads),
-            "strides": tuple_of(
-                f"None if {each} is None else {each}.layout is strided and {each}.stride()" for each in grads
-            ),
+            "strides": tuple_of(map(_strides_in_source, grads, self._outputs.values())),
             "saved": "ctx.saved_tensors" if count else "()",
             "given": grads[0] if len(grads) == 1 else f"*[each for each in {tuple_of(grads)} if each is not None]",
         }
@@ -217,7 +215,7 @@ class Node:
 
     def _unusual(self, ctx: Any, *grads: Any) -> tuple[Any, ...]:
         """Any backward pass but a plain one whose gradients have strides that were seen before."""
-        grads = tuple([each if each is None or each.layout is torch.strided else each.to_dense() for each in grads])
+        grads = tuple([None if each is None else _made_plain(each) for each in grads])
         if all(each is None for each in grads):
             return (None,) * (2 + len(self._sources))
         # Without a usual pass, some source has no derivative. That is an error only if the engine wants it.
@@ -330,6 +328,16 @@ class Node:
         """Views are made again rather than saved: they cost nothing inside a compiled region, and many cancel out."""
         body, output = without_round_trips([*self._views.calls, *core.body_of(derivative.trace)], output)
         return without_dead_code(body, names_in(leaves(output))), output
+
+
+def _strides_in_source(grad: str, output: torch.Tensor) -> str:
+    """An expression for the strides of the variable `grad`, which is false unless that gradient is plain."""
+    is_resolved = f" and not {grad}.is_conj()" if output.is_complex() else ""
+    return f"None if {grad} is None else {grad}.layout is strided{is_resolved} and {grad}.stride()"
+
+
+def _made_plain(grad: torch.Tensor) -> torch.Tensor:
+    return grad.resolve_conj() if grad.layout is torch.strided else grad.to_dense()
 
 
 def _strides_of(grads: Gradients) -> tuple[Any, ...]:

@@ -173,7 +173,8 @@ def _metadata(value: Any, varying: Any) -> Any:
     if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout is not torch.strided or value.is_nested:
         raise NoData(f"a {type(value).__name__}")
     layout = value.ndim if varying else (tuple(value.shape), value.stride())
-    return layout, str(value.dtype), str(value.device), value.requires_grad, value.is_leaf, value.is_inference()
+    flags = value.requires_grad, value.is_leaf, value.is_inference(), value.is_conj(), value.is_neg()
+    return layout, str(value.dtype), str(value.device), *flags
 
 
 def _key(script: Script, inputs: Sequence[Any], varying: Mapping[int, Any], exact: bool) -> str:
