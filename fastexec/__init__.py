@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from fastexec.api import backend
-from fastexec.compat import dynamo_errors, late, thunder_import, versions
+from fastexec.compat import dynamo_frames, late, thunder_import, versions
 from fastexec.errors import FallbackError, FallbackWarning, SlowPathWarning
 
 if TYPE_CHECKING:
@@ -55,7 +55,10 @@ def __dir__() -> list[str]:
 versions.require_supported(versions.installed_versions())
 late.register_backends(fastexec=backend.lean_backend, fastexec_compile=backend.compile_backend)
 late.once_imported(
-    "torch._dynamo", lambda: dynamo_errors.run_such_calls_eagerly(backend.lean_backend, backend.compile_backend)
+    "torch._dynamo",
+    lambda: dynamo_frames.adapt_tracing_for(
+        (backend.lean_backend, backend.compile_backend), backend.may_trace_recurrent_layers
+    ),
 )
 # Whoever imports Thunder, we or the user, it is ready for our executors by the end of that import.
 late.once_imported("fastexec.compat.thunder_core", lambda: importlib.import_module("fastexec.api.registration"))

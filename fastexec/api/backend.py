@@ -1,6 +1,7 @@
 """The torch.compile backends. Registering them imports nothing else."""
 
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any
 
 from fastexec.options import COMPILING, LEAN
@@ -16,3 +17,9 @@ def compile_backend(graph: Any, example_inputs: Sequence[Any], **settings: Any) 
     from fastexec.api.graphs import compile_graph
 
     return compile_graph(compile_backend, COMPILING, graph, **settings)
+
+
+def may_trace_recurrent_layers(code: CodeType, owner: Any) -> bool:
+    from fastexec.api import graphs
+
+    return graphs.may_trace_recurrent_layers(code, owner)

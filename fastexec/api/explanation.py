@@ -23,6 +23,7 @@ _AT_LIMIT = (
     "{}() has reached Dynamo's limit of {} graphs, so a call that fits none runs eagerly, and is not counted here. "
     "To avoid this, pass dynamic=True to torch.compile, or raise torch._dynamo.config.recompile_limit"
 )
+_GRAPH_BREAK = "Dynamo ends a graph, and what it leaves to eager is not counted here: {}"
 
 
 class Explanation(str):
@@ -104,7 +105,8 @@ def _of_graphs(graphs: Sequence[Graph]) -> _Subject:
     reasons = ["nothing was cached yet"] * bool(graphs)
     reasons += [each for code in codes for each in dynamo.recompile_reasons(code)]
     reasons += [f"specialised for {each}" for graph in graphs for each, _ in graph.specialised if each]
-    advice = [_AT_LIMIT.format(code.co_name, limit) for code, n in codes.items() if code and limit and n >= limit]
+    advice = [_GRAPH_BREAK.format(graph.graph_break) for graph in graphs if graph.graph_break]
+    advice += [_AT_LIMIT.format(code.co_name, limit) for code, n in codes.items() if code and limit and n >= limit]
     return _Subject(heading, calls, builds, [each.settings for each in graphs], reasons, advice=advice)
 
 

@@ -3,6 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Callable, Mapping
+from types import CodeType
 from typing import Any
 
 import torch
@@ -16,6 +17,9 @@ from fastexec.progress import timed
 from fastexec.thunder.settings import Settings
 from fastexec.thunder.shapes import ShapeCache
 
+#: For how many lengths of a sequence Dynamo may trace the recurrent layers of one function.
+MOST_SEQUENCE_LENGTHS = 3
+
 
 class Graph(ShapeCache):
     """One graph from Dynamo. It answers for its own statistics, as Thunder's functions ask for them."""
@@ -26,6 +30,8 @@ class Graph(ShapeCache):
         with timed(settings.seconds, "tracing"):
             super().__init__(script_of(graph), settings, varying, at_once=not varying)
         self.code, self.owner = dynamo.code_being_compiled(), owner
+        self.graph_break = dynamo.break_after(graph)
+        self.fixed_lengths = fx_nodes.fixed_sequence_lengths(graph)
         GRAPHS[next(_serials)] = self
 
     last_traces = property(lambda self: self.last.built.traces)
@@ -37,6 +43,16 @@ class Graph(ShapeCache):
 #: The graphs that Dynamo still holds, oldest first.
 GRAPHS: weakref.WeakValueDictionary[int, Graph] = weakref.WeakValueDictionary()
 _serials = itertools.count()
+
+
+def may_trace_recurrent_layers(code: CodeType, owner: Any) -> bool:
+    """Dynamo unrolls most such layers for each length, which takes seconds. So it stops if lengths keep changing."""
+    graphs = [graph for graph in GRAPHS.values() if graph.code is code and graph.owner == owner and graph.fixed_lengths]
+    if len({graph.fixed_lengths for graph in graphs}) < MOST_SEQUENCE_LENGTHS:
+        return True
+    cause = f"{code.co_name}() leaves its recurrent layers to eager for new inputs, because Dynamo traces each length"
+    graphs[0].settings.report_slow_path(cause, "use fastexec.jit, or pad the sequences to one length")
+    return False
 
 
 def callable_of(graph: torch.fx.GraphModule, settings: Settings, owner: Any) -> Callable[..., Any]:
@@ -58,7 +74,4 @@ def compile_graph(
     if getattr(wrapper, "compiler_fn", None) is backend and dynamo.decides_arguments(graph):
         fx_nodes.read_sizes_from_tensors(graph.graph)
         fx_nodes.fix_floats(graph.graph, lambda name, args: fix_shaping_scalars(name, args, lambda x: x) is not None)
-    compiled = callable_of(graph, settings, wrapper)
-    if wrapper:
-        dynamo.skip_timing_of_guards()
-    return compiled
+    return callable_of(graph, settings, wrapper)

@@ -1,6 +1,5 @@
 """Dynamo's wrappers, and what it knows of why it recompiled."""
 
-import logging
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -49,23 +48,6 @@ def decides_arguments(graph: torch.fx.GraphModule) -> bool:
         return False
 
 
-def skip_timing_of_guards() -> None:
-    """Dynamo times a new graph's guards for its logs, and first fills 32 MB to flush the processor's caches.
-
-    That is the peak of a small model's memory. The guards are still built, tried on this call, and checked on each.
-    """
-    names = vars(sys.modules["torch._dynamo.guards"])
-    stock = names.get("profile_guard_manager")  # a torch without it has nothing to skip
-
-    def once(*args: Any) -> float:
-        names["profile_guard_manager"] = stock
-        return 0.0
-
-    is_logged = logging.getLogger("torch._dynamo.guards.__guards").isEnabledFor(logging.DEBUG)
-    if stock and stock.__module__ != __name__ and not is_logged:  # ours is left if a compile was given up
-        names["profile_guard_manager"] = once
-
-
 def calling_wrapper() -> Any:
     """The object by which one `torch.compile` call reaches the backend that is running now."""
     frame: Any = sys._getframe()
@@ -100,6 +82,15 @@ def code_of(compiled: Any) -> CodeType | None:
 def recompile_reasons(code: CodeType | None) -> list[str]:
     reasons = (str(getattr(failure, "reason", failure)) for failure in (_guard_failures or {}).get(code, ()))
     return [each.partition("User stack trace:")[0] for each in reasons]
+
+
+def break_after(graph: torch.fx.GraphModule) -> str:
+    """Where and why Dynamo has ended this graph before the end of the function, if it has."""
+    reason = getattr(graph, "compile_subgraph_reason", None)
+    if not (reason and reason.graph_break):
+        return ""
+    place = f", at {reason.user_stack[-1].filename}:{reason.user_stack[-1].lineno}" if reason.user_stack else ""
+    return reason.reason.strip().partition("\n")[0] + place
 
 
 def recompile_limit() -> int | None:

@@ -9,7 +9,7 @@ import torch
 from fastexec.compat import symbols
 from fastexec.compat.probe import Needs
 from fastexec.compat.state_functions import MODE_SETTERS
-from fastexec.compat.torch_ops import OPERATOR_MODULES, HigherOrderOperator, is_operator
+from fastexec.compat.torch_ops import OPERATOR_MODULES, HigherOrderOperator, is_operator, is_recurrent_layer
 from fastexec.compat.torch_tensors import FakeTensor
 
 _MODE_SWITCHES = {"_enter_autocast", "_exit_autocast", "_enter_inference_mode", "_exit_inference_mode"}
@@ -81,6 +81,23 @@ def is_assertion(function: Any) -> bool:
     return getattr(function, "__name__", "").startswith(("_assert", "_check", "sym_constrain_range"))
 
 
+def _is_fixed(size: Any) -> bool:
+    """Whether it is an int, or a symbol that Dynamo's guards allow only one value."""
+    expression = symbols.expression_of(size) if isinstance(size, torch.SymInt) else None
+    return type(size) is int or (expression is not None and expression.is_number)
+
+
+def fixed_sequence_lengths(graph: torch.fx.GraphModule) -> tuple[int, ...]:
+    """The number of steps of each recurrent layer that Dynamo has traced for that number alone."""
+    lengths = []
+    for node in graph.graph.nodes:
+        if is_recurrent_layer(node.target) and type(batch_first := node.args[-1]) is bool:
+            sequence = node.args[0].meta.get("example_value")
+            if sequence is not None and _is_fixed(length := sequence.shape[batch_first]):
+                lengths.append(int(length))
+    return tuple(lengths)
+
+
 def varying_inputs(graph: torch.fx.GraphModule) -> dict[int, dict[Any, str]]:
     """By position, the inputs that Dynamo left symbolic, with the name of each size, stride or value that is."""
 
@@ -89,7 +106,7 @@ def varying_inputs(graph: torch.fx.GraphModule) -> dict[int, dict[Any, str]]:
         if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested:
             numbers = dict(enumerate(value.shape)) | {("stride", dim): each for dim, each in enumerate(value.stride())}
         symbolic = (torch.SymInt, torch.SymFloat, torch.SymBool, type(None))
-        return {place: str(each) for place, each in numbers.items() if isinstance(each, symbolic)}
+        return {at: str(each) for at, each in numbers.items() if isinstance(each, symbolic) and not _is_fixed(each)}
 
     found = (names(node.meta.get("example_value")) for node in graph.graph.find_nodes(op="placeholder"))
     return {position: each for position, each in enumerate(found) if each}

@@ -56,6 +56,10 @@ _AS_METHODS = (
 _AS_FUNCTIONS = ("cat", "stack", "native_layer_norm", "_softmax", "_scaled_dot_product_flash_attention_for_cpu")
 
 
+def is_recurrent_layer(function: Any) -> bool:
+    return any(function is each for each in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu))
+
+
 def is_operator(function: Any) -> bool:
     """Whether `function` computes on tensors without running Python code that a trace must look into."""
     if isinstance(function, (MethodDescriptorType, WrapperDescriptorType)):

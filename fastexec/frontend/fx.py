@@ -15,12 +15,11 @@ from fastexec.compat.torch_autograd import private_saved_tensors
 from fastexec.compat.torch_state import default_device, without_function_modes
 from fastexec.compat.wrapper_tensors import is_wrapper
 from fastexec.errors import Untraceable
-from fastexec.frontend import wrappers
+from fastexec.frontend import recurrent, wrappers
 from fastexec.frontend.repeats import RepeatingRecorder, Unmade
 from fastexec.frontend.script import Script, Slot, call_method
 from fastexec.graph.calls import UNKNOWN, TorchCall, leaves, make_call, map_leaves, name_of
 from fastexec.graph.facts import is_library_code
-from fastexec.graph.recorder import Recorder
 from fastexec.graph.scalars import Scalar
 from fastexec.graph.sizes import SizedRecorder
 from fastexec.source import Namespace
@@ -53,7 +52,7 @@ def from_fx(script: Script) -> core.TraceCtx:
 
 
 def specialise(
-    generic: core.TraceCtx, inputs: Sequence[Any], varying: Mapping[int, Mapping[Any, Any]]
+    generic: core.TraceCtx, inputs: Sequence[Any], varying: Mapping[int, Mapping[Any, Any]], exact: bool
 ) -> tuple[core.TraceCtx, list[Any], SizedRecorder]:
     """Record `generic` for inputs like these, but for the sizes in `varying`, which is by position.
 
@@ -84,7 +83,8 @@ def specialise(
                     raise Untraceable(f"an input of type {type(value).__name__} changes")
             for bsym in _with_transforms_joined(generic):
                 function = bsym.sym.function if isinstance(bsym.sym, TorchCall) else core.implementation_of(bsym)
-                _assign(values, bsym.output, _evaluate(recorder, function, *map_leaves(read, (bsym.args, bsym.kwargs))))
+                args, kwargs = map_leaves(read, (bsym.args, bsym.kwargs))
+                _assign(values, bsym.output, _evaluate(recorder, function, args, kwargs, exact))
             if recorder.failure or before.modes != Modes.current():
                 raise recorder.failure or Untraceable("it leaves a mode switched")
             if any(type(read(each)) is wrappers.Parts for each in leaves(generic.output)):
@@ -136,12 +136,16 @@ def _assign(values: dict[str, Any], output: Any, result: Any) -> None:
             _assign(values, each, item)
 
 
-def _evaluate(recorder: Recorder, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _evaluate(
+    recorder: SizedRecorder, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], exact: bool
+) -> Any:
     module = getattr(function, "__module__", None)
     if any(type(each) is wrappers.Parts for each in leaves((args, kwargs))):
         if not _is_plain(function):
             raise Untraceable(f"{name_of(function)}() takes a tensor subclass")
         return wrappers.record(recorder, function, args, kwargs)
+    if torch_ops.is_recurrent_layer(function):
+        return recurrent.record(recorder, function, args, kwargs, exact)
     has_tensor = any(isinstance(each, _TENSORS) for each in (*args, *kwargs.values()))
     if function is getattr and has_tensor:
         return recorder.call(getattr(torch.Tensor, args[1]), args[:1], {})

@@ -49,7 +49,7 @@ def record(
 ) -> tuple[Built, list[Any], Program | None]:
     """Returns what is built, the positions of the inputs that it takes, and the test of the sizes that vary."""
     with settings.stage("tracing"):
-        trace, positions, recorder = specialise(generic, inputs, varying)
+        trace, positions, recorder = specialise(generic, inputs, varying, exact=not settings.executor.compiles)
     if varying and any(facts_of(bsym).uses_grad for bsym in core.body_of(trace)):
         raise Untraceable("a backward pass is recorded for fixed sizes", _WITHOUT_GRADIENTS)
     with without_function_modes():

@@ -12,7 +12,8 @@ from fastexec import ops
 from fastexec.compat import symbols, torch_autograd, torch_ops, torch_tensors
 from fastexec.compat import thunder_core as core
 from fastexec.errors import NeedsThunder, Untraceable
-from fastexec.frontend.python import kinds, recurrent
+from fastexec.frontend import recurrent
+from fastexec.frontend.python import kinds
 from fastexec.frontend.python.reads import VaryingNumber
 from fastexec.graph import differentiation
 from fastexec.graph.calls import Facts, leaves, map_leaves, name_of
@@ -149,8 +150,8 @@ def record(
         function = _resolve_op(tracer, function)
     tracer.note_exception_handlers()
     with failing_on_fakes(tracer, name_of(function)):
-        if any(function is each for each in recurrent.LAYERS) and run is None:
-            return recurrent.record(tracer, function, args, kwargs)
+        if torch_ops.is_recurrent_layer(function) and run is None:
+            return recurrent.record(tracer.recorder, function, args, kwargs, tracer.language.exact)
         return tracer.recorder.call(function, args, kwargs, run)
 
 

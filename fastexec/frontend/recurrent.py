@@ -1,26 +1,22 @@
 """Records a recurrent layer: cell by cell if a program can hold them all, else as one call for any length."""
 
 import contextlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from fastexec.compat import torch_tensors
-from fastexec.frontend.python import kinds
 from fastexec.graph.calls import leaves
 from fastexec.graph.fakes import size_of
 from fastexec.graph.sized_calls import has_symbols
+from fastexec.graph.sizes import SizedRecorder
 
-if TYPE_CHECKING:
-    from fastexec.frontend.python.tracer import Tracer
-
-LAYERS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _MOST_CELLS = 128
 
 
-def record(tracer: "Tracer", layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    recorder = tracer.recorder
-    if len(args) != 9 or not kinds.is_tensor(args[0]) or not isinstance(args[2], (list, tuple)):  # a packed sequence
+def record(recorder: SizedRecorder, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], exact: bool) -> Any:
+    """With `exact`, the result must have eager's very bits, which cells in turn do not give."""
+    if len(args) != 9 or type(args[3]) is not bool:  # a packed sequence has its weights there
         return recorder.call(layer, args, kwargs)
     sequence, _, _, _, layers, dropout, is_training, is_bidirectional, batch_first = args
     with torch_tensors.DisableTorchFunction():
@@ -30,7 +26,7 @@ def record(tracer: "Tracer", layer: Any, args: tuple[Any, ...], kwargs: dict[str
     draws = dropout and is_training
     # With symbols, torch's Python runs the cells, and its dropout draws other numbers than eager's.
     is_faithful = not (draws and recorder.varying_inputs)
-    if is_short and is_faithful and not tracer.language.exact and (varies or layer is torch.lstm):
+    if is_short and is_faithful and not exact and (varies or layer is torch.lstm):
         return recorder.call(cell_by_cell, (*args, layer), kwargs)
     is_plain = not (draws or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
     return recorder.call(layer, args, kwargs, _results_alone if varies and is_plain else None)
