@@ -147,6 +147,32 @@ def test_an_intact_entry_that_is_no_program_is_built_again(entries, payload):
     assert (after_restart(), after_restart()) == ("built", "disk")
 
 
+def test_a_user_without_a_home_or_a_name_gets_a_temporary_cache_on_every_route(tmp_path):
+    code = """
+        import os, pwd, warnings
+
+        def unknown(uid):
+            raise KeyError(uid)
+
+        pwd.getpwuid = unknown
+        for name in ("HOME", "USER", "USERNAME", "LOGNAME", "LNAME", "XDG_CACHE_HOME", "FASTEXEC_CACHE_DIR"):
+            os.environ.pop(name, None)
+        os.environ.pop("TORCHINDUCTOR_CACHE_DIR", None)
+        import fastexec, thunder, torch
+
+        warnings.filterwarnings("error", "fastexec")
+        routes = [fastexec.jit(compile=each) for each in (False, True)]
+        routes += [torch.compile(backend=each) for each in ("fastexec", "fastexec_compile")]
+        routes.append(lambda fn: thunder.dynamo.thunderfx(fn, executors=["fastexec"]))
+        for route in routes:
+            jitted = route(lambda x: x.abs() * 3)
+            assert jitted(-torch.ones(2)).tolist() == [3, 3]
+            assert "calls: 1 natively" in fastexec.explain(jitted)
+    """
+    run_code(code, TMPDIR=str(tmp_path))
+    assert list(tmp_path.glob("fastexec-*/regions/*.region"))
+
+
 def test_the_cache_is_private(entries):
     origin()
     assert [each.stat().st_mode & 0o077 for each in (entries, *entries.iterdir())] == [0, 0]
