@@ -22,6 +22,7 @@ def test_import_is_light_and_silent_and_leaves_torch_as_it_was():
         warnings.simplefilter("error")
         import thunder
         assert thunder.get_executor("fastexec") and thunder.dynamo.thunderfx
+        assert sys.modules["thunder.core.rematerialization"].nx is sys.modules["networkx"]
         assert before == (dict(vars(torch.Tensor)), dict(vars(torch.autograd.Function)))
         jitted = thunder.jit(lambda x: x + bool(fastexec.no_autocast), executors=["fastexec"], fastexec_strict=True)
         assert jitted(torch.ones(1)).item() == 2

@@ -14,9 +14,8 @@ import torch
 
 # torch 2.13 dropped named tensors, whose methods Thunder registers while it is imported.
 _NAMED_TENSOR_METHODS = ("align_as", "align_to", "has_names", "refine_names", "rename")
-#: Half of Thunder's import, each with the module that has its names. The first is for a pass that our executors never
-#: run. The second is an old name, which also loads all of torch's checkpoints.
-_SPARED = {"networkx": "networkx", "torch.distributed._tensor": "torch.distributed.tensor"}
+#: Thunder imports DTensor by an old name, which also loads all of torch's checkpoints: a third of Thunder's import.
+_OLD_NAME, _NEW_NAME = "torch.distributed._tensor", "torch.distributed.tensor"
 
 
 def _stand_in(name: str) -> Callable[..., NoReturn]:
@@ -32,15 +31,15 @@ def _withdraw(module: types.ModuleType) -> None:
         del sys.modules[module.__name__]
 
 
-def _loaded_on_use(name: str) -> types.ModuleType:
-    module = types.ModuleType(name)
-    module.__spec__ = importlib.util.find_spec(name)
+def _alias_of_new_name() -> types.ModuleType:
+    module = types.ModuleType(_OLD_NAME)
+    module.__spec__ = importlib.util.find_spec(_OLD_NAME)
 
     def attribute(key: str) -> Any:
-        if key.startswith("__") and key != "__version__":
+        if key.startswith("__"):
             raise AttributeError(key)
         _withdraw(module)
-        return getattr(importlib.import_module(_SPARED[name]), key)
+        return getattr(importlib.import_module(_NEW_NAME), key)
 
     vars(module)["__getattr__"] = attribute
     return module
@@ -77,8 +76,8 @@ def repaired() -> Iterator[None]:
             if not hasattr(torch.Tensor, name):
                 setattr(torch.Tensor, name, _stand_in(name))
                 cleanup.callback(delattr, torch.Tensor, name)
-        for name in _SPARED.keys() - sys.modules.keys():
-            module = sys.modules[name] = _loaded_on_use(name)
+        if _OLD_NAME not in sys.modules:
+            module = sys.modules[_OLD_NAME] = _alias_of_new_name()
             cleanup.callback(_withdraw, module)
         function = torch.autograd.Function
         if not hasattr(function.apply, "__func__"):  # written in C since torch 2.16
@@ -89,8 +88,8 @@ def repaired() -> Iterator[None]:
             function.apply = forward  # type: ignore[method-assign, assignment]
         yield
         sys.modules["thunder"].get_all_executors()
-    if "torch.distributed.tensor" in sys.modules:  # Thunder goes on reading the old name
-        vars(torch.distributed).setdefault("_tensor", sys.modules["torch.distributed.tensor"])
+    if _NEW_NAME in sys.modules:  # Thunder goes on reading the old name
+        vars(torch.distributed).setdefault("_tensor", sys.modules[_NEW_NAME])
 
 
 def after_thunder(name: str) -> types.ModuleType:
