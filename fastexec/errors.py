@@ -27,6 +27,10 @@ class NeedsThunder(Untraceable):
     """The function is written with Thunder's own symbols, so only Thunder's tracer can run it."""
 
 
+class Pervasive(Untraceable):
+    """No host call gets round it, as with a tensor subclass, which every later operation would meet again."""
+
+
 class CompileError(Exception):
     """A region cannot run natively or through torch.compile. The message says why, and what to try."""
 

@@ -14,6 +14,8 @@ from collections.abc import Iterator
 PATIENCE_SECONDS = 3.0
 #: How long a fork waits for another thread's compile, which might in turn be waiting for the thread that forks.
 FORK_PATIENCE_SECONDS = 120.0
+#: A thread with less stack than the first traces on a borrowed one. If there is none to borrow, it needs the second.
+AMPLE_STACK, LEAST_STACK = 2 << 20, 256 << 10
 
 
 class _Compiler:

@@ -59,12 +59,13 @@ def traced(story):
     return lambda: compare(story, strict=True)
 
 
-def falls_back(story):
-    """Make a test in which a call must fall back."""
+def untraceable(story):
+    """Make a test in which a call cannot be traced whole, so that Python runs a part of it or all."""
 
     def test():
-        with pytest.warns(fastexec.FallbackWarning):
-            compare(story)
+        with pytest.raises(fastexec.FallbackError):
+            compare(story, strict=True)
+        equals_eager(story)()
 
     return test
 

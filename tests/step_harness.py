@@ -37,11 +37,11 @@ def assert_bits(actual, expected, where):
         assert actual == expected, where
 
 
-def _rounded(told):
+def rounded(told):
     """Snapshots hold Python's floats as text, which fused arithmetic may change in its last digits."""
     if isinstance(told, tuple) and len(told) == 2 and told[0] in ("float", "float32", "float64"):
         return told[0], torch.tensor(float(told[1].rstrip(")").rpartition("(")[2]))
-    return type(told)(map(_rounded, told)) if isinstance(told, (list, tuple)) else told
+    return type(told)(map(rounded, told)) if isinstance(told, (list, tuple)) else told
 
 
 def compare(story, compile, *, most_traces=None, in_one_program=True):
@@ -58,7 +58,7 @@ def compare(story, compile, *, most_traces=None, in_one_program=True):
     expected, actual = tell(lambda function: function), tell(jit)
     assert expected and made and len(actual) == len(expected)
     for step, pair in enumerate(zip(actual, expected, strict=True)):
-        assert_same(*map(_rounded, pair), f"step {step}") if compile else assert_bits(*pair, f"step {step}")
+        assert_same(*map(rounded, pair), f"step {step}") if compile else assert_bits(*pair, f"step {step}")
     for jitted in made:
         if in_one_program:
             assert_one_program(jitted)

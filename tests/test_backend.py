@@ -70,7 +70,7 @@ def everything(x, counter):
 
 @pytest.mark.parametrize("route", ["torch.compile", "thunderfx"])
 def test_training_through_everything(backend, route, monkeypatch):
-    monkeypatch.setattr(interpreter, "interpret", None)  # the bytecode interpreter is not needed
+    monkeypatch.setattr(interpreter, "interpreting", None)  # the bytecode interpreter is not needed
     compiled = (
         thunderfx(everything, executors=[backend])
         if route == "thunderfx"

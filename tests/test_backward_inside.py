@@ -11,7 +11,7 @@ from torch import nn
 import fastexec
 from fastexec.thunder.fusion import regions_in
 from tests.python_harness import MANY, outcome
-from tests.training_harness import compare, falls_back, natively, right
+from tests.training_harness import compare, natively, right, untraceable
 
 import thunder
 
@@ -311,7 +311,7 @@ def test_a_hook_that_is_added_later_runs(kind):
             handles += [HOOKS[kind](weight, calls)] if count == 3 else []
             yield step(torch.randn(3)), weight.grad, len(calls)
 
-    falls_back(story, "hook")()
+    untraceable(story, "hook")()
 
 
 def test_history_from_outside_is_followed():
@@ -321,7 +321,7 @@ def test_history_from_outside_is_followed():
             yield step(weight), weight.grad
         yield step(weight * 2), weight.grad
 
-    falls_back(story, r"runs into x, which was computed outside, at .*test_backward_inside.py")()
+    untraceable(story, r"test_backward_inside.py.*runs into x, which was computed outside")()
 
 
 @natively
@@ -339,7 +339,7 @@ def test_saved_tensor_hooks_see_the_tensors():
         with torch.autograd.graph.saved_tensors_hooks(lambda each: packed.append(1) or each.round(), lambda each: each):
             yield step(), weight.grad, packed
 
-    falls_back(story, "hooks on saved tensors")()
+    untraceable(story, "hooks on saved tensors")()
 
 
 @right
@@ -395,7 +395,7 @@ def test_autograd_function_with_effects_in_its_backward():
         for _ in range(3):
             yield step(), weight.grad, calls
 
-    falls_back(story, "the autograd Function Counted")()
+    untraceable(story, "the autograd Function Counted")()
 
 
 @right

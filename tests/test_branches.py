@@ -175,8 +175,7 @@ def test_uses_of_items(use, compile):
 def test_a_root_of_a_negative_item_is_complex(jit):
     step = jit(lambda x: x.item() ** 0.5)
     assert step(torch.tensor(4.0)) == 2
-    with pytest.warns(fastexec.FallbackWarning):
-        assert step(torch.tensor(-4.0)) == (-4.0) ** 0.5
+    assert step(torch.tensor(-4.0)) == (-4.0) ** 0.5
 
 
 def test_cond_and_while_loop(jit):
@@ -236,9 +235,9 @@ def test_a_custom_op_is_not_run_ahead_of_time(jit):
         return x.clone()
 
     noted.register_fake(torch.empty_like)
-    with pytest.warns(fastexec.FallbackWarning, match="after the op branches.noted"):
-        assert jit(lambda x: 1 if noted(x) else 2)(torch.ones(1)) == 1
-    assert calls == [1]
+    step = jit(lambda x: 1 if noted(x) else 2)
+    assert [step(torch.ones(1)), step(torch.zeros(1))] == [1, 2] and calls == [1, 1]
+    assert "after the op branches.noted" in fastexec.explain(step)
 
 
 D = distributions

@@ -39,7 +39,7 @@ def test_statistics_follow_the_last_call():
 
 def test_a_call_checks_the_guards_of_one_entry_however_many_there_are(monkeypatch):
     monkeypatch.setattr("fastexec.entry.sizes.SIZES_BEFORE_VARYING", 100)
-    jitted = fastexec.jit(lambda x, flip: -x if flip else x + 1)
+    jitted = fastexec.jit(lambda x, flip: -x if flip else x + 1, fastexec_recompile_limit=200)
     shapes, kinds = itertools.product(range(1, 6), range(1, 6)), (torch.float32, torch.int64)
     calls = [(torch.ones(shape, dtype=kind), flip) for shape in shapes for kind in kinds for flip in (True, None)]
     for call in calls:
@@ -126,15 +126,26 @@ def branch_on_data(x, log):
     return x - 1
 
 
-def test_fallback_warns_once_with_the_cause_the_line_and_the_way_out():
+def test_python_takes_a_branch_on_a_size_that_depends_on_data():
     jitted, log = fastexec.jit(branch_on_data), []
-    with pytest.warns(fastexec.FallbackWarning) as caught:
-        results = [jitted(torch.full((size,), value), log)[0].item() for size, value in ((1, 1.0), (1, -1.0), (2, 3.0))]
+    results = [jitted(torch.full((size,), value), log)[0].item() for size, value in ((1, 1.0), (1, -1.0), (2, 3.0))]
     assert (results, [each[0].item() for each in log]) == ([2, -2, 4], [2, -2, 6])
+    for part in ("depends on data", f"{__file__}:", "if len(x[x > 0]):"):
+        assert part in fastexec.explain(jitted)
+
+
+def test_fallback_warns_once_with_the_cause_the_line_and_the_way_out():
+    class Tagged(torch.Tensor):
+        pass
+
+    jitted = fastexec.jit(lambda x: x * 2)
+    with pytest.warns(fastexec.FallbackWarning) as caught:
+        results = [jitted(torch.full((size,), 1.0).as_subclass(Tagged)) for size in (1, 1, 2)]
+    assert [(type(each), each.sum().item()) for each in results] == [(Tagged, 2), (Tagged, 2), (Tagged, 4)]
     (message,) = [str(each.message) for each in caught]
-    for part in ("depends on data", f"{__file__}:", "if len(x[x > 0]):", "torch.where", "backend='fastexec'"):
+    for part in ("Tagged", f"{__file__}:", "lambda x: x * 2", "To avoid this"):
         assert part in message
-    assert counts(jitted) == (0, 1)
+    assert "backend" not in message and counts(jitted) == (0, 1)
 
 
 def test_strict_raises_and_changes_nothing():

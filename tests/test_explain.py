@@ -74,13 +74,16 @@ def test_lean_calls_are_not_called_native():
 
 
 def test_fallbacks():
-    jitted = fastexec.jit(lambda x: print(end="") or x)
+    class Tagged(torch.Tensor):
+        pass
+
+    jitted = fastexec.jit(lambda x: x * 2)
     with pytest.warns(fastexec.FallbackWarning):
         for _ in range(3):
-            jitted(torch.ones(1))
+            jitted(torch.ones(1).as_subclass(Tagged))
     report = fastexec.explain(jitted)
     assert "misses: 1, fallbacks: 2" in report and "0 lean, 3 by fallback" in report
-    assert f"it calls print(), whose effects a trace cannot repeat, at {__file__}" in report
+    assert "Tagged" in report and f", at {__file__}" in report
 
 
 @pytest.mark.parametrize("target", [lambda x: x.sin(), nn.Sequential(nn.Tanh())], ids=["function", "module"])

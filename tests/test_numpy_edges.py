@@ -118,11 +118,11 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_other_numpy_falls_back(name):
+def test_other_numpy_is_host_code(name):
     jitted, arrays = fastexec.jit(REFUSED[name]), (np.zeros(2), np.zeros(2))
-    with pytest.warns(fastexec.FallbackWarning):
-        for x in (torch.ones(2), torch.arange(2.0) * 3):
-            np.testing.assert_equal(jitted(arrays[0], x), REFUSED[name](arrays[1], x))
+    for x in (torch.ones(2), torch.arange(2.0) * 3):
+        np.testing.assert_equal(jitted(arrays[0], x), REFUSED[name](arrays[1], x))
+    assert "Host calls" in fastexec.explain(jitted)
     np.testing.assert_equal(*arrays)
 
 

@@ -81,8 +81,8 @@ def test_a_missing_fake_kernel_names_the_op_and_the_fix(define):
 
     with pytest.raises(fastexec.FallbackError, match=rf"(?s){name}.*no fake kernel.*register_fake"):
         fastexec.jit(lambda x: double(x), strict=True)(torch.ones(1))
-    with pytest.warns(fastexec.FallbackWarning, match=name):
-        assert fastexec.jit(lambda x: double(x))(torch.ones(1)).item() == 2
+    jitted = fastexec.jit(lambda x: double(x))
+    assert jitted(torch.ones(1)).item() == 2 and "no fake kernel" in fastexec.explain(jitted)
 
 
 def test_library_ops_with_several_overloads(jit):

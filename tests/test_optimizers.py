@@ -138,21 +138,21 @@ def test_a_closure_and_polyak_averaging(jit):
         yield step(torch.randn(4, 3)), state_of(model, optimizer), state_of(target)
 
 
-def test_a_hook_with_side_effects_falls_back_and_is_named(capsys):
+def test_a_hook_with_side_effects_is_a_host_call_and_is_named(capsys):
     model = nn.Linear(3, 2)
     optimizer, expected = optim.SGD(model.parameters(), lr=1), model.bias.detach().clone()
     optimizer.register_step_post_hook(lambda *_: print("stepped"))
     fill_gradients(model)
-    with pytest.warns(fastexec.FallbackWarning, match=r'it calls print\(\).*\n.*print\("stepped"\)'):
-        fastexec.jit(optimizer.step)()
+    (step := fastexec.jit(optimizer.step))()
+    assert "it calls print()" in fastexec.explain(step) and __file__ in fastexec.explain(step)
     assert capsys.readouterr().out == "stepped\n"
     assert torch.equal(model.bias, expected - model.bias.grad)
 
 
-def test_a_fallback_names_the_users_call(tmp_path):
+def test_strict_names_the_users_call(tmp_path):
     def step(x):
         torch.save(x, tmp_path / "x.pt")
 
-    with pytest.warns(fastexec.FallbackWarning, match=r"test_optimizers.py:\d+\n +torch.save") as caught:
-        fastexec.jit(step)(torch.ones(1))
-    assert "pybind" not in str(caught[0].message)
+    with pytest.raises(fastexec.FallbackError, match=r"test_optimizers.py:\d+\n +torch.save") as caught:
+        fastexec.jit(step, strict=True)(torch.ones(1))
+    assert "pybind" not in str(caught.value)

@@ -5,6 +5,7 @@ import torch
 
 import fastexec
 from fastexec.entry import jitted as entry
+from tests.entry.harness import calls_of, traces_of
 
 import thunder
 
@@ -61,19 +62,18 @@ def test_a_path_that_cannot_be_traced_costs_the_others_nothing(first, capsys):
         return x + 1
 
     jitted, signs = fastexec.jit(function), [first] * 20 + [1] * 20 + [1, -1] * 10
-    with pytest.warns(fastexec.FallbackWarning):
-        assert [jitted(torch.tensor(sign)).item() for sign in signs] == [sign + 1 for sign in signs]
+    assert [jitted(torch.tensor(sign)).item() for sign in signs] == [sign + 1 for sign in signs]
     assert capsys.readouterr().out.count("tensor") == signs.count(-1)
-    assert thunder.cache_hits(jitted) >= 15 and thunder.cache_misses(jitted) <= 8
+    assert thunder.cache_hits(jitted) == len(signs) - 2
 
 
-@pytest.mark.filterwarnings("ignore::fastexec.FallbackWarning")
-def test_explain_says_why_a_path_that_fell_back_is_traced_again():
-    def fn(x):
-        if x.sum() > 0:
-            print("positive")
-        return x * 2
+def test_branches_add_up_once_there_are_many_paths():
+    def signs(x):
+        for at in range(8):
+            x = x * 2 if x[at] > 0 else x + 0.5
+        return x
 
-    jitted = fastexec.jit(fn)
-    assert [jitted(torch.ones(1)).item() for _ in range(3)] == [2] * 3
-    assert "this call might take another" in fastexec.explain(jitted)
+    jitted = fastexec.jit(signs)
+    for x in torch.randn(300, 8):
+        assert jitted(x).equal(signs(x))
+    assert traces_of(jitted) <= entry.PATHS_BEFORE_EXITS + 12 and not calls_of(jitted)["fallback"]

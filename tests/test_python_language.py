@@ -16,7 +16,7 @@ import typing
 import pytest
 import torch
 
-from tests.python_harness import compare, equals_eager, falls_back, outcome, traced
+from tests.python_harness import compare, equals_eager, outcome, traced, untraceable
 
 X = torch.arange(4.0)
 
@@ -204,7 +204,7 @@ def test_is_traced(name):
     compare(story, strict=True)
 
 
-@falls_back
+@untraceable
 def test_exception_passes_through_a_generator(jit):
     @jit
     def f(log):
@@ -214,7 +214,7 @@ def test_exception_passes_through_a_generator(jit):
     yield f(log := []), f(log), log
 
 
-@falls_back
+@untraceable
 def test_abandoned_generator_runs_its_cleanup(jit):
     def numbers(log):
         try:

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import fastexec
-from tests.python_harness import FEW, MANY, equals_eager, falls_back, outcome, traced
+from tests.python_harness import FEW, MANY, equals_eager, outcome, traced, untraceable
 
 X = torch.arange(4.0)
 Pair = namedtuple("Pair", "first second")
@@ -258,7 +258,7 @@ def test_key_with_its_own_hash(jit):
     yield f(Key(n=1), Key(n=1)), f(Key(n=1), Key(n=2))
 
 
-@falls_back
+@untraceable
 def test_finalizer(jit):
     log = []
 
@@ -287,14 +287,14 @@ def test_context_variable_that_is_reset(jit):
     yield f(X), variable.get()
 
 
-@falls_back
+@untraceable
 def test_context_variable_that_stays_set(jit):
     variable = contextvars.ContextVar("scale", default=1)
     f = jit(lambda: variable.set(variable.get() + 1) and None)
     yield f(), f(), variable.get()
 
 
-@falls_back
+@untraceable
 def test_aborted_trace_leaves_nothing_behind(jit):
     class Slotted:
         __slots__ = ("value",)
@@ -364,6 +364,6 @@ def creates_a_class(x):
 
 
 @pytest.mark.parametrize("function", [returns_a_function, stores_a_function, fails_in_a_callee, creates_a_class])
-def test_fallback_names_the_users_line(function):
-    with pytest.warns(fastexec.FallbackWarning, match="# here"):
-        fastexec.jit(function)(X)
+def test_strict_names_the_users_line(function):
+    with pytest.raises(fastexec.FallbackError, match="# here"):
+        fastexec.jit(function, strict=True)(X)

@@ -17,7 +17,6 @@ FALL_BACK = {
     "tensor_subclass",
     "modes_see_ops",
     "threads_overlapping_grad_modes",
-    "module_backward_hooks",
 }
 # Dynamo's guards and its module wrapper decide these, for every backend.
 DYNAMO_DIFFERS = {

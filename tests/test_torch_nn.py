@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations
 
-from tests.python_harness import compare, falls_back, traced
+from tests.python_harness import compare, traced, untraceable
 
 
 def floats(*shapes):
@@ -221,7 +221,7 @@ def test_autograd_functions_in_both_styles(jit):
         yield (y := f(x)), torch.autograd.grad(y, x)
 
 
-@falls_back
+@untraceable
 def test_autograd_function_reads_what_the_call_wrote(jit):
     settings = Settings()
 
@@ -233,7 +233,7 @@ def test_autograd_function_reads_what_the_call_wrote(jit):
     yield f(torch.ones(2), 3), f(torch.ones(2), 4), f(torch.ones(2), 3)
 
 
-@falls_back
+@untraceable
 def test_autograd_function_changes_a_list_of_the_call(jit):
     class Note(torch.autograd.Function):
         @staticmethod

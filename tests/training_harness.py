@@ -1,8 +1,8 @@
 """Tells a story on both executors and in eager, and compares the tensors' values, layouts and versions."""
 
+import re
 import warnings
 
-import pytest
 import torch
 
 import fastexec
@@ -94,9 +94,13 @@ def right(story):
     return test
 
 
-def falls_back(story, match):
+def untraceable(story, match):
+    """Make a test in which Python must run a part of some call, for the reason `match`."""
+
     def test():
-        with pytest.warns(fastexec.FallbackWarning, match=match):
-            compare(story)
+        reports = []
+        with warnings.catch_warnings(action="ignore", category=fastexec.FallbackWarning):
+            compare(story, lambda jitted, compiles: reports.append(fastexec.explain(jitted, source=True)))
+        assert re.search(match, "\n".join(reports))
 
     return test

@@ -4,9 +4,10 @@ import textwrap
 import types
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from fastexec.api import host_report
 from fastexec.api.graphs import GRAPHS, Graph
 from fastexec.compat import dynamo
 from fastexec.compat.thunder_core import thunder
@@ -45,6 +46,11 @@ class _Subject:
     fallbacks: int = 0
     fallback_reasons: Sequence[str] = field(default_factory=list)
     advice: Sequence[str] = field(default_factory=list)
+    #: Of a split function: what its later segments have built, its host calls, and its calls by how they ran.
+    later_builds: Sequence[tuple[str, Built]] = ()
+    host_lines: Sequence[str] = ()
+    native_split_calls: int = 0
+    split_builds: Sequence[Built] = ()
 
 
 @dynamo.never_traced
@@ -75,16 +81,41 @@ def _of_jitted(stats: Stats) -> _Subject:
     counts = f"hits: {stats.cache_hits}, misses: {stats.cache_misses}"
     if jitted is None:
         return _Subject([f"Runs on Thunder's own entry: {counts}"], stats.calls, [], [], [])
-    entries = [entry for table in jitted.tables.values() for entry in table.entries if entry.report]
+    entries = _entries_of(jitted)
     settings = jitted.pipeline.settings
     heading = [f"{jitted.name}, on the executor {settings.executor.name}"]
     heading.append(f"entries: {len(entries)}, {counts}, fallbacks: {fallbacks}")
     builds = [(entry.describe(), entry.report.built) for entry in entries]
     # The call whose trace failed ran the original function too.
     fallbacks = stats.calls - stats.counters.served
-    return _Subject(
+    subject = _Subject(
         heading, stats.counters.served, builds, [settings], stats.miss_reasons, fallbacks, stats.fallback_reasons
     )
+    return _with_parts(subject, jitted) if jitted.splitter.functions else subject
+
+
+def _with_parts(subject: _Subject, jitted: Any) -> _Subject:
+    """Add what there is to tell of the functions that host calls have split."""
+    parts, first_entries = jitted.splitter.parts(), _entries_of(jitted)
+    leaving = [entry for entry in first_entries if entry.report.departure]
+    later = [(f"{part.name}: {entry.describe()}", entry.report.built) for part in parts for entry in _entries_of(part)]
+    builds = [*(entry.report.built for entry in leaving), *(built for _, built in later)]
+    has_programs = any(region.program for built in builds for region in regions_in(built.traces))
+    is_native = has_programs and not host_report.computes_in_python(jitted.splitter)
+    misses = [f"{part.name}: {reason}" for part in parts for reason in list(part.stats.miss_reasons)[1:]]
+    return replace(
+        subject,
+        later_builds=later,
+        host_lines=list(host_report.host_lines(jitted.splitter)),
+        native_split_calls=sum(entry.calls for entry in leaving) if is_native else 0,
+        split_builds=[entry.report.built for entry in leaving],
+        misses=[*subject.misses, *misses],
+        fallback_reasons=[*subject.fallback_reasons, *(each for part in parts for each in part.stats.fallback_reasons)],
+    )
+
+
+def _entries_of(jitted: Any) -> list[Any]:
+    return [entry for table in jitted.tables.values() for entry in table.entries]
 
 
 def _of_graphs(graphs: Sequence[Graph]) -> _Subject:
@@ -118,13 +149,15 @@ def _report(subject: _Subject, in_full: bool) -> list[str]:
             shown = hidden + [textwrap.shorten(each, _LONGEST_ITEM) for each in shown[-_MOST_ITEMS:]]
         return ["", f"{title}:", *(textwrap.indent(each, "  ") for each in shown)] if shown else []
 
-    builds = [built for _, built in subject.builds]
+    all_builds = [*subject.builds, *subject.later_builds]
+    builds = [built for _, built in all_builds]
     regions = [region for built in builds for region in _regions(built)]
     dispatched = Counter(name for region in regions if region.program for name in region.program.dispatched)
     seconds = sum((Counter(each.seconds) for each in subject.settings), Counter[str]())
     lines = [*subject.heading, _calls(subject)]
     lines += section("What to change", [*_advice(subject.settings, builds, regions), *subject.advice])
     lines += section("Fallbacks", subject.fallback_reasons)
+    lines += section("Host calls", subject.host_lines)
     lines += section("Regions", map(_describe, regions))
     counted = ", ".join(f"{name} ({count})" for name, count in dispatched.most_common())
     lines += section("Dispatcher calls inside programs", [counted] * bool(counted))
@@ -132,7 +165,7 @@ def _report(subject: _Subject, in_full: bool) -> list[str]:
     lines += section("Compile time", (f"{stage}: {value:.3f} s" for stage, value in seconds.items()))
     if not in_full:
         return [*lines, "", "explain(..., source=True) adds the guards, the programs and the generated functions."]
-    for number, (purpose, built) in enumerate(subject.builds, start=1):
+    for number, (purpose, built) in enumerate(all_builds, start=1):
         functions = [each for each in (built.function, *built.inner_functions) if isinstance(each, types.FunctionType)]
         sources = [*map(source_of, functions), *(region.source for region in _regions(built))]
         lines += section(f"Entry {number}", filter(None, [purpose, *sources]))
@@ -145,8 +178,10 @@ def _regions(built: Built) -> list[Region]:
 
 def _calls(subject: _Subject) -> str:
     """A call counts as served by the first of these that ran any of its regions."""
-    native = compiled = 0
+    native, compiled = subject.native_split_calls, 0
     for _, built in subject.builds:
+        if any(built is each for each in subject.split_builds):
+            continue
         regions = regions_in(built.traces)
         by_programs = max((each.program.calls for each in regions if each.program), default=0)
         native += by_programs

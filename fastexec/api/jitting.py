@@ -16,6 +16,8 @@ from fastexec.entry.function import JittedFunction
 from fastexec.entry.jitted import Jitted
 from fastexec.entry.module import JittedModule
 from fastexec.entry.pipeline import Pipeline
+from fastexec.entry.reasons import definition_of
+from fastexec.entry.split import Splits
 from fastexec.entry.stats import Stats
 from fastexec.options import parse_options
 from fastexec.source import define
@@ -55,8 +57,16 @@ def make_jitted(fn: Any, /, **options: Any) -> Any:
     if isinstance(fn, JittedModule) and not thunder.list_transforms(fn):
         fn = thunder.compile_data(fn).fn
     thunders_entry, data, stats = thunder_jit.prepare(fn, options)
-    pipeline, stats = Pipeline(data, ours), Stats.take_over(stats)
-    jitted = Jitted(pipeline, stats, thunders_entry)
+    pipeline, stats = Pipeline(data, ours, thunders_entry), Stats.take_over(stats)
+    jitted = Jitted(
+        pipeline,
+        stats,
+        Splits(pipeline),
+        start=pipeline.traced_function,
+        slow_path=data.fn,
+        name=getattr(fn, "__qualname__", type(fn).__qualname__),
+        definition=definition_of(fn),
+    )
     entry: Callable[..., Any] = thunders_entry if thunder_jit.needs_thunders_tracer(data) else jitted.hot_function()
     stats.jitted, rebuild = weakref.ref(jitted), functools.partial(make_jitted, **options)
     # What another tracer traces when it meets this function: as in Thunder, the outer settings hold.

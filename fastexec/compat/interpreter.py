@@ -9,9 +9,10 @@ import dis
 import functools
 import inspect
 import itertools
+import operator
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from fastexec.compat import light_interpreter as light
@@ -23,6 +24,8 @@ Frame = Any  # a core.InterpreterFrame, whose annotations allow for provenance w
 PROCEED = object()
 #: The globals of frames that belong to the interpreter itself.
 INTERNAL_GLOBALS = light.GLOBALS
+#: What an empty slot holds, and the place on the stack beside a callable that is no method.
+NULL = core.Py_NULL()
 _RAISED = core.INTERPRETER_SIGNALS.EXCEPTION_RAISED
 _NULL_COMES_FIRST = sys.version_info < (3, 13)
 
@@ -66,16 +69,9 @@ def _stops_generator(frame: Frame) -> bool:
     return is_stop and bool(frame.code.co_flags & inspect.CO_GENERATOR) and not is_inside_except_scope(frame)
 
 
-def interpret(
-    function: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    *,
-    on_call: Callable[..., Any],
-    on_opcode: OpcodeHandler,
-    log: list[Any] | None,
-) -> Any:
-    """Interpret `function`. Each call in it goes to `on_call(callee, *args, **kwargs)`, each opcode to `on_opcode`."""
+@contextlib.contextmanager
+def interpreting(on_call: Callable[..., Any], on_opcode: OpcodeHandler, log: list[Any] | None) -> Iterator[None]:
+    """In this block, each call goes to `on_call(callee, *args, **kwargs)`, and each opcode to `on_opcode`."""
 
     def lookaside(callee: Any, /, *args: Any, **kwargs: Any) -> Callable[..., Any]:
         return functools.partial(_signalling, on_call, callee)
@@ -95,7 +91,7 @@ def interpret(
     context = light.new_runtime_context(record_history=log is not None)
     try:
         with core.interpreter_ctx(compile_context, context):
-            return on_call(function, *args, **kwargs)
+            yield
     finally:
         if log is not None:
             log += context.interp_log
@@ -105,6 +101,44 @@ def run_function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: di
     """Interpret the body of a Python function."""
     contexts = core.get_interpretercompilectx(), core.get_interpreterruntimectx()
     return _checked(_or_abort(light.run_function, *contexts, function, *args, **kwargs))
+
+
+def resume_frame(code: types.CodeType, scope: dict[str, Any], offset: int, slots: list[Any], stack: list[Any]) -> Any:
+    """Interpret the rest of a function, from the instruction at `offset`."""
+    frame = light.new_frame(code, scope, slots)
+    frame.interpreter_stack += stack
+    frame.inst_ptr = offset // 2
+    contexts = core.get_interpretercompilectx(), core.get_interpreterruntimectx()
+    return _checked(_or_abort(light.run_frame, frame, *contexts)[0])
+
+
+def return_now(frame: Frame, value: Any) -> Any:
+    """An opcode handler returns this to end the frame, whatever its instruction."""
+    frame.interpreter_stack.append(value)
+    return core.INTERPRETER_SIGNALS.RETURN_VALUE
+
+
+def is_outermost(frame: Frame) -> bool:
+    return frames()[0] is frame and frame.globals is not INTERNAL_GLOBALS
+
+
+def stack_of(frame: Frame) -> list[Any]:
+    """The frame's stack, with `operator.call` below each callable that has a NULL beside it."""
+    stack: list[Any] = []
+    for value in frame.interpreter_stack:
+        if value is NULL:
+            stack.insert(len(stack) if _NULL_COMES_FIRST else -1, operator.call)
+        else:
+            stack.append(value)
+    return stack
+
+
+def restore_null(frame: Frame, depth: int) -> None:
+    """Undo what `stack_of` does, for the two values from this depth up."""
+    stack = frame.interpreter_stack
+    if stack[-depth] is not NULL and stack[1 - depth] is not NULL:
+        callee = stack[1 - depth]
+        stack[-depth], stack[1 - depth] = (NULL, callee) if _NULL_COMES_FIRST else (callee, NULL)
 
 
 def run_frame_builtin(builtin: Callable[..., Any], args: tuple[Any, ...]) -> Any:

@@ -64,6 +64,12 @@ instructions_of = functools.lru_cache(maxsize=1024)(lambda code: tuple(dis.get_i
 GLOBALS["dis"] = types.SimpleNamespace(**vars(dis) | {"get_instructions": instructions_of})
 HANDLERS = {name: rebound(handler) for name, handler in core._default_opcode_handler_map.items()}
 run_function = GLOBALS["_setup_frame_and_run_python_function"]
+run_frame = GLOBALS["_run_frame"]
+
+
+def new_frame(code: types.CodeType, scope: dict[str, Any], slots: list[Any]) -> Any:
+    module = scope.get("__name__")
+    return _Frame(code=code, localsplus=slots, globals=scope, names={}, qualname=code.co_qualname, module=module)
 
 
 def new_runtime_context(record_history: bool) -> Any:

@@ -1,5 +1,6 @@
 // The hot function in C++, and the module `fastexec_entry`.
 
+#include "host_call.h"
 #include "runner.h"
 // Python.h must come first.
 #include <sys/mman.h>
@@ -34,10 +35,15 @@ class Door {
       return PyObject_Call(hot_function, args, kwargs);
     }
     PyObject* result = look_up(roots_, call);
-    if (!result || !is_miss(result)) [[likely]]
-      return result;
-    const Owned miss(result), keywords(require(PyDict_Copy(call.kwargs)));
-    return PyObject_CallFunctionObjArgs(on_miss_, args, keywords.get(), result, nullptr);
+    if (result && is_miss(result)) [[unlikely]] {
+      const Owned miss(result), keywords(require(PyDict_Copy(call.kwargs)));
+      result = PyObject_CallFunctionObjArgs(on_miss_, args, keywords.get(), result, nullptr);
+    }
+    while (result && Py_IS_TYPE(result, reinterpret_cast<PyTypeObject*>(python.handover))) {
+      const Owned handover(result);
+      result = PyObject_CallOneArg(PyTuple_GET_ITEM(result, 0), PyTuple_GET_ITEM(result, 1));
+    }
+    return result;
   }
 
   PyObject* hot_function;
@@ -93,8 +99,8 @@ PyObject* shorten_calls(PyObject*, PyObject* parts) {
 }
 
 PyObject* configure(PyObject*, PyObject* parts) {
-  if (!PyArg_ParseTuple(parts, "OOOOp", &python.miss, &python.mismatch, &python.broken_path, &python.number_settings,
-                        &python.has_accelerator)) {
+  if (!PyArg_ParseTuple(parts, "OOOOOp", &python.miss, &python.handover, &python.mismatch, &python.broken_path,
+                        &python.number_settings, &python.has_accelerator)) {
     return nullptr;
   }
   Py_INCREF(parts);
@@ -183,6 +189,7 @@ extern "C" __attribute__((visibility("default"))) PyObject* PyInit_fastexec_entr
     Object<Guards>::add_to(module.get(), "fastexec_entry.Guards", guards_attributes);
     Object<Runner>::add_to(module.get(), "fastexec_entry.Runner", nullptr);
     Object<Door>::add_to(module.get(), "fastexec_entry.Door", door_attributes);
+    Object<HostCall>::add_to(module.get(), "fastexec_entry.HostCall", nullptr);
     return module.release();
   });
 }

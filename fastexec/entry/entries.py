@@ -4,6 +4,7 @@ That callable is the Runner of runner.h. Without the native library it is a gene
 """
 
 import functools
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from fastexec.entry.miss import MISS, Miss
 from fastexec.entry.native import Native, evaluator
 from fastexec.entry.stats import Counters, Report
 from fastexec.errors import Mismatch
-from fastexec.frontend.python.call import Traced
+from fastexec.frontend.python.call import HAND_OVER, SPLIT, Traced
 from fastexec.graph.calls import leaves
 from fastexec.guards.emit import GuardWriter
 from fastexec.guards.records import Guard, TensorIs
@@ -23,7 +24,20 @@ from fastexec.source import Namespace, define, tuple_of
 #: Takes `args` and `kwargs`, and returns the result or a Miss.
 Serve = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 _SHARED_NAMES = {"MISS": MISS, "Miss": Miss, "Mismatch": Mismatch, "BROKEN_PATH": BROKEN_PATH}
-_OWN_NAMES = ("args", "kwargs", "entry", "finish", "error", "count", "last", "report", "decisions", "original")
+_OWN_NAMES: tuple[str, ...] = (
+    "args",
+    "kwargs",
+    "entry",
+    "finish",
+    "error",
+    "count",
+    "last",
+    "report",
+    "decisions",
+    "original",
+    "sampler",
+)
+_OWN_NAMES += (HAND_OVER, SPLIT)
 
 
 def new_writer() -> GuardWriter:
@@ -39,13 +53,20 @@ def define_checked(writer: GuardWriter, lines: list[str], **bindings: Any) -> Se
 
 @dataclass(eq=False)
 class Entry:
+    """One trace, or one fallback, and the guards under which it serves a call."""
+
     guards: Sequence[Guard]
     decisions: tuple[Any, ...]  # the outcomes of the branches on data that it assumes
     serve: Serve
+    calls_cell: "array[int]"
     report: Report | None = None  # None if it runs the original function
     finish: Sequence[str] = ()
     make_profiled: Callable[[], Serve] | None = None
     native_guards: Any = None
+
+    @property
+    def calls(self) -> int:
+        return self.calls_cell[0]
 
     @functools.cached_property
     def profiled(self) -> Serve:
@@ -88,6 +109,7 @@ def traced_entry(
     fetch: Fetch,
     traced: Traced,
     report: Report,
+    count: "array[int]",
     counters: Counters,
     original: Callable[..., Any],
     native: Native,
@@ -106,7 +128,7 @@ def traced_entry(
         writer.write(guards, fetch)
         for source in fetched:
             writer.variable(source)
-    count, last = counters.served_cell, counters.last_cell
+    last = counters.last_cell
 
     def serve_by(computation: _Computation, sampler: Serve | None = None) -> Serve:
         function = computation.function
@@ -126,7 +148,7 @@ def traced_entry(
         return serve_by(_Computation(report.built.profiled, inputs, outputs))
 
     serve = serve_by(_direct(traced, report, guards), sampler)
-    return Entry(guards, decisions, serve, report, lines, make_profiled, check)
+    return Entry(guards, decisions, serve, count, report, lines, make_profiled, check)
 
 
 def _finish(lines: list[str], known: list[str], names: Namespace) -> tuple[Any, list[str]]:
@@ -162,13 +184,17 @@ def fallback_entry(
     counters: Counters,
     original: Callable[..., Any],
     native: Native,
+    sampler: Serve | None = None,
 ) -> Entry:
-    count = counters.fallbacks_cell
+    """An entry that calls `original`. It shows some of its calls to `sampler`."""
+    count = counters.new_fallback_cell()
     if native:
         check = evaluator(native, guards, (), fetch)
-        runner = native.Runner(check, count, [], None, original, None, (), False, (), None, (), None)
-        return Entry(guards, decisions, runner, native_guards=check)
+        runner = native.Runner(check, count, [], None, original, None, (), False, (), None, (), sampler)
+        return Entry(guards, decisions, runner, count, native_guards=check)
     writer = new_writer()
     writer.write(guards, fetch)
-    lines = ["count[0] += 1", "return original(*args, **kwargs)"]
-    return Entry(guards, decisions, define_checked(writer, lines, count=count, original=original))
+    sampling = ["if count[0].bit_count() == 1:", "    sampler(args, kwargs)"] if sampler else []
+    lines = ["count[0] += 1", *sampling, "return original(*args, **kwargs)"]
+    serve = define_checked(writer, lines, count=count, original=original, sampler=sampler)
+    return Entry(guards, decisions, serve, count)

@@ -10,7 +10,7 @@ namespace fastexec {
 
 // What `configure` was given.
 inline struct {
-  PyObject *miss, *mismatch, *broken_path, *number_settings;
+  PyObject *miss, *handover, *mismatch, *broken_path, *number_settings;
   int has_accelerator;
 } python;
 
@@ -59,7 +59,7 @@ class Guards {
   [[gnu::always_inline]] bool check(const Call& call, Fetched& fetched) {
     ++checks_;
     if (checks_state_ && !(state_ == call.state)) return false;
-    if (!memo_ || ++hits_ == kHitsBeforeReview || !memo_->holds()) [[unlikely]]
+    if (!memo_ || ++hits_ == kHitsBeforeReview || !memo_->holds(call.args)) [[unlikely]]
       return run_whole(call, fetched);
     // A step that calls Python may let another thread replace the memo.
     const Owned kept(Py_NewRef(memo_owner_.get()));

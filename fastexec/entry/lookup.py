@@ -4,7 +4,7 @@ runner.h walks the tree. An answer only chooses which entries to try: each has i
 """
 
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Set
 from typing import Any, NamedTuple
 
 from fastexec.entry.entries import Entry, Serve, define_checked, new_writer
@@ -73,7 +73,31 @@ class Tree:
         self.root = self._insert(self.root, entry, lambda node: self._split(node, entry, fetch, native))
 
     def prefer(self, entry: Entry) -> None:
-        self._leaves[entry][0] = entry.serve
+        if leaf := self._leaves.get(entry):  # another thread may have removed the entry
+            leaf[0] = entry.serve
+
+    def neighbours(self, entry: Entry) -> int:
+        """How many entries the look-up cannot tell from this one, so that a call tries their guards in turn."""
+        return len(leaf.entries) - 1 if (leaf := self._leaves.get(entry)) else 0
+
+    def remove(self, entries: Set[Entry]) -> None:
+        self.root = self._without(self.root, entries)
+        for entry in entries:
+            self._answers.pop(entry, None)
+            self._leaves.pop(entry, None)
+
+    def _without(self, node: Node, entries: Set[Entry]) -> Node:
+        """A new tree, since other threads may be walking this one."""
+        if isinstance(node, Fork):
+            pruned = ((answer, self._without(branch, entries)) for answer, branch in node.branches.items())
+            branches: dict[Hashable, Node] = {answer: branch for answer, branch in pruned if branch is not None}
+            others = self._without(node.others, entries)
+            return node._replace(branches=branches, others=others) if branches else others
+        leaf = None
+        for entry in node.entries if node else ():
+            if entry not in entries:
+                leaf = self._insert(leaf, entry)
+        return leaf
 
     def _insert(self, node: Node, entry: Entry, split: Callable[[Leaf], Node] = lambda leaf: None) -> Node:
         """Other threads may be walking the tree, so each change leaves it whole."""

@@ -31,6 +31,13 @@ struct Memo {
     PyObject* value;  // null if the key is absent
   };
 
+  // An argument that has been the same object each time, such as a model.
+  struct Argument {
+    const Step* step;
+    PyObject* value;
+  };
+
+  std::vector<Argument> arguments;  // they come before all words
   std::vector<Word> words;
   std::vector<Item> items;
   std::vector<Version> versions;
@@ -53,7 +60,11 @@ struct Memo {
   }
 
   // Runs no Python.
-  bool holds() const {
+  bool holds(PyObject* args) const {
+    for (const Argument& argument : arguments) {
+      PyObject** slot = slot_of_item(args, *argument.step);
+      if (!slot || *slot != argument.value) return false;
+    }
     const Word* next = words.data();
     for (const Item& item : items) {
       const Word* end = words.data() + item.words_before;
@@ -87,8 +98,8 @@ class MemoWriter {
       digest_ = target < 0 ? 1 : reinterpret_cast<uintptr_t>(values_[target]);
       trusts_version_ = history.changes < History::kStopTrustingVersion;
       const auto is_settled = [&](int operand) { return places_[operand].is_settled; };
-      if (history.changes < History::kStopRemembering && std::ranges::all_of(step.operands, is_settled) &&
-          remember(step, target)) {
+      if (history.changes < History::kStopRemembering &&
+          (std::ranges::all_of(step.operands, is_settled) ? remember(step, target) : remember_argument(step, target))) {
         if (target >= 0) places_[target].is_settled = true;
         history.changes += counts_changes && history.digest && history.digest != digest_;
         history.digest = digest_;
@@ -218,6 +229,16 @@ class MemoWriter {
     if (!definition || definition->m_size != sizeof(AbcState)) return false;
     if (!std::ranges::all_of(step.operands, [&](int operand) { return places_[operand].is_certain; })) return false;
     note(&static_cast<const AbcState*>(PyModule_GetState(module))->registrations);
+    return true;
+  }
+
+  // Tensors, numbers and built-in containers are new in most calls, and few guards start from them.
+  bool remember_argument(const Step& step, int target) {
+    if (step.op != Op::kItem || step.operands[0] != 0 || !is_indexed(values_[0], step)) return false;
+    PyObject* value = values_[target];
+    const bool is_instance = PyType_HasFeature(Py_TYPE(value), Py_TPFLAGS_HEAPTYPE) && !is_plain_tensor(value);
+    if (!is_instance && !PyCell_Check(value) && !PyFunction_Check(value) && !PyMethod_Check(value)) return false;
+    memo_->arguments.push_back({&step, value});
     return true;
   }
 

@@ -1,4 +1,4 @@
-"""What an entry returns in place of a result."""
+"""What an entry may return in place of a result."""
 
 from typing import Any
 
@@ -15,3 +15,12 @@ class Miss:
 
 #: A guard has failed.
 MISS = Miss()
+
+
+class Handover(tuple[Any, Any]):
+    """A rewritten function and its state, which take the call on from an exit.
+
+    The hot function makes that call, so that no frame of ours stands between the user's.
+    """
+
+    __slots__ = ()

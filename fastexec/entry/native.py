@@ -12,7 +12,7 @@ import torch
 
 from fastexec.compat import torch_state
 from fastexec.entry.function import JittedFunction
-from fastexec.entry.miss import MISS
+from fastexec.entry.miss import MISS, Handover
 from fastexec.entry.module import JittedModule
 from fastexec.errors import CompileError, Mismatch
 from fastexec.guards import records
@@ -45,7 +45,7 @@ def extension() -> Native:
         return numbers.setdefault(torch_state.settings(), len(numbers))
 
     has_accelerator = torch.accelerator.current_accelerator() is not None
-    native.configure(MISS, Mismatch, BROKEN_PATH, number_settings, has_accelerator)
+    native.configure(MISS, Handover, Mismatch, BROKEN_PATH, number_settings, has_accelerator)
     native.shorten_calls(vars(JittedFunction)["__call__"], vars(JittedModule)["__call__"])
     return native
 

@@ -13,7 +13,7 @@ from fastexec.entry import methods
 from fastexec.entry.stats import Report
 from fastexec.frontend.python.tracer import Language
 from fastexec.graph.calls import TorchCall, facts_of, layout_of, set_layout
-from fastexec.options import parse_options
+from fastexec.options import PREFIX, parse_options
 from fastexec.state import Modes
 from fastexec.thunder import guests
 from fastexec.thunder.build import Built, build
@@ -24,8 +24,11 @@ from fastexec.thunder.shapes import ShapeCache
 
 
 class Pipeline:
-    def __init__(self, data: core.CompileData, executor: FastExecutor) -> None:
-        self.data = data
+    """What the user has asked of `thunder.jit`: the function, its options, its transforms and its other executors."""
+
+    def __init__(self, data: core.CompileData, executor: FastExecutor, thunders_entry: Callable[..., Any]) -> None:
+        self.data, self.thunders_entry = data, thunders_entry
+        self.traced_function = _without_grad(data.fn) if data.disable_torch_autograd_support else data.fn
         self.transforms = thunder_jit.transforms_without(data, passes.GUARD_PRUNING)
         self.guests = guests.guests_of(data.executors_list, executor)
         post_optimise = functools.partial(_post_optimise, self.transforms, data.executors_list)
@@ -44,6 +47,12 @@ class Pipeline:
             exact=not self.settings.executor.compiles,
             native=self.settings.options.native,
         )
+
+    @property
+    def may_stop_early(self) -> bool:
+        """Whether tracing may end before its limit because it does not pay."""
+        has_own_limit = f"{PREFIX}recompile_limit" in self.data.compile_options
+        return thunder_jit.caches(self.data) and not (has_own_limit or self.settings.options.strict)
 
     @property
     def changes_meaning(self) -> bool:
@@ -126,6 +135,15 @@ class Pipeline:
                 if proxy is not None:
                     members.setdefault(proxy.name, (name, is_parameter))
         return passes.make_prologue(model, (*trace.args, *twins), members), twins
+
+
+def _without_grad(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function, updated=())
+    def without_grad(*args: Any, **kwargs: Any) -> Any:
+        with torch.no_grad():
+            return function(*args, **kwargs)
+
+    return without_grad
 
 
 def _is_wrapper_with_symbol(function: Any) -> bool:

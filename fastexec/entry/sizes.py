@@ -22,7 +22,12 @@ _MOST_PINS = 2
 LONGEST_TO_SETTLE, MOST_SETTLED = 64, 128
 _SAMPLES_TO_SETTLE, _HITS_BETWEEN_SAMPLES, _MOST_COUNTED = 3, 24, 1024
 #: A tensor, its rank, and a dimension or ("stride", dimension).
-Place = tuple[Source, int, Hashable]
+Dimension = tuple[Hashable, int, Hashable]
+
+
+def _tensor_at(source: Source) -> Hashable:
+    """What names a tensor in all traces. Each has a source of its own for a tensor that it makes of an array."""
+    return source.label if type(source) is Call else source
 
 
 def _numbers(shape: Iterable[int], strides: Iterable[int]) -> dict[Hashable, int]:
@@ -30,11 +35,13 @@ def _numbers(shape: Iterable[int], strides: Iterable[int]) -> dict[Hashable, int
 
 
 class Sizes:
+    """The sizes that the traces of one function have seen."""
+
     def __init__(self, at_once: bool) -> None:
         self._at_once = at_once  # for all sizes of the arguments
-        self._first: dict[tuple[Source, int], records.TensorFacts] = {}
-        self._seen: dict[Place, dict[int, None]] = defaultdict(dict)  # in order, where there was more than one
-        self._pins: Counter[Place] = Counter()
+        self._first: dict[tuple[Hashable, int], records.TensorFacts] = {}
+        self._seen: dict[Dimension, dict[int, None]] = defaultdict(dict)  # in order, where there was more than one
+        self._pins: Counter[Dimension] = Counter()
         self.settled = 0
         #: By grad mode, why the function is traced for each set of sizes after all.
         self.obstacles: dict[bool, str] = {}
@@ -47,7 +54,7 @@ class Sizes:
     def note(self, guards: Iterable[Guard]) -> None:
         for guard in guards:
             if type(guard) is records.TensorIs:
-                facts, tensor = guard.expected, (guard.source, len(guard.expected.shape))
+                facts, tensor = guard.expected, (_tensor_at(guard.source), len(guard.expected.shape))
                 if (first := self._first.setdefault(tensor, facts)) != facts:
                     before = _numbers(first.shape, first.strides)
                     for dim, number in _numbers(facts.shape, facts.strides).items():
@@ -59,7 +66,7 @@ class Sizes:
             return {}
         keys: dict[Hashable, Hashable] = {}
         for dim in _numbers(tensor.shape, tensor.stride()):
-            place = source, tensor.dim(), dim
+            place = _tensor_at(source), tensor.dim(), dim
             if self._pins[place] >= _MOST_PINS:
                 continue
             if len(self._seen.get(place, ())) >= SIZES_BEFORE_VARYING:
@@ -70,7 +77,7 @@ class Sizes:
 
     def admitting(self, guards: Iterable[Guard], admission: Admission, fetch: Fetch) -> list[Guard]:
         """`guards`, with the test of `admission` in place of the sizes and strides of its tensors."""
-        self._pins.update(admission.pinned)
+        self._pins.update((_tensor_at(source), rank, dim) for source, rank, dim in admission.pinned)
         admitted = set(admission.sources)
         kept = [records.for_any_size(each) if each.source in admitted else each for each in guards]
         label = f"the test of the sizes of {', '.join(each.label for each in admission.sources)[:100]}"

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fastexec.compat.thunder_core import CompileStats, TraceCtx
+from fastexec.frontend.python.exits import Departure
 from fastexec.thunder.build import Built
 
 
@@ -16,6 +17,7 @@ class Report:
     built: Built
     prologue_traces: list[TraceCtx] = field(default_factory=list)
     interpreter_log: list[Any] | None = None
+    departure: Departure | None = None  # if it ends at an exit
 
 
 class _FromLastEntry:
@@ -36,14 +38,26 @@ class _FromLastEntry:
 
 
 class Counters:
-    """Its cells are written by the entries, which may be native."""
+    """Counts calls in cells, which the entries write, natively or not. Each entry has its own."""
 
     def __init__(self) -> None:
+        #: For the calls that no kept entry counts.
         self.served_cell, self.fallbacks_cell = array("q", [0]), array("q", [0])
         self.last_cell: list[Report | None] = [None]
+        self._served, self._fallbacks = [self.served_cell], [self.fallbacks_cell]
 
-    served = property(lambda self: self.served_cell[0])
-    fallbacks = property(lambda self: self.fallbacks_cell[0])
+    def new_cell(self, is_kept: bool) -> "array[int]":
+        if not is_kept:
+            return self.served_cell
+        self._served.append(array("q", [0]))
+        return self._served[-1]
+
+    def new_fallback_cell(self) -> "array[int]":
+        self._fallbacks.append(array("q", [0]))
+        return self._fallbacks[-1]
+
+    served = property(lambda self: sum(cell[0] for cell in self._served))
+    fallbacks = property(lambda self: sum(cell[0] for cell in self._fallbacks))
     last = property(lambda self: self.last_cell[0])
 
 
@@ -60,6 +74,10 @@ class Stats(CompileStats):
     last_computation = _FromLastEntry(lambda report: report.built.function)
 
     @staticmethod
+    def new() -> "Stats":
+        return Stats.take_over(CompileStats())
+
+    @staticmethod
     def take_over(stats: CompileStats) -> "Stats":
         stats.counters, stats.first_calls = Counters(), 0
         stats.miss_reasons, stats.fallback_reasons = deque(maxlen=256), []
@@ -72,7 +90,7 @@ class Stats(CompileStats):
 
     @cache_hits.setter
     def cache_hits(self, hits: int) -> None:
-        self.counters.served_cell[0] = hits + self.first_calls
+        self.counters.served_cell[0] += hits - self.cache_hits
 
     @property
     def calls(self) -> int:

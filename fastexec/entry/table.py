@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 from fastexec.entry.entries import Entry, Serve
@@ -14,6 +14,8 @@ from fastexec.guards.sources import Fetch
 
 Decisions = tuple[Any, ...]
 _MOST_REMEMBERED = 1024
+#: Trying the guards of this many entries in vain takes about a microsecond.
+_MOST_NEIGHBOURS = 4
 _clock = itertools.count()
 
 
@@ -21,7 +23,13 @@ def _starts_with(decisions: Decisions, start: Decisions) -> bool:
     return decisions[: len(start)] == start
 
 
+def _agree(one: Decisions, other: Decisions) -> bool:
+    return _starts_with(one, other) or _starts_with(other, one)
+
+
 class Table:
+    """Holds entries, in trees for the look-up and in lists for the calls that have left a path."""
+
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.fallbacks: list[Entry] = []
@@ -45,13 +53,27 @@ class Table:
         (self.fallbacks if is_fallback else self.entries).append(entry)
         self._on_path = {}
 
+    def remove(self, entries: Set[Entry]) -> None:
+        for is_fallback, tree in enumerate(self._trees):
+            tree.remove(entries)
+            self.roots[is_fallback] = tree.root
+        if self.look_up in [each.serve for each in entries]:
+            self.look_up = functools.partial(look_up_in_python, self.roots)
+        self.entries = [each for each in self.entries if each not in entries]
+        self.fallbacks = [each for each in self.fallbacks if each not in entries]
+        self._served_at = {each: time for each, time in self._served_at.items() if each not in entries}
+        self._on_path = {}
+
+    def slows_look_up(self, entry: Entry) -> bool:
+        return any(tree.neighbours(entry) > _MOST_NEIGHBOURS for tree in self._trees)
+
     def on_path(self, known: Decisions) -> list[Entry]:
-        """The traced entries whose first decisions are `known`."""
+        """The traced entries that do not contradict `known`. One that exits before a branch fits each outcome."""
         remembered = self._on_path  # before the entries are read, since another thread may add one
         if (found := remembered.get(known)) is None:
             if len(remembered) >= _MOST_REMEMBERED:
                 remembered.clear()
-            found = remembered[known] = [each for each in self.entries if _starts_with(each.decisions, known)]
+            found = remembered[known] = [each for each in self.entries if _agree(each.decisions, known)]
         return found
 
     def serve(
@@ -59,7 +81,7 @@ class Table:
     ) -> Any:
         """Serve a call whose first decisions are `known`, which took `turns` wrong paths to learn."""
         if known or profiling:
-            for entry in self._by_promise(self.on_path(known), turns):
+            for entry in self._likeliest_first(self.on_path(known), turns):
                 result = (entry.profiled if profiling else entry.serve)(args, kwargs)
                 if type(result) is not Miss:
                     self._served_at[entry] = next(_clock)
@@ -73,11 +95,15 @@ class Table:
                 return result
         return MISS
 
-    def _by_promise(self, entries: Sequence[Entry], turns: int) -> Sequence[Entry]:
-        """After two wrong turns it may be a loop. The longest path finds its end in one run, not one a trip."""
+    def _likeliest_first(self, entries: Sequence[Entry], turns: int) -> Sequence[Entry]:
+        """Order the entries by how likely each is to fit: the one that served last comes first.
+
+        After two wrong paths the branch may be that of a loop. Then the longest path comes first, since it finds the
+        loop's end in one run, where the others would take a run for each trip.
+        """
         if len(entries) < 2:
             return entries
-        recent_first = sorted(entries, key=self._served_at.__getitem__, reverse=True)
+        recent_first = sorted(entries, key=lambda entry: self._served_at.get(entry, 0), reverse=True)
         return sorted(recent_first, key=lambda entry: -len(entry.decisions)) if turns > 1 else recent_first
 
     def _fallbacks_for(self, known: Decisions) -> list[Entry]:

@@ -7,7 +7,7 @@ import torch
 
 from fastexec.compat import symbols, torch_func, torch_tensors
 from fastexec.compat import thunder_core as core
-from fastexec.errors import Untraceable
+from fastexec.errors import Pervasive, Untraceable
 from fastexec.graph.values import Buffer, Size, Value, simplified
 
 
@@ -38,7 +38,7 @@ def origin_of(leaf: torch.Tensor) -> torch.Tensor | str:
 def obstacle(real: torch.Tensor) -> Untraceable | None:
     """Why no fake can stand in for `real`, if so."""
     if type(real) not in (torch.Tensor, torch.nn.Parameter):
-        return Untraceable(f"{type(real).__name__} is a tensor subclass", "pass a plain tensor")
+        return Pervasive(f"{type(real).__name__} is a tensor subclass", "pass a plain tensor")
     if real.layout is not torch.strided or real.is_nested or real.is_quantized:
         return Untraceable("a tensor is sparse, nested or quantized", "pass a dense tensor")
     return None

@@ -1,5 +1,6 @@
 """The path that a trace takes through its branches on data."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 from fastexec.compat import torch_func, torch_ops, torch_tensors
@@ -19,6 +20,9 @@ class Path:
         self.decisions: list[int] = []
         #: The outcomes of the first branches, whatever the data. None if no caller would handle a Mismatch.
         self.assumed: tuple[int, ...] | None = None
+        #: How many branches may be checked, not counting those whose outcome is as good as certain.
+        self.most_branches: float = math.inf
+        self._branches = 0
         self._recorder, self._evaluation = recorder, Evaluation()
 
     def obstacle(self, is_guessed: bool = False) -> str | None:
@@ -50,6 +54,9 @@ class Path:
             raise recorder.fail(Untraceable(cause, DATA_DEPENDENT_REMEDY))
         if where := self.obstacle(is_guessed=guess is not None):
             raise recorder.fail(Untraceable(f"it branches on the value of a tensor {where}", DATA_DEPENDENT_REMEDY))
+        self._branches += guess is None
+        if self._branches > self.most_branches:
+            raise recorder.fail(Untraceable("it branches on data in too many ways to trace each"))
         label, proxy = len(self.decisions), recorder.proxy(number)
         outcome = self.assumed[label] if label < len(self.assumed) else guess
         try:

@@ -23,6 +23,7 @@ from typing import TypeVar
 import filelock
 import torch
 
+from fastexec import interrupts
 from fastexec.cache.folder import (
     cache_folder,
     can_write_in,
@@ -196,7 +197,7 @@ def _build(part: Part, folder: Path, rejected: Container[Path]) -> Path:
             "its native library is not built, and there is no C++ compiler. Install g++ (or name another in CXX), "
             "or a wheel of fastexec that was made for this torch"
         )
-    with filelock.FileLock(folder / f"{part.name}.lock"):
+    with interrupts.allowed(), filelock.FileLock(folder / f"{part.name}.lock"):
         if found := [each for each in _files_in(folder, part) if each not in rejected]:
             return found[0]  # another process has just built it
         print(f"fastexec: building {part.name} for this machine, once ...", file=sys.stderr, flush=True)

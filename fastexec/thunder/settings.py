@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from fastexec import interrupts
 from fastexec.errors import CompileError, FallbackError, SlowPathWarning
 from fastexec.options import Options
 from fastexec.progress import compiling, timed
@@ -54,5 +55,7 @@ class Settings:
 
     @contextlib.contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        with compiling(name), timed(self.seconds, name):
+        # torch.compile is slow, and ready for a KeyboardInterrupt.
+        signals = interrupts.allowed() if name == "torch.compile" else interrupts.held()
+        with compiling(name), signals, timed(self.seconds, name):
             yield

@@ -378,5 +378,6 @@ def test_a_mock_is_an_instance_of_its_spec():
 
 def test_an_attribute_hook_in_c_is_left_to_python():
     alias = int | str
-    with pytest.warns(fastexec.FallbackWarning, match="written in C"):
-        assert fastexec.jit(lambda: alias.__module__)() == alias.__module__
+    with pytest.raises(fastexec.FallbackError, match="written in C"):
+        fastexec.jit(lambda: alias.__module__, strict=True)()
+    assert fastexec.jit(lambda: alias.__module__)() == alias.__module__

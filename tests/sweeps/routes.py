@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 
 import fastexec
+from fastexec.entry.split import Splits
 from fastexec.graph.calls import facts_of
 from fastexec.thunder.regions import Region
 from tests.sweeps.observations import difference, fresh_function, observe, one_line, slack_for
@@ -17,6 +18,7 @@ from tests.sweeps.observations import difference, fresh_function, observe, one_l
 VERDICTS = {
     "native": "programs ran all that is not a view",
     "lean": "right, but some operations ran one by one",
+    "host": "right, with a host call",
     "fallback": "right, by the original function",
     "raises": "eager's error, and eager's state after it",
     "regrouped": "the very bits of each result's gradient, which are added up in another order",
@@ -53,6 +55,19 @@ def regions_made():
 
     with mock.patch.object(Region, "__init__", noted):
         yield regions
+
+
+@contextlib.contextmanager
+def exits_made():
+    """Collects the cause of each host call."""
+    causes, split_at = [], Splits.split_at
+
+    def noted(splits, departure):
+        causes.extend([departure.retreat.cause] if departure.retreat else [])
+        return split_at(splits, departure)
+
+    with mock.patch.object(Splits, "split_at", noted):
+        yield causes
 
 
 def why_not_native(regions):
@@ -103,7 +118,7 @@ def judge(case, route_names):
         for name in route_names:
             caught.clear()
             slack = slack_for(case, exact="compile" not in name)
-            with regions_made() as regions:
+            with regions_made() as regions, exits_made() as causes:
                 got = _observe_calls(case, ROUTES[name])
             fallbacks = [each.message for each in caught if each.category is fastexec.FallbackWarning]
             if found := _first_difference(got, want, slack):
@@ -112,6 +127,8 @@ def judge(case, route_names):
                 yield name, "raises", ""
             elif fallbacks:
                 yield name, "fallback", one_line(fallbacks[0])
+            elif causes:
+                yield name, "host", one_line(causes[0])
             elif name in BACKENDS and not regions:
                 yield name, "fallback", "no graph with an operation was recorded"
             else:

@@ -197,7 +197,9 @@ class Arrays:
 
     def _ahead(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
         sources = list(map(self._source, args))
-        if all(map(kinds.is_constant, kwargs.values())):
+        if function in _ASK_OF_SHAPE and not kwargs:
+            source = Call(function, *sources)
+        elif all(map(kinds.is_constant, kwargs.values())):
             # No two of these are the same source, as no two calls return the same array.
             source = Call(functools.partial(function, **kwargs), *sources)
         else:

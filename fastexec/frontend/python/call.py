@@ -1,4 +1,4 @@
-"""Traces one call. Whether or not that works, the user's objects and torch's state end as they began."""
+"""Traces one call, or one segment of it. The user's objects and torch's state end as they began."""
 
 import contextlib
 import inspect
@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
+from fastexec.bytecode.rewrite import state_of
 from fastexec.compat import interpreter
 from fastexec.compat import thunder_core as core
 from fastexec.compat.probe import TRACING
 from fastexec.compat.torch_autograd import private_saved_tensors
-from fastexec.errors import Untraceable
+from fastexec.errors import NeedsThunder, Pervasive, Untraceable
+from fastexec.frontend.python.exits import Departure, Leaving, OuterFrame, Place, Retreat
 from fastexec.frontend.python.operators import VaryingSizes
 from fastexec.frontend.python.results import ResultWriter
 from fastexec.frontend.python.tracer import Language, Tracer
@@ -24,7 +26,14 @@ from fastexec.graph.nodes import Graph
 from fastexec.guards import records
 from fastexec.guards.emit import GuardWriter
 from fastexec.guards.sources import ARGS, KWARGS, Call, Item, Source
+from fastexec.source import tuple_of
 from fastexec.state import Snapshot
+
+#: The lines that finish a call at an exit use these names, which the entry binds: see `Handover` and `SplitFunction`.
+HAND_OVER, SPLIT = "Handover", "split"
+#: After this many traces of one call that could not end where they were meant to, the next ends before it starts.
+_MOST_RETREATS = 6
+Location = tuple[str, int] | None
 
 
 @dataclass
@@ -38,6 +47,8 @@ class Admission:
 
 @dataclass
 class Traced:
+    """A trace that has worked, with what its entry must do around it."""
+
     trace: core.TraceCtx
     inputs: list[Source]  # of the trace
     outputs: list[str]  # the names that `finish` expects the outputs of the trace under
@@ -48,76 +59,216 @@ class Traced:
     decisions: tuple[int, ...]  # the outcomes of its branches on data, in order
     counters: list[Source]  # the numbers that it reads and then changes, so that the next call has others
     admission: Admission | None = None
+    departure: Departure | None = None  # None if it runs the function to its end
 
 
 @dataclass
 class Failed:
+    """Why there is no trace."""
+
     error: Untraceable
-    location: tuple[str, int] | None
+    location: Location
     may_be_users_error: bool  # eager might raise too
     decisions: tuple[int, ...] = ()  # the path on which it failed
+    has_entered_python: bool = True  # False if the callable itself is what cannot be traced
 
 
-def capture(
-    function: Any,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    writer: GuardWriter,
-    *,
-    varies: Callable[[Source], bool],
-    default_device: torch.device | None,
-    language: Language,
-    log: list[Any] | None,
-    assumed: tuple[int, ...] = (),
-    varying_sizes: VaryingSizes | None = None,
-) -> tuple[list[records.Guard], Traced | Failed]:
-    """The guards of a failed trace hold just for calls that would fail in the same way.
+@dataclass(frozen=True)
+class ExitRules:
+    """Where a trace may end before its function does."""
 
-    The first branches on data go as `assumed`, and the others as the arguments decide.
-    """
+    is_known_exit: Callable[[Place], bool]
+    #: Whether a failure is to become an exit.
+    accepts: Callable[[Failed], bool]
+    #: Whether the guard is on a value that keeps changing, so that Python had better run what needs it.
+    is_restless: Callable[[records.Guard], bool]
+    #: How many branches on data one trace may check. Python takes the next.
+    most_branches: int
+
+
+@dataclass(frozen=True)
+class Request:
+    """A call to trace, and how."""
+
+    start: Callable[..., Any] | Place
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    varies: Callable[[Source], bool]
+    default_device: torch.device | None
+    language: Language
+    log: list[Any] | None = None
+    #: The outcomes of the first branches on data. The others go as the arguments decide.
+    assumed: tuple[int, ...] = ()
+    varying_sizes: VaryingSizes | None = None
+    exits: ExitRules | None = None
+
+
+def capture(request: Request, writer: GuardWriter) -> tuple[list[records.Guard], Traced | Failed]:
+    """Trace as far as is possible. The guards of a failed trace hold just for calls that would fail in the same way."""
     if not TRACING.met:
         return [], Failed(Untraceable("this torch lacks what tracing needs", "use a supported torch"), None, False)
+    first = attempt = _attempt(request, writer, None)
+    retreats = 0
+    while retreat := attempt.next_retreat(gives_up=retreats >= _MOST_RETREATS):
+        attempt, retreats = _attempt(request, writer, retreat), retreats + 1
+    if isinstance(attempt.outcome, Failed):
+        attempt = first
+    return attempt.guards, attempt.outcome
 
-    def attempt(copies_items: bool) -> tuple[list[records.Guard], Traced | Failed]:
-        tracer = Tracer(varies, default_device, language)
-        tracer.recorder.path.assumed, tracer.recorder.copies_items = assumed, copies_items
-        tracer.recorder.varying_sizes = varying_sizes
-        return _trace(tracer, function, args, kwargs, writer, log)
 
+def _attempt(request: Request, writer: GuardWriter, retreat: Retreat | None) -> "_Attempt":
     with contextlib.suppress(NeedsViews):
-        return attempt(copies_items=True)
-    return attempt(copies_items=False)
+        return _Attempt(request, writer, retreat, copies_items=True)
+    return _Attempt(request, writer, retreat, copies_items=False)
 
 
-def _trace(
-    tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], writer: GuardWriter, log: Any
-) -> tuple[list[records.Guard], Traced | Failed]:
-    before, state = Snapshot(), records.StateIs(records.STATE, records.GlobalState.current())
-    outcome: Traced | Failed
-    try:
-        with private_saved_tensors():
-            result = tracer.run(function, *_read_arguments(tracer, function, args, kwargs), log)
-        outcome = _finish(tracer, result, writer, before)
-    except NeedsViews:
-        raise
-    except (interpreter.Abort, Untraceable) as error:
-        outcome = _failed(tracer, error if isinstance(error, Untraceable) else Untraceable(str(error)), False)
-    except Exception as error:
-        outcome = _failed(tracer, Untraceable(f"tracing it raised {type(error).__name__}: {error}"), True)
-    finally:
-        tracer.writes.roll_back()
-        before.restore()
-    return [*tracer.reads.guards.values(), *tracer.reads.distinctness(), state], outcome
+class _Attempt:
+    """One run of the interpreter over a call, which leaves `guards` and an `outcome`."""
 
+    def __init__(self, request: Request, writer: GuardWriter, retreat: Retreat | None, copies_items: bool) -> None:
+        self._request, self._retreat = request, retreat
+        self._tracer = tracer = Tracer(request.varies, request.default_device, request.language)
+        tracer.recorder.path.assumed, tracer.recorder.copies_items = request.assumed, copies_items
+        tracer.recorder.varying_sizes = request.varying_sizes
+        if request.exits:
+            tracer.outer_frame = OuterFrame(tracer, request.exits.is_known_exit, retreat)
+            tracer.recorder.path.most_branches = request.exits.most_branches
+            if retreat and retreat.moment == 0:
+                tracer.reads.only_passes_on = request.exits.is_restless
+        self._results = ResultWriter(tracer, writer.names, writer.name_for)
+        self._has_returned = False
+        self._replayed_effect: int | None = None
+        state = records.StateIs(records.STATE, records.GlobalState.current())
+        self.outcome = self._trace()
+        self.guards = [*tracer.reads.guards.values(), *tracer.reads.distinctness(), state]
 
-def _failed(tracer: Tracer, error: Untraceable, has_raised: bool) -> Failed:
-    """With a copy of the failure, since the frames of its traceback hold the arguments."""
-    failure = tracer.recorder.failure or error
-    cause = f"{tracer.culprit}() cannot be traced, as {failure.cause}" if tracer.culprit else failure.cause
-    is_users = has_raised or tracer.may_be_users_error or isinstance(failure, FailsOnData)
-    return Failed(
-        type(failure)(cause, failure.remedy), tracer.location, is_users, tuple(tracer.recorder.path.decisions)
-    )
+    def _trace(self) -> Traced | Failed:
+        before = Snapshot()
+        try:
+            with private_saved_tensors():
+                result = self._interpret()
+            self._has_returned = True
+            return self._finish(result, before)
+        except NeedsViews:
+            raise
+        except (interpreter.Abort, Untraceable) as error:
+            return self._failed(error if isinstance(error, Untraceable) else Untraceable(str(error)), False)
+        except Exception as error:
+            return self._failed(Untraceable(f"tracing it raised {type(error).__name__}: {error}"), True)
+        finally:
+            self._tracer.writes.roll_back()
+            before.restore()
+
+    def _interpret(self) -> Any:
+        tracer, request = self._tracer, self._request
+        if isinstance(request.start, Place):
+            return tracer.resume(request.start, request.args, request.log)
+        return tracer.run(
+            request.start, *_read_arguments(tracer, request.start, request.args, request.kwargs), request.log
+        )
+
+    def _failed(self, error: Untraceable, has_raised: bool) -> Failed:
+        """With a copy of the failure, since the frames of its traceback hold the arguments."""
+        tracer = self._tracer
+        failure = tracer.recorder.failure or error
+        cause = f"{tracer.culprit}() cannot be traced, as {failure.cause}" if tracer.culprit else failure.cause
+        return Failed(
+            type(failure)(cause, failure.remedy),
+            tracer.location,
+            may_be_users_error=has_raised or tracer.may_be_users_error or isinstance(failure, FailsOnData),
+            decisions=tuple(tracer.recorder.path.decisions),
+            has_entered_python=tracer.instructions > 0,
+        )
+
+    def next_retreat(self, gives_up: bool) -> Retreat | None:
+        """Where another attempt should stop, unless this one stands. With `gives_up`, that is at the very start."""
+        outer, rules, outcome = self._tracer.outer_frame, self._request.exits, self.outcome
+        if outer is None or rules is None:
+            return None
+        if isinstance(outcome, Failed):
+            if isinstance(outcome.error, (NeedsThunder, Pervasive, FailsOnData)) or not rules.accepts(outcome):
+                return None
+            moment, cause, location = outer.last_moment, outcome.error.cause, outcome.location
+            if self._has_returned:
+                moment = outer.moment_to_blame(self._results.under_way, self._replayed_effect)
+            if self._retreat:  # whose cause is the first
+                cause, location = self._retreat.cause, self._retreat.location
+        elif restless := self._first_restless_guard(outer, rules):
+            moment, label = restless
+            cause, location = f"it needs the very value of {label}, which keeps changing", None
+        else:
+            return None
+        retreat = outer.retreat(0 if gives_up else moment, cause, location)
+        is_progress = retreat is not None and (self._retreat is None or retreat.moment < self._retreat.moment)
+        return retreat if is_progress else None
+
+    def _first_restless_guard(self, outer: OuterFrame, rules: ExitRules) -> tuple[int, str] | None:
+        """The moment that added it, and what it is on. The guards of the arguments count for the first moment."""
+        for index, guard in enumerate(self._tracer.reads.guards.values()):
+            if rules.is_restless(guard) and outer.last_moment >= 0:
+                return max(outer.moment_of_guard(index), 0), guard.source.label
+        return None
+
+    def _finish(self, result: Any, before: Snapshot) -> Traced:
+        tracer, recorder, results, after = self._tracer, self._tracer.recorder, self._results, Snapshot()
+        self._require_closed(result, before, after)
+        facts = list(map(facts_of, recorder.body))
+        repeatable = not any(each.random or each.opaque or each.irregular for each in facts)
+        repeatable &= branches.written_by(recorder.body).isdisjoint(recorder.memory.inputs)
+        if tracer.catches_errors and not repeatable:
+            if where := recorder.path.obstacle():
+                raise Untraceable(f"it catches exceptions of torch calls, and would have to start again {where}")
+            recorder.append(branches.commit, Facts(may_fail=True, nodes=()), (), {}, None)
+            recorder.read_sizes = True  # only a callable for these sizes is made to undo its effects
+        steps = [*tracer.writes.effects, *before.steps_to(after)]
+        last_line = tracer.location
+        for at, step in enumerate(steps):
+            tracer.location = tracer.effect_locations[at] if at < len(tracer.effect_locations) else last_line
+            self._replayed_effect = at
+            results.replay(step)
+        tracer.location, self._replayed_effect = last_line, None
+        returned = self._state_expression(result) if type(result) is Leaving else results.expression(result)
+        varying, pinned = [recorder.sources[at] for at in recorder.varying_inputs], recorder.pinned_sizes()
+        # The arguments come first, as in Thunder's traces.
+        order = sorted(range(len(recorder.sources)), key=lambda at: not recorder.sources[at].from_arguments)
+        recorder.inputs = [recorder.inputs[at] for at in order]
+        trace = recorder.finish(list(results.outputs.values()), "fastexec, with Thunder's interpreter")
+        has_python_effects = bool(steps) or isinstance(self._request.start, Place)
+        return Traced(
+            trace,
+            [recorder.sources[at] for at in order],
+            list(results.outputs),
+            [*results.lines, f"return {returned}"],
+            results.sources,
+            reruns_on_error=tracer.catches_errors or (repeatable and has_python_effects),
+            fits_any_size=not (recorder.read_sizes or recorder.path.decisions),
+            decisions=tuple(recorder.path.decisions),
+            counters=list(tracer.writes.counters()),
+            admission=Admission(recorder.admission(), varying, pinned) if varying else None,
+            departure=result.departure if type(result) is Leaving else None,
+        )
+
+    def _require_closed(self, result: Any, before: Snapshot, after: Snapshot) -> None:
+        """Raise if the trace has left something open that an entry could not."""
+        tracer = self._tracer
+        if tracer.recorder.failure is not None:
+            raise tracer.recorder.failure
+        leaving = tracer.outer_frame and tracer.outer_frame.leaving
+        if leaving is not None and leaving is not result:
+            raise Pervasive("what cannot be traced is in a constructor or a callback", "jit a function that calls it")
+        for frame in tracer.suspended.values():
+            if interpreter.cleans_up(frame.code):  # Thunder's interpreter does not close a generator
+                raise Untraceable(f"the generator {frame.code.co_qualname}() is left inside a try or with block")
+        if tracer.context_values or tracer.outer_devices:
+            raise Untraceable("it leaves a context variable or the default device set")
+        if after.modes.inference != before.modes.inference:
+            raise Untraceable("it leaves inference mode switched")
+
+    def _state_expression(self, leaving: Leaving) -> str:
+        """A resumed segment returns its state to the rewritten function. The first segment hands it over."""
+        stored, stack = (list(map(self._results.expression, part)) for part in (leaving.stored, leaving.stack))
+        state = tuple_of(state_of(self._results.bind(leaving.departure.exit, "exit"), stored, stack))
+        return state if isinstance(self._request.start, Place) else f"{HAND_OVER}(({SPLIT}.function, {state}))"
 
 
 def _read_arguments(
@@ -146,49 +297,3 @@ def _positional_names(function: Any) -> dict[int, str]:
     except (TypeError, ValueError):
         return {}
     return dict(enumerate(each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD))
-
-
-def _finish(tracer: Tracer, result: Any, writer: GuardWriter, before: Snapshot) -> Traced:
-    recorder, after = tracer.recorder, Snapshot()
-    if recorder.failure is not None:
-        raise recorder.failure
-    for frame in tracer.suspended.values():
-        if interpreter.cleans_up(frame.code):  # Thunder's interpreter does not close a generator
-            raise Untraceable(f"the generator {frame.code.co_qualname}() is left inside a try or with block")
-    if tracer.context_values or tracer.outer_devices:
-        raise Untraceable("it leaves a context variable or the default device set")
-    if after.modes.inference != before.modes.inference:
-        raise Untraceable("it leaves inference mode switched")
-    facts = list(map(facts_of, recorder.body))
-    repeatable = not any(each.random or each.opaque or each.irregular for each in facts)
-    repeatable &= branches.written_by(recorder.body).isdisjoint(recorder.memory.inputs)
-    if tracer.catches_errors and not repeatable:
-        if where := recorder.path.obstacle():
-            raise Untraceable(f"it catches exceptions of torch calls, and would have to start again {where}")
-        recorder.append(branches.commit, Facts(may_fail=True, nodes=()), (), {}, None)
-        recorder.read_sizes = True  # only a callable for these sizes is made to undo its effects
-    results = ResultWriter(tracer, writer.names, writer.name_for)
-    steps = [*tracer.writes.effects, *before.steps_to(after)]
-    last_line = tracer.location
-    for at, step in enumerate(steps):
-        tracer.location = tracer.effect_locations[at] if at < len(tracer.effect_locations) else last_line
-        results.replay(step)
-    tracer.location = last_line
-    returned = results.expression(result)
-    varying, pinned = [recorder.sources[at] for at in recorder.varying_inputs], recorder.pinned_sizes()
-    # The arguments come first, as in Thunder's traces.
-    order = sorted(range(len(recorder.sources)), key=lambda at: not recorder.sources[at].from_arguments)
-    recorder.inputs = [recorder.inputs[at] for at in order]
-    trace = recorder.finish(list(results.outputs.values()), "fastexec, with Thunder's interpreter")
-    return Traced(
-        trace,
-        [recorder.sources[at] for at in order],
-        list(results.outputs),
-        [*results.lines, f"return {returned}"],
-        results.sources,
-        reruns_on_error=tracer.catches_errors or (repeatable and bool(steps)),
-        fits_any_size=not (recorder.read_sizes or recorder.path.decisions),
-        decisions=tuple(recorder.path.decisions),
-        counters=list(tracer.writes.counters()),
-        admission=Admission(recorder.admission(), varying, pinned) if varying else None,
-    )

@@ -92,12 +92,15 @@ def _collection_method(tracer: "Tracer", method: Any, items: Any, args: tuple[An
         return reads.read_index(items, concrete(args[0]))
     if name == "__getitem__" and type(args[0]) is slice and reads.holds_floats(items):
         return reads.read_slice(items, args[0])
+    if name == "__setitem__" and is_outside and type(concrete(args[0])) is int:
+        return writes.set_index(method, items, concrete(args[0]), args[1])
     if name in _APPENDS + _EXTENDS and not kwargs:
         is_bounded = isinstance(items, deque) and concrete(tracer.call(getattr, items, "maxlen")) is not None
         args = tuple(map(tracer.items, args)) if name in _EXTENDS else args
         if is_bounded or name.endswith("left"):
             reads.shifted.add(id(items))
-        return writes.change(method, items, *args)
+            return writes.change(method, items, *args)
+        return writes.append(method, items, args)
     changes = name in _REARRANGES + _COMPARES_AND_CHANGES or name.endswith("_update") or name == "__ixor__"
     if not changes or (not is_outside and name not in _REARRANGES):
         return UNHANDLED

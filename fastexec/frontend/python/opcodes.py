@@ -108,6 +108,7 @@ def _unpack_into_dict(tracer: "Tracer", instruction: dis.Instruction, frame: Fra
 def _call_function_ex(tracer: "Tracer", instruction: dis.Instruction, frame: Frame) -> Any:
     """Keyword arguments have been through DICT_MERGE by now."""
     at = -2 if (instruction.arg or 0) & 1 else -1
+    interpreter.restore_null(frame, 2 - at)  # in a resumed frame
     if type(frame.interpreter_stack[at]) is not tuple:
         frame.interpreter_stack[at] = tuple(tracer.items(frame.interpreter_stack[at]))
     return PROCEED

@@ -84,6 +84,8 @@ class Reads:
         self.shifted: set[int] = set()
         #: How often the trace has read what it wrote itself to an object from outside.
         self.reads_of_writes = 0
+        #: For a trace that ends before its first operation: tells the guards on values that it can do without.
+        self.only_passes_on: Callable[[Guard], bool] | None = None
         #: What each container held before the trace first wrote to it.
         self.originals: dict[int, tuple[Any, list[Any]]] = {}
 
@@ -118,6 +120,9 @@ class Reads:
         """Guard `value`, and return what the traced code is to see of it."""
         if type(value) in NUMBER_TYPES and (will_vary or self._varies(source)):
             return self.varying(source, value)
+        if self.only_passes_on and kinds.is_value(value) and self.only_passes_on(records.Equals(source, value)):
+            self.register(stand_in := object(), source)
+            return stand_in
         if type(value) is not tuple:
             self.track(value, source)
             return value
@@ -263,6 +268,9 @@ class Reads:
         except IndexError:
             concrete(self.read_length(sequence))
             raise
+        written = self._written_keys.get(id(sequence))
+        if written and index % kinds.container_base(sequence).__len__(sequence) in written:
+            return value
         return self.read(value, item_source(sequence, source, index + appended))
 
     def holds_floats(self, value: Any) -> bool:
@@ -340,6 +348,13 @@ class Reads:
             self.compared_by_identity(container)
         if key is not MISSING:
             self._written_keys[id(container)].add(key)
+
+    def before_write_at(self, sequence: Any, index: int) -> int | None:
+        """Guard that `index` names the same item in each call. Returns its place from the start, if there is one."""
+        length = concrete(self.read_length(sequence))
+        place = index % length if -length <= index < length else None
+        self.before_write(sequence, MISSING if place is None else place)
+        return place
 
     def distinctness(self) -> Iterator[Guard]:
         """Objects that are distinct now might be one object in a later call."""

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from fastexec.bytecode.rewrite import UNBOUND
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import kinds
 from fastexec.frontend.python.reads import VaryingNumber, contents_of
-from fastexec.frontend.python.tracer import Tracer
+from fastexec.frontend.python.tracer import Tracer, unbound
 from fastexec.graph.scalars import Scalar
 from fastexec.guards.sources import Source
 from fastexec.source import Namespace, tuple_of
@@ -28,7 +29,11 @@ class ResultWriter:
         self.sources: list[Source] = []  # what must be fetched before anything is written
         self._tracer, self._names, self._name_for = tracer, names, name_for
         self._made: dict[int, str] = {}
-        self._under_way: set[int] = set()
+        #: The ids of the objects that are being rebuilt, outermost first. After a failure, the last is its cause.
+        self.under_way: list[int] = []
+
+    def bind(self, value: Any, hint: str) -> str:
+        return self._names.bind(value, hint)
 
     def replay(self, step: Step) -> None:
         self.lines.append(self._call(step[0], *step[1]))
@@ -45,7 +50,7 @@ class ResultWriter:
     def expression(self, value: Any) -> str:
         if id(value) in self._made:
             return self._made[id(value)]
-        if kinds.is_value(value) or kinds.is_atom(value):
+        if kinds.is_value(value) or kinds.is_atom(value) or value is UNBOUND:
             return self._names.constant(value)
         source = value.source if isinstance(value, VaryingNumber) else self._tracer.reads.source_of(value)
         if source is not None:
@@ -58,13 +63,12 @@ class ResultWriter:
             name = self._made[id(value)] = self._names.fresh("output")
             self.outputs[name] = value
             return name
-        if id(value) in self._under_way:
+        if id(value) in self.under_way:
             raise Untraceable(f"it makes a {type(value).__name__} that contains itself")
-        self._under_way.add(id(value))
-        try:
-            return self._rebuild(value)
-        finally:
-            self._under_way.discard(id(value))
+        self.under_way.append(id(value))
+        rebuilt = self._rebuild(value)
+        self.under_way.pop()
+        return rebuilt
 
     def _listed(self, items: Any) -> str:
         return f"[{', '.join(map(self.expression, items))}]"
@@ -85,6 +89,10 @@ class ResultWriter:
             return self._call(slice, value.start, value.stop, value.step)
         if kind is types.MethodType:
             return self._call(kind, value.__func__, value.__self__)
+        if kind is types.BuiltinMethodType:
+            return self._call(unbound(value).__get__, value.__self__)
+        if kind is types.CellType:
+            return self._rebuild_cell(value)
         if kind is list:
             return self._assign(value, self._listed(value))
         if kind is dict:
@@ -96,6 +104,12 @@ class ResultWriter:
             factory = self.expression(value.default_factory)
             return self._assign(value, f"{bind(kind, 'defaultdict')}({factory}, {self._mapped(value.items())})")
         return self._rebuild_instance(value)
+
+    def _rebuild_cell(self, cell: types.CellType) -> str:
+        name = self._assign(cell, self._call(types.CellType))
+        if cell != types.CellType():  # the empty one
+            self.lines.append(f"{name}.cell_contents = {self.expression(cell.cell_contents)}")
+        return name
 
     def _rebuild_instance(self, value: Any) -> str:
         kind, bind = type(value), self._names.bind

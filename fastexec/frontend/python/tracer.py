@@ -1,5 +1,6 @@
 """Decides, for each call that the interpreter meets, whether to record it, interpret it, run it or give up."""
 
+import contextlib
 import functools
 import os
 import sysconfig
@@ -12,6 +13,7 @@ from typing import Any, NoReturn
 import numpy
 import torch
 
+from fastexec import interrupts
 from fastexec.compat import dynamo, interpreter, torch_func, torch_ops, torch_tensors
 from fastexec.compat import thunder_core as core
 from fastexec.errors import NeedsThunder, Untraceable
@@ -31,6 +33,7 @@ from fastexec.frontend.python import (
     standard_library,
     transforms,
 )
+from fastexec.frontend.python.exits import OuterFrame, Place
 from fastexec.frontend.python.opcodes import HANDLERS
 from fastexec.frontend.python.reads import MISSING, Reads
 from fastexec.frontend.python.writes import Writes
@@ -62,6 +65,8 @@ class Language:
 
 
 class Tracer:
+    """Owns one trace: its guards, its writes and its recorder. The interpreter hands it each opcode and each call."""
+
     def __init__(
         self, varies: Callable[[Source], bool], default_device: torch.device | None, language: Language
     ) -> None:
@@ -86,12 +91,30 @@ class Tracer:
         self.culprit: str | None = None
         self._has_given_up = False
         self.language = language
-        self._instructions = 0
+        self.instructions = 0
+        #: Set if the trace may end before the function does.
+        self.outer_frame: OuterFrame | None = None
+        self._inference_at_start = torch.is_inference_mode_enabled()
         self._handled_places: set[tuple[types.CodeType, int]] = set()
 
     def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], log: list[Any] | None) -> Any:
-        with operators.RecordingMode(self):
-            return interpreter.interpret(function, args, kwargs, on_call=self.call, on_opcode=self._on_opcode, log=log)
+        with self._interpreting(log):
+            return self.call(function, *args, **kwargs)
+
+    def resume(self, place: Place, args: tuple[Any, ...], log: list[Any] | None) -> Any:
+        assert self.outer_frame is not None
+        with self._interpreting(log):
+            return self.outer_frame.resume(place, args)
+
+    @contextlib.contextmanager
+    def _interpreting(self, log: list[Any] | None) -> Iterator[None]:
+        with operators.RecordingMode(self), interpreter.interpreting(self.call, self._on_opcode, log):
+            yield
+
+    def has_open_state(self) -> bool:
+        """Whether the traced code is inside something that only the trace knows of, so that it cannot be left now."""
+        is_switched = torch.is_inference_mode_enabled() != self._inference_at_start
+        return is_switched or bool(self.context_values or self.outer_devices)
 
     def give_up(self, failure: Untraceable, may_be_users_error: bool = False) -> NoReturn:
         if not self._has_given_up:
@@ -141,13 +164,17 @@ class Tracer:
             self.effect_locations += [self.location] * unplaced
         if self.recorder.failure is None and _is_users(frame.code.co_filename):
             self._note_location(frame)
-        self._instructions += 1
-        if self._instructions > MOST_INSTRUCTIONS:
+        interrupts.stop_if_urgent()
+        self.instructions += 1
+        if self.instructions > MOST_INSTRUCTIONS:
             self.give_up(Untraceable("it runs too much Python to unroll", "jit the body of the loop instead"))
         if self.recorder.failure is not None:
             self.give_up(self.recorder.failure)
         handler = HANDLERS.get(instruction.opname)
         try:
+            outer = self.outer_frame
+            if outer and interpreter.is_outermost(frame) and (leaving := outer.before(instruction.offset, frame)):
+                return interpreter.return_now(frame, leaving)
             return interpreter.PROCEED if handler is None else handler(self, instruction, frame)
         except Untraceable as failure:
             self.give_up(failure)
@@ -199,7 +226,7 @@ class Tracer:
         if kind is types.MethodType:
             return self._call(function.__func__, (function.__self__, *args), kwargs)
         if issubclass(kind, (types.BuiltinMethodType, types.MethodWrapperType)) and not kinds.is_atom(function):
-            return self._call(_unbound(function), (function.__self__, *args), kwargs)
+            return self._call(unbound(function), (function.__self__, *args), kwargs)
         if kind is types.FunctionType or kinds.is_atom(function):
             if function in self.language.lookasides:
                 self.reads.pin(function)
@@ -305,7 +332,7 @@ class Tracer:
             reads.read_whole(function.__kwdefaults__)
 
 
-def _unbound(method: Any) -> Any:
+def unbound(method: Any) -> Any:
     """The descriptor that a bound built-in method came from."""
     receiver = method.__self__
     for base in type(receiver).__mro__:

@@ -1,7 +1,8 @@
 """What a trace writes to objects from outside: undone when the trace ends, and replayed by each call."""
 
+import functools
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from fastexec.frontend.python import kinds
@@ -13,19 +14,48 @@ from fastexec.state import Step
 
 
 class Writes:
+    """The journal of one trace. Its undoing is as narrow as it can be, since other threads may write too."""
+
     def __init__(self, reads: Reads) -> None:
         self.effects: list[Step] = []
         self._reads = reads
         self._undo: list[Callable[[], Any]] = []
+        self._rearranged: set[int] = set()  # the ids of the sequences and sets that are restored whole
 
     def change(self, method: Callable[..., Any], container: Any, *args: Any) -> Any:
         """Call a mutating method of a built-in sequence or set, or one that reorders a dict."""
         if self._reads.source_of(container) is None:
             return method(container, *args)
         self._reads.before_write(container)
+        if kinds.container_base(container) not in kinds.MAPPINGS and id(container) not in self._rearranged:
+            self._rearranged.add(id(container))
+            self._undo.append(_restorer(container, contents_of(container)))
+        return self._apply(method, container, *args)
+
+    def _apply(self, method: Callable[..., Any], container: Any, *args: Any) -> Any:
         result = method(container, *args)
         self.effects.append((method, (container, *args)))
         return result
+
+    def append(self, method: Callable[..., Any], sequence: Any, args: tuple[Any, ...]) -> Any:
+        """Call a method that adds an item, or a list of items, at the end of a sequence."""
+        if self._reads.source_of(sequence) is None:
+            return method(sequence, *args)
+        self._reads.before_write(sequence)
+        result = self._apply(method, sequence, *args)
+        self._undo_unless_restored(_take_back, sequence, args if method.__name__ == "append" else args[0])
+        return result
+
+    def set_index(self, method: Callable[..., Any], sequence: Any, index: int, value: Any) -> None:
+        """Replace one item of a sequence from outside."""
+        place = self._reads.before_write_at(sequence, index)
+        before = kinds.container_base(sequence).__getitem__(sequence, index) if place is not None else None
+        self._apply(method, sequence, index, value)
+        self._undo_unless_restored(method, sequence, place, before)
+
+    def _undo_unless_restored(self, undo: Callable[..., Any], sequence: Any, *args: Any) -> None:
+        if id(sequence) not in self._rearranged:
+            self._undo.append(functools.partial(undo, sequence, *args))
 
     def set_key(self, mapping: Any, key: Hashable, value: Any = MISSING) -> None:
         """Store `value`, or delete the key if it is MISSING."""
@@ -80,9 +110,15 @@ class Writes:
     def roll_back(self) -> None:
         while self._undo:
             self._undo.pop()()
-        for container, contents in self._reads.originals.values():
-            if kinds.container_base(container) not in kinds.MAPPINGS:
-                _restorer(container, contents)()
+
+
+def _take_back(sequence: Any, appended: Sequence[Any]) -> None:
+    """Remove these very items from near the end. What other threads have appended meanwhile stays."""
+    base = kinds.container_base(sequence)
+    for item in reversed(appended):
+        places = range(base.__len__(sequence) - 1, -1, -1)
+        if (place := next((at for at in places if base.__getitem__(sequence, at) is item), None)) is not None:
+            base.__delitem__(sequence, place)
 
 
 def _item(source: Source, container: Any, key: Any) -> Source | None:

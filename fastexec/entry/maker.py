@@ -1,0 +1,207 @@
+"""Makes an entry for one call: traces it, with sizes as symbols where they vary, and builds what the trace gives."""
+
+import contextlib
+import dataclasses
+import functools
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from fastexec import interrupts
+from fastexec.compat import thunder_core as core
+from fastexec.compat import thunder_jit, torch_state
+from fastexec.compat import thunder_passes as passes
+from fastexec.entry import native
+from fastexec.entry.entries import Entry, new_writer, traced_entry
+from fastexec.entry.miss import Handover
+from fastexec.entry.pipeline import Pipeline
+from fastexec.entry.sizes import LONGEST_TO_SETTLE, Sizes, sampler
+from fastexec.entry.stats import Stats
+from fastexec.entry.table import Table
+from fastexec.errors import CompileError, Untraceable
+from fastexec.frontend.python.call import HAND_OVER, SPLIT, ExitRules, Failed, Request, Traced, capture
+from fastexec.frontend.python.exits import Departure, Place
+from fastexec.graph.scalars import NUMBER_TYPES
+from fastexec.guards import records
+from fastexec.guards.emit import GuardWriter
+from fastexec.guards.sources import Call, Fetch, Fixed, Source
+from fastexec.progress import LEAST_STACK, collecting_once, compiling, stack_bytes
+
+#: A number from outside becomes an input of the trace once this many entries hold different values for it.
+VALUES_BEFORE_VARYING = 4
+
+
+class Splitter(Protocol):
+    """Keeps the functions in which traces have ended early; see split.py."""
+
+    def is_known_exit(self, place: Place) -> bool: ...
+
+    def split_at(self, departure: Departure) -> Any:
+        """Note the exit, and return the split function that takes calls on from it."""
+
+
+class Made(NamedTuple):
+    guards: list[records.Guard]
+    #: A callable serves just this call.
+    outcome: Entry | Failed | Callable[..., Any]
+    operations: int = 0
+
+
+@dataclasses.dataclass
+class _Capture:
+    """A finished trace, with what is needed to build its entry."""
+
+    guards: list[records.Guard]
+    traced: Traced
+    writer: GuardWriter
+    log: list[Any] | None
+
+
+class EntryMaker:
+    """Makes the entries of one Jitted. From those it learns which numbers and sizes are to be inputs of the next."""
+
+    def __init__(self, pipeline: Pipeline, stats: Stats, splitter: Splitter, name: str) -> None:
+        self.values_before_varying = VALUES_BEFORE_VARYING
+        self.numbers_seen: dict[Source, set[Hashable]] = defaultdict(set)
+        self._pipeline, self._stats, self._splitter, self._name = pipeline, stats, splitter, name
+        self._sizes = Sizes(at_once=thunder_jit.is_symbolic(pipeline.data))
+        self._counters: set[Source] = set()  # numbers that the function itself changes
+
+    @property
+    def native(self) -> native.Native:
+        return native.extension() if self._pipeline.settings.options.native else None
+
+    def varies(self, source: Source) -> bool:
+        if source in self._counters or (thunder_jit.is_symbolic(self._pipeline.data) and source.from_arguments):
+            return True
+        return len(self.numbers_seen.get(source, ())) >= self.values_before_varying
+
+    def note_numbers(self, guards: Iterable[records.Guard]) -> None:
+        for guard in guards:
+            if type(guard) is records.Equals:
+                self.note_number(guard.source, guard.expected)
+
+    def note_number(self, source: Source, value: Any) -> None:
+        if type(value) in NUMBER_TYPES and not self.varies(source):
+            self.numbers_seen[source].add(records.exactly(value))
+
+    def note_on_sizes(self) -> str:
+        """What to add to the reason for a miss."""
+        obstacle = self._sizes.obstacles.get(torch.is_grad_enabled())
+        return f" (sizes stay fixed, because {obstacle})" if obstacle else ""
+
+    def make(
+        self,
+        request: Request,
+        exits: ExitRules | None,
+        table: Table,
+        slow_path: Callable[..., Any],
+        without_entry: Callable[[Traced], Callable[..., Any] | None],
+    ) -> Made:
+        """`without_entry` may turn a trace down, and say what serves the call instead."""
+        fetch, obstacle = Fetch(request.args, request.kwargs), ""
+
+        def made_of(captured: _Capture) -> Made:
+            if other := without_entry(captured.traced):
+                return Made([], other)
+            return self._build(captured, fetch, table, slow_path)
+
+        with self._as_thunder_compiles():
+            if self._sizes.may_vary and request.default_device is None and self._pipeline.takes_symbols:
+                # What fails only with symbols is no reason for a host call.
+                known_exits = exits and dataclasses.replace(exits, accepts=lambda failed: False)
+                captured = self._capture(
+                    dataclasses.replace(request, varying_sizes=self._sizes.varying, exits=known_exits)
+                )
+                try:
+                    return made_of(self._fit_for_symbols(captured))
+                except (Untraceable, CompileError) as error:
+                    obstacle = str(error)
+            captured = self._capture(dataclasses.replace(request, exits=exits))
+            if isinstance(captured, Made):
+                return captured
+            made, departure = made_of(captured), captured.traced.departure
+        is_new_exit = departure is not None and departure.retreat is not None
+        if obstacle and not is_new_exit:  # so the symbols are to blame, and not the call
+            self._sizes.obstacles[torch.is_grad_enabled()] = obstacle
+        return made
+
+    def _capture(self, request: Request) -> _Capture | Made:
+        """Returns a Made if the trace has failed."""
+        writer, keeps_log = new_writer(), self._pipeline.data.debug_options.record_interpreter_history
+        request = dataclasses.replace(request, log=[] if keeps_log else None)
+        with self._pipeline.settings.stage("tracing"):
+            guards, outcome = capture(request, writer)
+        return Made(guards, outcome) if isinstance(outcome, Failed) else _Capture(guards, outcome, writer, request.log)
+
+    def _fit_for_symbols(self, captured: _Capture | Made) -> _Capture:
+        if isinstance(captured, Made):
+            assert isinstance(captured.outcome, Failed)
+            raise Untraceable(captured.outcome.error.cause)
+        if captured.traced.admission and (obstacle := self._pipeline.obstacle_to_symbols(captured.traced.trace)):
+            raise Untraceable(obstacle)
+        return captured
+
+    @contextlib.contextmanager
+    def _as_thunder_compiles(self) -> Iterator[None]:
+        """Transforms and other executors ask Thunder for the options of the function that is being compiled."""
+        data = thunder_jit.with_constant_values(self._pipeline.data)
+        data.is_grad_enabled = torch.is_grad_enabled()
+        with collecting_once(), torch_state.without_function_modes(), core.compile_data_and_stats(data, self._stats):
+            yield
+
+    def _build(self, captured: _Capture, fetch: Fetch, table: Table, slow_path: Callable[..., Any]) -> Made:
+        pipeline, guards, traced, writer = self._pipeline, captured.guards, captured.traced, captured.writer
+        operations = len(core.body_of(traced.trace))
+        with pipeline.settings.stage("building callables"):
+            self._sizes.note(guards)
+            sample = None
+            if traced.admission:
+                guards = self._sizes.admitting(guards, traced.admission, fetch)
+                if operations <= LONGEST_TO_SETTLE:
+                    settle = functools.partial(_settle, weakref.ref(self), weakref.ref(table), captured, slow_path)
+                    sample = sampler(self._sizes, tuple(guards), settle)
+            any_size = traced.fits_any_size and not traced.admission and pipeline.can_serve_any_size(traced.trace)
+            report, returns_result = pipeline.run(traced.trace, [fetch(each) for each in traced.inputs], any_size)
+        if returns_result:
+            traced = dataclasses.replace(traced, outputs=["result"], finish=["return result"])
+        report.interpreter_log, report.departure = captured.log, traced.departure
+        self._counters.update(traced.counters)
+        with pipeline.settings.stage("writing guards"):
+            if traced.departure:
+                split = self._splitter.split_at(traced.departure)
+                writer.names.bindings |= {HAND_OVER: Handover, SPLIT: weakref.proxy(split)}
+            guards = self._completed(list(map(records.for_any_size, guards)) if any_size else guards)
+            cell = self._stats.counters.new_cell(thunder_jit.caches(pipeline.data))
+            entry = traced_entry(
+                guards, writer, fetch, traced, report, cell, self._stats.counters, slow_path, self.native, sample
+            )
+        return Made(guards, entry, operations)
+
+    def settle(
+        self, table: Table, captured: _Capture, slow_path: Callable[..., Any], guards: list[records.Guard], fetch: Fetch
+    ) -> None:
+        """Give one set of sizes of a trace with symbols an entry of its own. That is no miss: nothing is traced."""
+        traced, counters, stage = captured.traced, self._stats.counters, self._pipeline.settings.stage
+        with compiling(self._name), interrupts.held(), self._as_thunder_compiles(), stage("building callables"):
+            report, _ = self._pipeline.run(traced.trace, [fetch(each) for each in traced.inputs], any_size=False)
+            report.departure, guards, cell = traced.departure, self._completed(guards), counters.new_cell(True)
+            entry = traced_entry(guards, captured.writer, fetch, traced, report, cell, counters, slow_path, self.native)
+            table.add(entry, fetch, self.native)
+
+    def _completed(self, guards: list[records.Guard]) -> list[records.Guard]:
+        pipeline = self._pipeline
+        guards += [records.Length(Fixed(each, "the overrides"), len(each)) for each in pipeline.overrides]
+        if pipeline.transforms:
+            skips_sync = passes.get_skip_data_parallel_grad_sync
+            guards.append(records.Is(Call(skips_sync, label="no_sync()"), skips_sync()))
+        return guards
+
+
+def _settle(maker: weakref.ref[EntryMaker], table: weakref.ref[Table], *rest: Any) -> None:
+    """An entry must not keep its owners alive."""
+    if (owner := maker()) and (entries := table()) and stack_bytes() >= LEAST_STACK:
+        owner.settle(entries, *rest)

@@ -1,0 +1,234 @@
+"""Ends a trace in the middle of the function, so that Python can take the call on from there.
+
+Only the *outer frame* can be left: that of the jitted function, or the one that the trace has resumed. What cannot be
+traced further in makes a host call of the outer frame's whole call. A failure shows too late to stop before it, so the
+call is traced again, up to a *moment* of the outer frame that `OuterFrame.retreat` chooses.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from fastexec.bytecode.flow import CALLS, RETURNS, Flow, Operation, flow_of
+from fastexec.bytecode.rewrite import UNBOUND, Exit, arguments_at, exit_to
+from fastexec.compat import interpreter
+from fastexec.errors import Untraceable
+from fastexec.frontend.python import kinds
+from fastexec.graph.calls import tensors_in
+from fastexec.guards.sources import ARGS, Item, Source
+
+if TYPE_CHECKING:
+    from fastexec.frontend.python.tracer import Tracer
+
+#: A host call is traced as a function of its own once it is seen to make this many operations on tensors.
+OPERATIONS_WORTH_TRACING = 4
+#: Interpreting this many instructions is worth a segment even without an operation on tensors.
+_INSTRUCTIONS_WORTH_TRACING = 200
+#: A statement that builds text goes to Python whole if it has no more operations than this, as in f"{x.mean():.2f}".
+_MOST_OPERATIONS_IN_TEXT = 8
+_ENDS_OF_STATEMENTS = ("STORE_", "DELETE_", "POP_TOP", "POP_JUMP", "JUMP_", "NOP")
+
+
+class Place(NamedTuple):
+    """An operation of a function. As the start of a trace, it is a resume point."""
+
+    flow: Flow
+    scope: dict[str, Any]  # the function's globals
+    offset: int
+
+
+@dataclass(frozen=True)
+class Retreat:
+    """Where the next trace is to stop, and why."""
+
+    moment: int
+    host_code: tuple[int, ...]  # the offsets that Python must then run
+    cause: str
+    location: tuple[str, int] | None
+    #: The offset of a call that has to be a host call, though it is known to compute with tensors.
+    busy_call: int | None = None
+
+
+@dataclass(frozen=True)
+class Departure:
+    """How a finished trace leaves its function."""
+
+    place: Place
+    exit: Exit
+    retreat: Retreat | None  # None if the exit was known before the trace
+    visited: tuple[int, ...]  # the offsets that the trace has run
+    is_worthwhile: bool  # whether it does enough to be faster than Python
+
+
+@dataclass(frozen=True)
+class Leaving:
+    """What the outer frame returns at an exit: the exit, with the values that it needs."""
+
+    departure: Departure
+    stored: list[Any]
+    stack: list[Any]
+
+
+@dataclass(frozen=True)
+class _Moment:
+    """The trace as it was before one operation of the outer frame."""
+
+    frame: interpreter.Frame
+    operation: Operation
+    can_exit: bool
+    recorded: int  # operations on tensors
+    effects: int
+    guards: int
+
+
+@dataclass(frozen=True)
+class _Unread:
+    """A variable of a resumed frame. Most only pass through a segment, so each is guarded when it is first used."""
+
+    value: Any = None
+    source: Source | None = None  # None if the segment cannot need it
+
+
+class OuterFrame:
+    """Watches the outer frame of one trace, and makes it return a Leaving where the trace is to end."""
+
+    def __init__(self, tracer: "Tracer", is_known_exit: Callable[[Place], bool], retreat: Retreat | None) -> None:
+        self._tracer, self._is_known_exit, self._retreat = tracer, is_known_exit, retreat
+        self._moments: list[_Moment] = []
+        self._resumed_at: Place | None = None
+        #: By id, each value that has been on the stack, with the moment whose operation first put it there.
+        self._first_pushes: dict[int, tuple[Any, int]] = {}
+        #: The ids of the iterators and `__exit__` methods that the trace has made, which Python could not go on with.
+        self._open_blocks: set[int] = set()
+        self.leaving: Leaving | None = None
+
+    def resume(self, place: Place, args: Sequence[Any]) -> Any:
+        """Interpret from a resume point. `args` are as the rewritten function passes them."""
+        flow, depth = place.flow, place.flow.depths[place.offset]
+        stack = [self._tracer.reads.read(args[at], Item(ARGS, at, f"operand {at}")) for at in range(depth)]
+        slots = [_Unread() for _ in flow.slot_names]
+        for at, slot in enumerate(arguments_at(flow, place.offset), start=depth):
+            slots[slot] = _Unread(args[at], Item(ARGS, at, flow.slot_names[slot]))
+        self._resumed_at = place
+        for slot in flow.always_needed:
+            self._read_slot(slots, slot)
+        return interpreter.resume_frame(flow.code, place.scope, place.offset, slots, stack)
+
+    def before(self, offset: int, frame: interpreter.Frame) -> Leaving | None:
+        """Called before each instruction of the outer frame. The frame must return what this does, if anything."""
+        flow = flow_of(frame.code)
+        operation = flow.operations.get(offset)
+        if operation is None or offset < flow.start or not flow.can_be_split:
+            return None
+        place, moment = Place(flow, frame.globals, offset), self._note_moment(frame, flow, operation)
+        is_planned = self._retreat is not None and self._retreat.moment == len(self._moments) - 1
+        if is_planned or self._must_exit(place):
+            if not moment.can_exit:
+                raise Untraceable("Python runs a part of this block")
+            self.leaving = self._leave(frame, place, self._retreat if is_planned else None)
+            return self.leaving
+        for slot, overwrites in operation.accesses:
+            if not overwrites:
+                self._read_slot(frame.localsplus, slot)
+        if operation.name == "LOAD_FAST_AND_CLEAR" and frame.localsplus[operation.argument] is interpreter.NULL:
+            frame.localsplus[operation.argument] = UNBOUND  # as the rewritten function keeps it on its stack
+        return None
+
+    def _read_slot(self, slots: list[Any], slot: int) -> None:
+        if type(unread := slots[slot]) is _Unread and unread.source is not None:
+            slots[slot] = self._tracer.reads.read(unread.value, unread.source)
+            if unread.value is UNBOUND:
+                self._tracer.reads.pin(UNBOUND)
+        if slots[slot] is UNBOUND:
+            slots[slot] = interpreter.NULL
+
+    def _note_moment(self, frame: interpreter.Frame, flow: Flow, operation: Operation) -> _Moment:
+        tracer, stack = self._tracer, frame.interpreter_stack
+        for value in stack[-2:]:
+            self._first_pushes.setdefault(id(value), (value, len(self._moments) - 1))
+        previous = self._moments[-1].operation.name if self._moments else ""
+        if previous in ("GET_ITER", "BEFORE_WITH") and operation.offset in flow.seams:
+            block = stack[-1 if previous == "GET_ITER" else -2] if len(stack) > (previous == "BEFORE_WITH") else None
+            if block is not None and tracer.reads.source_of(block) is None:
+                self._open_blocks.add(id(block))
+        can_exit = operation.offset in flow.seams and self._open_blocks.isdisjoint(map(id, stack))
+        counts = len(tracer.recorder.body), len(tracer.writes.effects), len(tracer.reads.guards)
+        self._moments.append(_Moment(frame, operation, can_exit and not tracer.has_open_state(), *counts))
+        return self._moments[-1]
+
+    def _must_exit(self, place: Place) -> bool:
+        """A resumed trace stays inside the block in which it starts, since its errors go to that block's handler."""
+        flow, start = place.flow, self._resumed_at
+        if self._is_known_exit(place):
+            return True
+        if start is None:
+            return False
+        handler = flow.operations[start.offset].handler
+        has_left_block = handler is not None and handler not in flow.handlers_around(place.offset)
+        return has_left_block or flow.operations[place.offset].name in RETURNS
+
+    def _leave(self, frame: interpreter.Frame, place: Place, retreat: Retreat | None) -> Leaving:
+        tracer, needed = self._tracer, place.flow.needed[place.offset]
+        is_return = place.flow.operations[place.offset].name in RETURNS
+        stored, deleted = dict[int, Any](), list[int]()
+        for slot, value in enumerate(frame.localsplus):
+            if type(value) is _Unread or is_return:
+                continue
+            if value is interpreter.NULL or value is UNBOUND:
+                deleted.append(slot)
+            # A variable that is never read again may still keep something alive, such as a temporary folder.
+            elif slot in needed or kinds.is_constant(value) or tracer.reads.source_of(value) is not None:
+                stored[slot] = value
+        exit = exit_to(place.offset, tuple(stored), tuple(deleted) if self._resumed_at else ())
+        has_tensors = bool(tracer.recorder.body or tracer.recorder.inputs)
+        is_worthwhile = has_tensors or tracer.instructions >= _INSTRUCTIONS_WORTH_TRACING
+        visited = tuple(each.operation.offset for each in self._moments[:-1] if each.frame is frame)
+        departure = Departure(place, exit, retreat, visited, is_worthwhile)
+        return Leaving(departure, list(stored.values()), interpreter.stack_of(frame))
+
+    @property
+    def last_moment(self) -> int:
+        return len(self._moments) - 1
+
+    def moment_of_guard(self, index: int) -> int:
+        """The moment whose operation added this guard; -1 if it came before all."""
+        return sum(each.guards <= index for each in self._moments) - 1
+
+    def moment_to_blame(self, values: Iterable[int], effect: int | None) -> int:
+        """For a trace that could not be finished: the moment that made one of these values, by id, or this effect."""
+        pushes = [self._first_pushes[each][1] for each in values if each in self._first_pushes]
+        if pushes and pushes[-1] >= 0:
+            return pushes[-1]
+        if effect is not None and (moment := sum(each.effects <= effect for each in self._moments) - 1) >= 0:
+            return min(moment, self.last_moment - 1)
+        return self._start_of_statement(self.last_moment - 1)
+
+    def retreat(self, failed: int, cause: str, location: tuple[str, int] | None) -> Retreat | None:
+        """Plan an exit, given the moment whose operation cannot be traced. None if there is no way out before it."""
+        moments = self._moments
+        usable = (at for at in range(failed, -1, -1) if moments[at].can_exit and moments[at].frame is moments[-1].frame)
+        if (last := next(usable, None)) is None:
+            return None
+        first = self._start_of_statement(last)
+        statement = moments[first : last + 1]
+        # Tracing the start of the statement would only add guards, such as on a number that is turned into text.
+        has_text = any(each.operation.name.startswith("FORMAT_") for each in statement)
+        if statement[-1].recorded - statement[0].recorded > (_MOST_OPERATIONS_IN_TEXT if has_text else 0):
+            first = last
+        offsets = tuple(each.operation.offset for each in moments[first : last + 1])
+        return Retreat(first, offsets, cause, location, offsets[-1] if self._is_busy_call(last) else None)
+
+    def _is_busy_call(self, moment: int) -> bool:
+        end = self._moments[moment + 1].recorded if moment < self.last_moment else None
+        recorded = self._tracer.recorder.body[self._moments[moment].recorded : end]
+        operations = sum(bool(tensors_in(each.flat_proxy_outs)) for each in recorded)
+        return self._moments[moment].operation.name in CALLS and operations >= OPERATIONS_WORTH_TRACING
+
+    def _start_of_statement(self, moment: int) -> int:
+        while moment > 0:
+            previous = self._moments[moment - 1]
+            is_same_frame = previous.frame is self._moments[moment].frame
+            if previous.operation.name.startswith(_ENDS_OF_STATEMENTS) or not (previous.can_exit and is_same_frame):
+                break
+            moment -= 1
+        return moment
