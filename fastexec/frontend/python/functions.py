@@ -171,7 +171,8 @@ def _is_about_code(guard: records.Guard) -> bool:
     if type(guard) is records.Is:
         return (
             callable(guard.expected)
-            or isinstance(guard.expected, (types.ModuleType, types.CodeType, staticmethod, property))
+            or isinstance(guard.expected, (types.ModuleType, types.CodeType))
+            or hasattr(type(guard.expected), "__get__")
             or guard.source.label.endswith(("__defaults__", "__mro__"))
         )
     return type(guard) in (records.Has, records.TypeIs)
