@@ -355,7 +355,7 @@ def stores_a_function(x, box=Box()):  # noqa: B008
 
 def fails_in_a_callee(x):
     y = x + 1
-    return torch.random.get_rng_state(), y  # here
+    return torch.random.initial_seed(), y  # here
 
 
 def creates_a_class(x):

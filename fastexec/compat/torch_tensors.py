@@ -20,7 +20,8 @@ TRACING("torch:Tensor._version")
 TRACING("torch:UntypedStorage._cdata")
 
 #: A tensor's private attributes that tell of its history, which a fake does not share.
-HISTORY = ("_base", "_version", "_backward_hooks")
+HISTORY = ("_base", "_backward_hooks")
+VERSION = "_version"
 
 
 @functools.cache

@@ -44,6 +44,13 @@ class Path:
                     return f"after changing the shape or the autograd history of {proxy.name}"
         return None
 
+    def run_ahead(self, proxy: Any, purpose: str) -> Any:
+        """The value that `proxy` has by now, on copies of this call's inputs. `purpose` is for the error."""
+        recorder = self._recorder
+        if where := self.obstacle():
+            raise Untraceable(f"it {purpose} {where}")
+        return self._evaluation.value_of(proxy, recorder.inputs, recorder.body)
+
     def decide(self, number: TracedNumber, guess: int | None = None) -> Any:
         """Commit the trace to the value that `number` has in this call, or to `guess`, and record the check of it."""
         recorder, kind = self._recorder, type(number.example)

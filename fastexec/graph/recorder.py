@@ -74,6 +74,10 @@ class Recorder(Draft):
         items.settle(self._copied_items, self.body, self.memory.inputs, list(map(self.proxy, outputs)))
         return super().finish(outputs, by)
 
+    def shares_version_with_base(self, fake: torch.Tensor) -> bool:
+        """False for a view such as `.data`, which has a version counter of its own."""
+        return id(fake) not in self._unversioned
+
     def call(
         self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[..., Any] | None = None
     ) -> Any:

@@ -313,6 +313,7 @@ def _write_slot(tracer: "Tracer", slot: Any, owner: Any, name: str, values: tupl
     except (AttributeError, ValueError):
         before = MISSING
     write(owner, *values)
+    tracer.reads.overwritten_in_slots.append(before)
     tracer.written_slots.add((id(owner), name))
     tracer.reads.compared_by_identity(owner)
     tracer.writes.replay(

@@ -1,11 +1,12 @@
 """The methods of built-in containers, with reads guarded as narrowly as is safe and writes journalled."""
 
+import dataclasses
 import functools
 from collections import defaultdict, deque
 from typing import TYPE_CHECKING, Any
 
 from fastexec.errors import Untraceable
-from fastexec.frontend.python import kinds
+from fastexec.frontend.python import kinds, weak
 from fastexec.frontend.python.reads import MISSING, concrete_key, contents_of
 from fastexec.graph.scalars import concrete
 
@@ -23,6 +24,8 @@ def call_method(tracer: "Tracer", method: Any, container: Any, args: tuple[Any, 
     """Returns UNHANDLED for a method that only reads, and is run like any other built-in."""
     if method.__name__ == "__len__":
         return tracer.reads.read_length(container)
+    if not kwargs and weak.is_keyed_access(method.__name__, container, args):
+        return weak.access(tracer, method, container, *args)
     if kinds.container_base(container) in kinds.MAPPINGS:
         return _mapping_method(tracer, method, container, args, kwargs)
     return _collection_method(tracer, method, container, args, kwargs)
@@ -40,15 +43,37 @@ def pairs_of(tracer: "Tracer", value: Any) -> list[tuple[Any, Any]]:
     return [(key, item) for key, item in map(tracer.items, tracer.items(value))]
 
 
+def frozen_copy(tracer: "Tracer", key: Any) -> Any:
+    """If `key` is a frozen dataclass of constants, guard its fields and return an equal one. Else return None.
+
+    A guard can look the copy up, so the trace also serves other objects that are equal to `key`.
+    """
+    cls = type(key)
+    if not getattr(tracer.class_attribute(cls, "__dataclass_params__"), "frozen", False):
+        return None
+    methods = (tracer.class_attribute(cls, name) for name in ("__hash__", "__eq__"))
+    if not all(hasattr(each, "__code__") and each.__code__.co_filename == "<string>" for each in methods):
+        return None  # they are not those that `dataclass` generates
+    copy = object.__new__(cls)
+    for field in dataclasses.fields(cls):
+        value = concrete_key(tracer.call(getattr, key, field.name))
+        if not kinds.is_constant(value) and (value := frozen_copy(tracer, value)) is None:
+            return None
+        object.__setattr__(copy, field.name, value)
+    return copy
+
+
 def _mapping_method(tracer: "Tracer", method: Any, mapping: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name, reads, writes = method.__name__, tracer.reads, tracer.writes
     if args and name in ("__getitem__", "get", "__contains__", "__setitem__", "__delitem__", "pop", "setdefault"):
         key = concrete_key(args[0])
+        copy = None
         if not kinds.is_constant(key):
             tracer.check_key(key)
+            copy = frozen_copy(tracer, key)
         if name == "__setitem__":
             return writes.set_key(mapping, key, args[1])
-        value = reads.read_key(mapping, key)
+        value = reads.read_key(mapping, key if copy is None else copy)
         if name == "__contains__":
             return value is not MISSING
         if value is not MISSING:

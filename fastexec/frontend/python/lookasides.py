@@ -10,7 +10,7 @@ import torch
 
 from fastexec.compat import dynamo, state_functions, torch_modules, torch_state, torch_tensors
 from fastexec.errors import Untraceable
-from fastexec.frontend.python import attributes, exported, functions, gradients, kinds, transforms
+from fastexec.frontend.python import attributes, exported, functions, generators, gradients, kinds, transforms
 from fastexec.frontend.python.reads import MISSING
 from fastexec.graph.branches import buffer_of, written_by
 from fastexec.graph.calls import Facts, facts_of
@@ -24,6 +24,11 @@ if TYPE_CHECKING:
 
 _MODULE_CALL, _MODULE_MEMBER = torch.nn.Module.__call__, torch.nn.Module.__getattr__
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_DEVICE_QUERIES: tuple[Any, ...] = (
+    torch.cuda.is_available,
+    torch.cuda.device_count,
+    torch.accelerator.current_accelerator,
+)
 
 
 def _call_module(tracer: "Tracer", module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -177,7 +182,7 @@ LOOKASIDES: dict[Any, Callable[..., Any]] = {
     torch.overrides.has_torch_function: lambda tracer, values: _has_torch_function(tracer, *tracer.items(values)),
     torch.overrides.has_torch_function_unary: _has_torch_function,
     torch.overrides.has_torch_function_variadic: _has_torch_function,
-    **{each: query(each) for each in (torch.cuda.is_available, *state_functions.STATE_QUERIES)},
+    **{each: query(each) for each in (*_DEVICE_QUERIES, *state_functions.STATE_QUERIES)},
     **{each: for_real(each) for each in (torch.autocast.__init__, *state_functions.MODE_SETTERS)},
     torch.autocast.__enter__: _enter_autocast,
     torch.autocast.__exit__: _exit_autocast,
@@ -193,6 +198,7 @@ LOOKASIDES: dict[Any, Callable[..., Any]] = {
     torch.Tensor.__hash__: lambda tracer, tensor: tracer.call(id, tensor),
     torch.Tensor.__repr__: _refuse("it turns a tensor into text"),
     **exported.LOOKASIDES,
+    **generators.LOOKASIDES,
     **gradients.LOOKASIDES,
     **transforms.LOOKASIDES,
     torch.compile: _refuse("it calls torch.compile()"),

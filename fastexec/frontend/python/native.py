@@ -9,6 +9,7 @@ import operator
 import re
 import sys
 import types
+import weakref
 from collections.abc import Callable, Container, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -167,6 +168,8 @@ def guard_argument(tracer: "Tracer", value: Any, name: str, moves: bool = False)
         is_opaque = not (kinds.is_constant(each) or kinds.is_tensor(each) or kinds.container_base(each))
         if is_opaque and not moves and (type(each).__module__ == "numpy" or type(each) is memoryview):
             raise Untraceable(f"{name}() is given a NumPy array", "use NumPy's or torch's function")
+        if issubclass(type(each), weakref.ref) and not moves:
+            raise Untraceable(f"{name}() is given a weak reference")
         if kinds.built_in_base(type(each)) in (int, float, str):  # an instance of a subclass keeps its value
             if source is not None:
                 tracer.reads.pin(each)

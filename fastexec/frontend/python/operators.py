@@ -13,7 +13,7 @@ from fastexec.compat import symbols, torch_autograd, torch_ops, torch_tensors
 from fastexec.compat import thunder_core as core
 from fastexec.errors import NeedsThunder, Untraceable
 from fastexec.frontend import recurrent
-from fastexec.frontend.python import kinds
+from fastexec.frontend.python import kinds, versions
 from fastexec.frontend.python.reads import VaryingNumber
 from fastexec.graph import differentiation
 from fastexec.graph.calls import Facts, leaves, map_leaves, name_of
@@ -136,6 +136,8 @@ def record(
     run: Callable[..., Any] | None = None,
 ) -> Any:
     reads, name = tracer.reads, name_of(function)
+    if name == torch_tensors.VERSION:
+        return versions.version_of(tracer, args[0])
     if name in _UNKNOWN_INSIDE and args and kinds.is_tensor(args[0]):
         return ask_outside(tracer, function, name, args[0])
     if function is torch.Tensor.grad:

@@ -86,6 +86,8 @@ class Reads:
         self.reads_of_writes = 0
         #: For a trace that ends before its first operation: tells the guards on values that it can do without.
         self.only_passes_on: Callable[[Guard], bool] | None = None
+        #: The values that the trace has replaced in slots and cells of objects from outside.
+        self.overwritten_in_slots: list[Any] = []
         #: What each container held before the trace first wrote to it.
         self.originals: dict[int, tuple[Any, list[Any]]] = {}
 
@@ -207,8 +209,7 @@ class Reads:
         if source is None:
             self.compared_by_identity(key)
             return value
-        is_written = key in self._written_keys.get(id(mapping), ())
-        if is_written or id(mapping) in self._read_whole:
+        if self.has_written(mapping, key) or id(mapping) in self._read_whole:
             self.reads_of_writes += id(mapping) in self.originals
             self.pin(key)
             return value
@@ -341,6 +342,9 @@ class Reads:
                 if compare:
                     self.compared_by_identity(each)
         return innermost
+
+    def has_written(self, container: Any, key: Hashable) -> bool:
+        return key in self._written_keys.get(id(container), ())
 
     def before_write(self, container: Any, key: Hashable = MISSING) -> None:
         if id(container) not in self.originals:

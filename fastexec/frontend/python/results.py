@@ -1,6 +1,7 @@
 """Writes the code that rebuilds a call's result, and replays its writes, from the outputs of the trace."""
 
 import types
+import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 
 from fastexec.bytecode.rewrite import UNBOUND
 from fastexec.errors import Untraceable
-from fastexec.frontend.python import kinds
+from fastexec.frontend.python import kinds, weak
 from fastexec.frontend.python.reads import VaryingNumber, contents_of
 from fastexec.frontend.python.tracer import Tracer, unbound
 from fastexec.graph.scalars import Scalar
@@ -93,6 +94,8 @@ class ResultWriter:
             return self._call(unbound(value).__get__, value.__self__)
         if kind is types.CellType:
             return self._rebuild_cell(value)
+        if issubclass(kind, weakref.ref):
+            return self._assign(value, self._call(*weak.recipe_of(value)))
         if kind is list:
             return self._assign(value, self._listed(value))
         if kind is dict:

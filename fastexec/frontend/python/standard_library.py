@@ -12,13 +12,12 @@ import sys
 import threading
 import types
 import warnings
-import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from fastexec.compat import interpreter, torch_tensors
 from fastexec.errors import Untraceable
-from fastexec.frontend.python import attributes, containers, kinds
+from fastexec.frontend.python import attributes, containers, kinds, weak
 from fastexec.frontend.python.lookasides import for_real, query
 from fastexec.frontend.python.reads import MISSING
 from fastexec.graph.scalars import concrete
@@ -141,17 +140,6 @@ def _reset_variable(tracer: "Tracer", variable: Any, token: Any) -> None:
         del tracer.context_values[variable]
 
 
-def _refer(tracer: "Tracer", target: Any, callback: Any = None) -> Any:
-    """A reference to an object that the call made has no source, so following it ends the trace."""
-    if callback is not None:
-        raise Untraceable("it makes a weak reference that has a callback")
-    reference = weakref.ref(target)
-    if tracer.reads.source_of(target) is not None:
-        tracer.reads.pin(target)
-        tracer.reads.adopt(reference, "reference")
-    return reference
-
-
 def _count(tracer: "Tracer", counter: Any, iterable: Any) -> None:
     for item in tracer.iterate(iterable):
         count = tracer.call(tracer.call(getattr, counter, "get"), item, 0)
@@ -206,7 +194,7 @@ def _compile_pattern(tracer: "Tracer", pattern: Any, flags: Any) -> Any:
 
 _QUERIES: tuple[Any, ...] = (
     *(logging.getLogger, logging.Logger.isEnabledFor),
-    *(weakref.ref.__call__, threading.get_ident, sys.getrecursionlimit),
+    *(threading.get_ident, sys.getrecursionlimit),
 )
 #: The code of closures that are queries too. Interpreting this one would guard a cache of weak references.
 QUERY_CLOSURES = (functools.singledispatch(abs).dispatch.__code__,)
@@ -227,7 +215,7 @@ LOOKASIDES: dict[Any, Callable[..., Any]] = {
     globals: _globals,
     sys.exc_info: _exception_info,
     sys.exception: _exception,
-    weakref.ref: _refer,
+    **weak.LOOKASIDES,
     warnings.warn: _warn,
     vars(re).get("_compile"): _compile_pattern,
     object.__reduce_ex__: _reduce,

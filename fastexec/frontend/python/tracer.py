@@ -208,7 +208,8 @@ class Tracer:
         for each in self.reads.read_deep(key, compare=True):
             if not (kinds.is_constant(each) or kinds.is_tensor(each) or isinstance(each, Scalar)):
                 methods = (self.class_attribute(type(each), name) for name in ("__hash__", "__eq__"))
-                if any(isinstance(method, types.FunctionType) for method in methods):
+                is_python = any(isinstance(method, types.FunctionType) for method in methods)
+                if is_python and (each is not key or containers.frozen_copy(self, key) is None):
                     raise Untraceable(f"it uses a {type(each).__name__}, which has its own __hash__, as a key")
                 native.guard_argument(self, each, "hash")
 
@@ -272,7 +273,7 @@ class Tracer:
         return self.native(function, args, kwargs)
 
     def _construct(self, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if isinstance(self.class_attribute(type(cls), "__call__"), types.FunctionType):
+        if not isinstance(self.class_attribute(type(cls), "__call__"), types.WrapperDescriptorType):
             return self.special(cls, "__call__", *args, **kwargs)
         return self._instantiate(cls, args, kwargs)
 
