@@ -104,13 +104,6 @@ def test_a_cached_function_is_called_by_the_guards():
     assert (fastexec.jit(fn)(x).item(), seen) == (2, [0])
 
 
-def test_a_method_set_on_one_tensor_is_not_noticed_later():
-    jitted, x = fastexec.jit(lambda x: x.sum()), torch.ones(2)
-    jitted(x)
-    x.sum = x.max
-    assert (jitted(x).item(), x.sum().item()) == (2, 1)
-
-
 def test_the_profiler_does_not_see_inside_a_compiled_region():
     jitted, x = fastexec.jit(lambda x: x.sin() + 1, compile=True), torch.ones(3)
     jitted(x)

@@ -159,4 +159,4 @@ def _is_unordered_dict(value: Any) -> bool:
 
 def _is_plain_example(tensor: Any, guard: records.TensorIs) -> bool:
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and guard.expected.layout is torch.strided
-    return is_plain and guard.matches(guard.observe(tensor))
+    return is_plain and not guard.expected.own_methods and guard.matches(guard.observe(tensor))

@@ -199,7 +199,7 @@ struct TensorCheck {
   }
 
   [[gnu::always_inline]] bool holds(PyObject* object) const {
-    if (Py_TYPE(object) != type) return false;
+    if (Py_TYPE(object) != type || has_own_methods(object)) return false;
     const c10::TensorImpl* tensor = impl_of(object);
     if (tensor->key_set() != keys || tensor->dtype() != dtype || tensor->device() != device) return false;
     const auto sizes = tensor->sizes(), strides = tensor->strides();

@@ -54,7 +54,8 @@ class GuardWriter:
         """Write `guards`, which all hold now."""
         tensors = [guard for guard in guards if isinstance(guard, TensorIs)]
         examples = [fetch(guard.source) for guard in tensors]
-        check = None if any(guard.any_size for guard in tensors) or not tensors else tensor_check(examples)
+        is_unusual = any(guard.any_size or guard.expected.own_methods for guard in tensors)
+        check = tensor_check(examples) if tensors and not is_unusual else None
         for guard in guards:
             if isinstance(guard, records.StateIs):
                 self._write_state(guard)
@@ -66,6 +67,7 @@ class GuardWriter:
             self.fail_if(" or ".join(f"{variable}.is_nested" for variable in variables))
             listed = ", ".join(variables)
             self.fail_if(f"not {self.names.bind(check, 'tensors_match')}({listed})")
+            self.fail_if(f"{self.names.bind(records.own_methods, 'own_methods')}({listed})")
         elif len(tensors) > 1:
             self.fail_if(self._failing(records.distinct([guard.source for guard in tensors])))
 

@@ -38,6 +38,11 @@ def all_distinct(*objects: Any) -> bool:
     return len(set(map(id, objects))) == len(objects)
 
 
+def own_methods(*tensors: torch.Tensor) -> tuple[str, ...]:
+    """The attributes of these tensors that hide one of their class, as after `x.sum = x.max`."""
+    return tuple([name for each in tensors for name in vars(each) if type(name) is str and hasattr(type(each), name)])
+
+
 class TensorFacts(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -49,6 +54,7 @@ class TensorFacts(NamedTuple):
     negated: bool
     inference: bool
     type: type
+    own_methods: tuple[str, ...]
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "TensorFacts":
@@ -64,6 +70,7 @@ class TensorFacts(NamedTuple):
             tensor.is_neg(),
             tensor.is_inference(),
             type(tensor),
+            own_methods(tensor),
         )
 
 

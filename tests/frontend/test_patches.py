@@ -1,4 +1,4 @@
-"""A trace that exists already notices patches to classes and modules."""
+"""A trace that exists already notices patches to classes, modules and single tensors."""
 
 import abc
 import collections.abc
@@ -34,6 +34,20 @@ def tensor_methods(jit):
         finally:
             delattr(owner, name) if own is None else setattr(owner, name, own)
         yield result, jitted(X)
+
+
+def methods_of_one_tensor(jit):
+    x, weight = X.clone(), nn.Parameter(X.clone())
+    weight.note = "no method"
+    jitted = jit(lambda x: (x.sum(), weight.exp()))
+    yield jitted(x), jitted(x)
+    x.sum = lambda: X * 2
+    yield jitted(x), jitted(X), jitted(x)
+    weight.exp = lambda: X * 3
+    yield jitted(x), jitted(X)
+    x.sum = lambda: X * 4
+    del weight.exp
+    yield jitted(x), jitted(X)
 
 
 def bases(jit):
@@ -111,7 +125,9 @@ def attribute_hooks(jit):
 
 
 @pytest.mark.parametrize("native", [True, False])
-@pytest.mark.parametrize("story", [tensor_methods, bases, modules, registrations, attribute_hooks])
+@pytest.mark.parametrize(
+    "story", [tensor_methods, methods_of_one_tensor, bases, modules, registrations, attribute_hooks]
+)
 def test_a_patch_is_noticed(story, native):
     compare(story, strict=True, fastexec_native=native)
 

@@ -131,7 +131,7 @@ def _look_up(tracer: "Tracer", owner: Any, name: str) -> Any:
         found = class_attribute(tracer, owner, name)
         found = found if found is MISSING else bind(tracer, found, None, owner, name)
     elif issubclass(cls, torch.Tensor) and in_class is not MISSING and not _shadows_method(owner, name):
-        found = MISSING  # a guard on the dict of each tensor would cost every call
+        found = MISSING  # the tensor's own guard notices a method that is set on it later
     else:
         attributes = instance_dict(tracer, owner)
         found = MISSING if attributes is None else tracer.reads.read_key(attributes, name)
