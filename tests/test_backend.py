@@ -138,15 +138,6 @@ def test_sizes_that_were_equal_by_chance_may_part(backend):
     assert (last_graph().builds, last_graph().generic.calls) == (3, 0)
 
 
-def test_training_on_changing_lengths_says_that_it_is_slow_until_one_repeats():
-    compiled = torch.compile(pooled, backend="fastexec_compile", dynamic=True)
-    x = torch.randn(6, 4, requires_grad=True)
-    with pytest.warns(fastexec.SlowPathWarning, match="sizes vary"):
-        results = [compiled(x) for _ in range(shapes.CALLS_BEFORE_SPECIALISING)]
-    assert ["Fastexec" in each.grad_fn.name() for each in results[-2:]] == [False, True]
-    assert_close(*(torch.autograd.grad(each.square().sum(), x) for each in (results[-1], pooled(x))))
-
-
 def test_specialisations_are_bounded(monkeypatch):
     monkeypatch.setattr(shapes, "MOST_VARIANTS", 2)
     monkeypatch.setattr(shapes, "MOST_COUNTERS", 3)

@@ -180,18 +180,6 @@ def test_a_whole_training_step_serves_all_sizes(compile):
     assert f"calls: {len(SIZES)} natively" in fastexec.explain(jitted)
 
 
-def test_a_result_that_needs_a_gradient_is_traced_for_each_size(jit):
-    model = nn.Linear(2, 2)
-    jitted = jit(model, strict=True)
-    for size in SIZES[:5]:
-        x = torch.randn(size, 2)
-        assert_close(*(torch.autograd.grad(each(x).square().mean(), model.weight) for each in (jitted, model)))
-    assert "sizes stay fixed, because a backward pass" in thunder.compile_stats(jitted).miss_reasons[-1]
-    with torch.no_grad():
-        compare(jitted, model, [(torch.randn(size, 2),) for size in SIZES], exact=False)
-    assert thunder.cache_misses(jitted) == 6
-
-
 @pytest.mark.filterwarnings("ignore:The 'symbolic values'")
 def test_with_symbolic_values_sizes_vary_at_once(jit):
     def function(x, y):

@@ -23,6 +23,7 @@ from fastexec.compat import symbols, torch_ops
 from fastexec.errors import CompileError
 from fastexec.graph.nodes import Arithmetic, AtenCall, Bump, Check, Graph, Kernel, Node
 from fastexec.graph.observer import is_random
+from fastexec.graph.size_formulas import origins_of_symbols
 from fastexec.graph.values import Buffer, Number, Size, Value
 
 Data = dict[str, list[Any]]
@@ -32,12 +33,8 @@ class _Sizes:
     def __init__(self, inputs: list[Value]) -> None:
         self.rows: list[list[Any]] = []
         self._places: dict[Any, int] = {}
-        self._symbols: dict[Size, tuple[str, int, int]] = {}
+        self._symbols = origins_of_symbols(inputs)
         numbers = {at: each.size for at, each in enumerate(inputs) if type(each) is Number and each.size is not None}
-        for at, value in enumerate(inputs):
-            for kind, sizes in (("stride", value.strides), ("size", value.sizes), ("number", [numbers.get(at)])):
-                found = {size: (kind, at, dim) for dim, size in enumerate(sizes) if isinstance(size, sympy.Symbol)}
-                self._symbols.update(found)
         #: That each input which stands for a size has its value.
         self.conditions = [self._row("==", self._row("number", at, 0), self(size)) for at, size in numbers.items()]
 
@@ -56,8 +53,8 @@ class _Sizes:
     def _compute(self, size: Size) -> int:
         if isinstance(size, (int, sympy.Integer)) and -(2**63) <= size < 2**63:
             return self._row("constant", int(size))
-        if size in self._symbols:
-            return self._row(*self._symbols[size])
+        if origin := self._symbols.get(size):
+            return self._row(origin.kind, origin.position, origin.dim)
         kind, operands = symbols.operation_of(size) if isinstance(size, sympy.Basic) else (None, ())
         if kind is None:
             raise CompileError(f"a program cannot compute the size {size}")

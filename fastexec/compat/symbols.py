@@ -1,6 +1,8 @@
 """torch's symbolic numbers: the expressions behind sizes, and stand-ins for Python numbers."""
 
 import contextlib
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ _Source = VARYING("torch._dynamo.source:ConstantSource")
 _DYNAMIC = VARYING("torch.fx.experimental.symbolic_shapes:DimDynamic.DYNAMIC")
 _python_dispatcher = VARYING("torch._dispatch.python:enable_python_dispatcher")
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_FIX_SIZES = ("pad", "constant_pad_nd", "lstm_cell", "gru_cell", "cell_by_cell")
+FIX_SIZES = ("pad", "constant_pad_nd", "lstm_cell", "gru_cell", "cell_by_cell")
 
 
 class NeedsValue(Exception):
@@ -58,7 +60,7 @@ def new_size(fake_mode: Any, hint: int, name: str) -> torch.SymInt:
 
 def keeping_sizes(name: str) -> Any:
     """The context for a call of this name on fakes. For some, torch's C++ would fix the sizes."""
-    return _python_dispatcher() if name in _FIX_SIZES else contextlib.nullcontext()
+    return _python_dispatcher() if name in FIX_SIZES else contextlib.nullcontext()
 
 
 def size_from(fake_mode: Any, expression: Any) -> Any:
@@ -100,3 +102,10 @@ def operation_of(size: Any) -> tuple[str | None, tuple[Any, ...]]:
     kinds = {"Add": "+", "Mul": "*", "FloorDiv": "//", "CleanDiv": "//", "Mod": "%", "PythonMod": "%", "Max": "max"}
     kinds |= {"Min": "min", "Equality": "==", "StrictLessThan": "<", "And": "min", "Or": "max"}
     return kinds.get(name), operands
+
+
+def float_operation_of(number: Any) -> tuple[Callable[..., Any] | None, tuple[Any, ...]]:
+    """A sympy expression of a float as Python's function that computes it from one or two operands, and those."""
+    functions: dict[str, Any] = {"ToFloat": float, "Add": operator.add, "Mul": operator.mul}
+    functions |= dict.fromkeys(("FloatTrueDiv", "IntTrueDiv"), operator.truediv)
+    return functions.get(type(number).__name__) if len(number.args) <= 2 else None, number.args

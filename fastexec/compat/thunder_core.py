@@ -75,11 +75,6 @@ def traced_device(tensor: torch.Tensor) -> torch.device:
     return getattr(tensor, "_thunder_device", None) or tensor.device
 
 
-def on_traced_device(meta_tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    vars(meta_tensor)["_thunder_device"] = device
-    return meta_tensor
-
-
 def body_of(trace: TraceCtx) -> list[BoundSymbol]:
     """The operations of a trace, without its unpacking, frees and return."""
     return [bsym for bsym in trace.bound_symbols if bsym.sym.id not in _FRAME]

@@ -105,17 +105,18 @@ def will_run(node: Any) -> bool:
         return True
 
 
-def edge_maker(shape: tuple[int, ...]) -> Callable[[torch.Tensor], torch.Tensor]:
-    """A function that makes an *edge* to each of many tensors with this shape, and one dtype and device.
+def edge_maker() -> Callable[[torch.Tensor], torch.Tensor]:
+    """A function that makes an *edge* to each of many tensors with one dtype and device.
 
     An edge hands its gradient on to that tensor, and keeps none of its memory alive.
     """
-    blank = None
+    latest = None
 
     def edge_to(tensor: torch.Tensor) -> torch.Tensor:
-        nonlocal blank
-        if blank is None:
-            blank = tensor.new_empty_strided(shape, (0,) * len(shape))
+        nonlocal latest
+        shape, blank = tensor.shape, latest
+        if blank is None or blank.shape != shape:
+            blank = latest = tensor.new_empty_strided(shape, (0,) * len(shape))
         edge = _same_shape_view(tensor, shape)  # unlike other views, it has no `_base`
         edge.data = blank
         return edge

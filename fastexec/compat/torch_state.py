@@ -37,6 +37,10 @@ DISPATCH_SETTINGS = _getters(
     *(f"{name}_sdp_enabled" for name in ("flash", "mem_efficient", "math", "cudnn", "overrideable")),
     *("sdp_priority_order", "math_sdp_allow_fp16_bf16_reduction", "mkldnn_enabled", "cudnn_enabled"),
 )
+_SETTERS = [
+    TRACING(f"torch._C:_set_{'sdp_use_' + name.removesuffix('_sdp_enabled') if '_sdp_enabled' in name else name}")
+    for name in DISPATCH_SETTINGS
+]
 _SETTINGS = DISPATCH_SETTINGS | _getters(
     *("deterministic_algorithms", "deterministic_algorithms_warn_only"),
     *(f"cublas_allow_{name}_reduced_precision_reduction" for name in ("fp16", "bf16")),
@@ -74,6 +78,21 @@ def settings() -> tuple[tuple[str, Any], ...]:
 
 def values_of_settings() -> tuple[Any, ...]:
     return tuple(map(operator.call, _READERS))
+
+
+def dispatch_settings() -> list[Any]:
+    return [getter() for getter in DISPATCH_SETTINGS.values()]
+
+
+@contextlib.contextmanager
+def using_dispatch_settings(values: list[Any]) -> Iterator[None]:
+    """Go back to what `dispatch_settings` has returned, for the block. Only settings that differ are touched."""
+    with contextlib.ExitStack() as undo:
+        for setter, now, wanted in zip(_SETTERS, dispatch_settings(), values, strict=True):
+            if now != wanted:
+                undo.callback(setter, now)
+                setter(wanted)
+        yield
 
 
 def is_profiling() -> bool:

@@ -166,6 +166,8 @@ class EntryMaker:
                     sample = sampler(self._sizes, tuple(guards), settle)
             any_size = traced.fits_any_size and not traced.admission and pipeline.can_serve_any_size(traced.trace)
             report, returns_result = pipeline.run(traced.trace, [fetch(each) for each in traced.inputs], any_size)
+        if report.built.backward_traces:  # its stages look up their sizes anyway, so settling would gain nothing
+            sample = None
         if returns_result:
             traced = dataclasses.replace(traced, outputs=["result"], finish=["return result"])
         report.interpreter_log, report.departure = captured.log, traced.departure

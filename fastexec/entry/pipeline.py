@@ -17,7 +17,6 @@ from fastexec.options import PREFIX, parse_options
 from fastexec.state import Modes
 from fastexec.thunder import guests
 from fastexec.thunder.build import Built, build
-from fastexec.thunder.closure import without_needless_autograd
 from fastexec.thunder.executors import FastExecutor
 from fastexec.thunder.settings import SETTINGS, Settings
 from fastexec.thunder.shapes import ShapeCache
@@ -71,8 +70,6 @@ class Pipeline:
         return is_ours and self.settings.options.native and symbols.VARYING.met and self.settings.has_library
 
     def obstacle_to_symbols(self, trace: core.TraceCtx) -> str:
-        if any(facts_of(bsym).uses_grad for bsym in core.body_of(without_needless_autograd(trace, Modes.current()))):
-            return "a backward pass is recorded for fixed sizes, unless it is in one program with its forward pass"
         return "" if self._is_ours_alone(trace) else "another executor's operator needs them"
 
     def run(self, trace: core.TraceCtx, values: Sequence[Any], any_size: bool) -> tuple[Report, bool]:
@@ -85,7 +82,7 @@ class Pipeline:
                 [prologue],
             ), False
         if self._is_ours_alone(trace):
-            return Report(build(trace, ambient, settings), [prologue]), False
+            return Report(build(trace, ambient, settings, values), [prologue]), False
         trace, lifted = guests.lift(
             core.assemble(trace, "computation", (*trace.args, *twins), core.body_of(trace), trace.output, "fastexec")
         )

@@ -172,7 +172,7 @@ class Draft:
         with torch_tensors.DisableTorchFunction():
             if cause := obstacle(real):
                 raise self.fail(cause)
-            return fake_like(real, self.fake_mode)
+            return fake_like(real, self.fake_mode, real.shape, real.stride())
 
     def _link(self, real: torch.Tensor, fake: torch.Tensor) -> torch.Tensor:
         self._fakes[id(real)], self._originals[id(fake)] = fake, real

@@ -1,6 +1,7 @@
 """Fake tensors that stand in for the user's, and the memory behind them."""
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -44,10 +45,10 @@ def obstacle(real: torch.Tensor) -> Untraceable | None:
     return None
 
 
-def fake_like(real: torch.Tensor, fake_mode: Any) -> torch.Tensor:
+def fake_like(real: torch.Tensor, fake_mode: Any, sizes: Sequence[Any], strides: Sequence[Any]) -> torch.Tensor:
     device = core.traced_device(real)
     with torch_func.outside_transforms(), torch.inference_mode(real.is_inference()), torch.enable_grad(), fake_mode:
-        fake = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=device)
+        fake = torch.empty_strided(sizes, strides, dtype=real.dtype, device=device)
         torch_tensors.with_lazy_bits(fake, real.is_conj(), real.is_neg()).requires_grad_(real.requires_grad)
         return fake if real.is_leaf else non_leaf(fake)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fastexec.compat import symbols
 from fastexec.graph import items
 from fastexec.graph.calls import leaves
 
@@ -16,6 +17,11 @@ aten = torch.ops.aten
 def has_symbols(*values: Any) -> bool:
     sizes = (each.shape if isinstance(each, torch.Tensor) else each for each in leaves(values))
     return any(isinstance(each, torch.SymInt) for each in leaves(list(sizes)))
+
+
+def may_fix_sizes(name: str) -> bool:
+    """Whether a call of this name may need an `equivalent`, or `symbols.keeping_sizes`."""
+    return name.strip("_").startswith(("getitem", "setitem", "max_pool1d", "upsample_")) or name in symbols.FIX_SIZES
 
 
 def equivalent(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:

@@ -11,10 +11,9 @@ import torch
 
 from fastexec.compat import symbols, torch_func, torch_tensors
 from fastexec.compat import thunder_core as core
-from fastexec.errors import Untraceable
 from fastexec.graph import sized_calls
 from fastexec.graph.calls import Facts, layout_of, leaves, map_leaves, name_of, set_layout
-from fastexec.graph.fakes import Memory, size_of
+from fastexec.graph.fakes import Memory, fake_like, size_of
 from fastexec.graph.nodes import Arithmetic, Graph
 from fastexec.graph.recorder import SIZE_QUERIES, Recorder, applier
 from fastexec.graph.scalars import Scalar, concrete, example_of
@@ -150,8 +149,6 @@ class SizedRecorder(Recorder):
         fixed = super()._fake_like(real)
         if not self._varying:
             return fixed
-        if fixed.requires_grad and torch.is_grad_enabled():
-            raise self.fail(Untraceable("a tensor that needs a gradient has sizes that vary"))
         keys = self._varying
         sizes = [self._symbol_for(keys[dim], n) if dim in keys else n for dim, n in enumerate(fixed.shape)]
         # A stride is, as a rule, the extent of the dimensions within it.
@@ -162,10 +159,8 @@ class SizedRecorder(Recorder):
             elif ("stride", dim) in keys:
                 strides[dim] = self._symbol_for(keys["stride", dim], stride)
             extents.setdefault(stride * fixed.shape[dim], strides[dim] * sizes[dim])
-        with torch_tensors.DisableTorchFunction(), torch.inference_mode(fixed.is_inference()), self.fake_mode:
-            fake = torch.empty_strided(sizes, strides, dtype=fixed.dtype, device=fixed.device)
-            torch_tensors.with_lazy_bits(fake, fixed.is_conj(), fixed.is_neg())
-            return fake.requires_grad_(fixed.requires_grad)
+        with torch_tensors.DisableTorchFunction():
+            return fake_like(real, self.fake_mode, sizes, strides)
 
     def admission(self) -> Graph:
         """A graph with no operations, which runs on just those `varying_inputs` for which the trace holds."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,14 +37,15 @@ class Built:
         return self.make_profiled() if self.make_profiled else self.function
 
 
-def build(trace: core.TraceCtx, ambient: Modes, settings: Settings) -> Built:
-    """Must be called in the modes `ambient`, which the callable is for."""
+def build(trace: core.TraceCtx, ambient: Modes, settings: Settings, values: Sequence[Any] = ()) -> Built:
+    """Call it in the modes `ambient`, which the callable is for. A trace with symbols needs a call's `values`."""
     traces = [trace]
     body = without_dead_code(core.body_of(trace), names_in(leaves(trace.output)))
     trace = without_needless_autograd(core.with_body(trace, body, "fastexec, without dead code"), ambient)
     traces.append(trace)
     trains = any(facts.uses_grad and not facts.is_view for facts in map(facts_of, core.body_of(trace)))
-    stages = Stages(trace, ambient, settings) if trains and ambient.grad and settings.options.trace_backward else None
+    links = trains and ambient.grad and settings.options.trace_backward
+    stages = Stages(trace, values, ambient, settings) if links else None
     note = _RECORDED if trains else ""
     if trains and settings.options.trace_backward:
         obstacles = stages.obstacles if stages else {"it switches grad mode on": "call it with grad mode on"}
@@ -56,8 +57,9 @@ def build(trace: core.TraceCtx, ambient: Modes, settings: Settings) -> Built:
     make_profiled = functools.partial(callable_of, last := traces[-1], ambient, name_regions=True)
     built = Built(callable_of(last, ambient), traces, [], make_profiled, note, sole_region(last))
     if stages:
-        built.traces += [each for link in stages.links for each in link.forward_traces]
-        built.backward_traces, built.inner_functions = stages.backward_traces, stages.functions
+        stages.listing.forward_traces[:0] = built.traces
+        built.traces, built.backward_traces = stages.listing.forward_traces, stages.listing.backward_traces
+        built.inner_functions = stages.listing.functions
     return _undoing(built, last)
 
 

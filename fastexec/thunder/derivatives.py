@@ -19,12 +19,16 @@ from fastexec.errors import Untraceable
 from fastexec.graph.calls import facts_of, layout_of, leaves, make_call, map_leaves, name_of, set_layout, tensors_in
 from fastexec.graph.composites import as_in_eager, checking_later
 from fastexec.graph.differentiation import history
+from fastexec.graph.fakes import size_of
 from fastexec.graph.nodes import Arithmetic, Check
 from fastexec.graph.recorder import Recorder
 from fastexec.graph.scalars import Scalar
+from fastexec.graph.size_formulas import size_in
 from fastexec.graph.values import NUMBER_DTYPES, Value
 from fastexec.state import Modes, no_autocast
 from fastexec.thunder.groups import needs_grad
+from fastexec.thunder.nesting import Nesting, strides_with
+from fastexec.thunder.pass_recorder import Example, PassRecorder, computes_sizes
 
 aten = torch.ops.aten
 BELOW = Modes(grad=False, inference=False, autocast=(), autocast_cache=True)
@@ -116,47 +120,72 @@ class Lowering:
     The fakes `inputs` and `outputs` keep their graph, so that a backward pass can be recorded when it is needed.
     """
 
-    def __init__(self, trace: core.TraceCtx, ambient: Modes, flags: Sequence[bool]) -> None:
-        """`flags` say which inputs need a gradient. Call it in the modes `ambient`, and always `unwatched`."""
-        self._recorder = recorder = Recorder()
-        self.inputs = list(map(self._add_input, trace.args, flags))
-        recorder.hand_back_fakes()
+    def __init__(self, trace: core.TraceCtx, ambient: Modes, flags: Sequence[bool], example: Example) -> None:
+        """`flags` say which inputs need a gradient. Call it in the modes `ambient`, and always `unwatched`.
+
+        The last inputs of `trace` are its symbols, one for each of the example's sizes.
+        """
+        count = len(trace.args) - len(example.sizes)
+        outer = [size_in(layout_of(each)) for each in trace.args[count:]]
+        self.recorder = recorder = PassRecorder(outer, example)
+        self.inputs = list(map(self._add_input, trace.args[:count], flags))
+        for symbol, proxy in zip(outer, trace.args[count:], strict=True):
+            self.inputs.append(recorder.add_size(symbol, proxy.name, is_symbol=True))
         function = write_function(trace, ambient, callee=self._callee)
         with recorder.fake_mode, _RecordEachOp(recorder):
             self.outputs = function(*self.inputs)
-        self.forward = recorder.finish(list(map(_carried, self.outputs)), "fastexec, at the dispatcher")
+        results = [
+            _carried(each) if size_in(layout_of(proxy)) is None else recorder.size_proxy(size_of(each))
+            for each, proxy in zip(self.outputs, trace.output, strict=True)
+        ]
+        self.forward = recorder.finish(results, "fastexec, at the dispatcher")
         if any(needs_grad(each) is not flag for each, flag in zip(self.inputs, flags, strict=True)):
             raise Untraceable("a tensor from outside gets a history by being written to")
         if any(needs_grad(each) and each.is_leaf for each in self.outputs):
             raise Untraceable("a leaf that it makes is a result, or is used after the derivative that it serves")
 
     def _add_input(self, proxy: core.Proxy, requires_grad: bool) -> Any:
+        recorder, layout = self.recorder, layout_of(proxy)
+        if (size := size_in(layout)) is not None:
+            return recorder.add_size(size, proxy.name)
         if not isinstance(proxy, core.TensorProxy):
-            number = self._recorder.add_input(_Carried(_KINDS[layout_of(proxy).dtype]), proxy.name)
+            number = recorder.add_input(_Carried(_KINDS[layout.dtype]), proxy.name)
             return symbols.stand_in(number.example, number)
-        fake = self._recorder.add_input(_example(layout_of(proxy), requires_grad), proxy.name)
-        self._recorder.inputs[-1][0].tags.update(proxy.tags)
+        sizes, strides = map_leaves(recorder.size_like, (layout.sizes, layout.strides))
+        fake = recorder.add_tensor(layout, sizes, strides, requires_grad, proxy.name)
+        recorder.inputs[-1][0].tags.update(proxy.tags)
         return fake
 
     def _callee(self, bsym: core.BoundSymbol) -> Callable[..., Any] | None:
         """Calls that have nothing to do with autograd are recorded as they are, which knows more of some."""
+        if computes_sizes(bsym):
+            return lambda *args, **kwargs: map_leaves(self._size_for, bsym.output)
         if is_about_numbers(bsym):
             return functools.partial(self._compute, bsym)
         facts, function = facts_of(bsym), getattr(bsym.sym, "function", None)
         takes_graph = any(each.requires_grad for each in tensors_in(bsym.flat_proxy_args))
         drops_graph = name_of(function) in ("tensor", "detach", "data")
         if not function or facts.uses_grad or facts.writes or (takes_graph and not drops_graph):
-            equivalent = function and checking_later(name_of(function), function)
+            equivalent = function and checking_later(name_of(function), self.recorder.keeping_symbols(function))
             return None if equivalent is function else equivalent
         return functools.partial(self._call, function)
 
+    def _size_for(self, proxy: core.Proxy | None) -> Any:
+        return None if proxy is None else self.recorder.size_like(size_in(layout_of(proxy)))
+
     def _call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         with torch_func.without_dispatch_modes():
-            return self._recorder.call(function, *map_leaves(_carried, (args, kwargs)))
+            return self.recorder.call(function, *map_leaves(_carried, (args, kwargs)))
 
     def _compute(self, bsym: core.BoundSymbol, *args: Any) -> Any:
-        recorder, facts = self._recorder, facts_of(bsym)
-        given, number, output = map_leaves(lambda each: recorder.proxy(_carried(each)), args), None, None
+        recorder, facts = self.recorder, facts_of(bsym)
+
+        def operand(value: Any, old: Any) -> Any:
+            is_size = isinstance(old, core.Proxy) and size_in(layout_of(old)) is not None
+            return recorder.size_proxy(size_of(value)) if is_size else recorder.proxy(_carried(value))
+
+        olds = leaves(bsym.args)
+        given, number, output = map_leaves(lambda each: operand(each, next(olds)), args), None, None
         pairs = zip(leaves(bsym.args), leaves(given), strict=True)
         renamed = {layout_of(old): layout_of(new) for old, new in pairs if isinstance(old, core.Proxy)}
         (node,) = facts.nodes or ()
@@ -172,7 +201,7 @@ class Lowering:
         return None if number is None else symbols.stand_in(number.example, number)
 
     def proxy_of(self, fake: torch.Tensor) -> core.Proxy:
-        return self._recorder.proxy(fake)
+        return self.recorder.proxy(fake)
 
     def dtypes_of_sums(self) -> list[tuple[int, torch.dtype]]:
         """The inputs whose gradient a `grad_dtype` would change by more than a last cast, each with its dtype.
@@ -191,7 +220,7 @@ class Lowering:
 
     def saved_behind(self, outputs: Sequence[torch.Tensor]) -> tuple[list[core.Proxy], list[core.Proxy]]:
         """What eager saves in the history of these fakes, and the tensors that Functions there keep on their `ctx`."""
-        recorder, nodes = self._recorder, list(history(each.grad_fn for each in outputs))
+        recorder, nodes = self.recorder, list(history(each.grad_fn for each in outputs))
 
         def proxies(values: Any) -> list[core.Proxy]:
             tensors = (each for each in leaves(values) if isinstance(each, torch.Tensor))
@@ -203,21 +232,20 @@ class Lowering:
 
     def backward(
         self,
-        given: Sequence[tuple[torch.Tensor, Any, bool]],
+        given: Sequence[tuple[torch.Tensor, Nesting, bool]],
         sources: Sequence[torch.Tensor],
         create_graph: bool,
         finds_nan: bool,
     ) -> Derivative:
         """Record the way from the gradients of some fakes to those of `sources`.
 
-        `given` has each of those fakes, the strides of its gradient, and whether that needs a gradient itself.
+        `given` has each of those fakes, the nesting of its gradient, and whether that needs a gradient itself.
         """
-        recorder, outputs, grads = self._recorder, [output for output, _, _ in given], []
-        recorder.body, recorder.inputs = [], []
-        for output, strides, flag in given:
-            layout = Value.fresh(output.shape, output.dtype, output.device).window(output.shape, strides)
-            grads.append(recorder.add_input(_example(layout, flag), "grad"))
-        recorder.hand_back_fakes()
+        recorder, outputs, grads = self.recorder, [output for output, _, _ in given], []
+        recorder.start_pass()
+        for output, nesting, flag in given:
+            like, strides = Value.fresh((), output.dtype, output.device), strides_with(nesting, output.shape)
+            grads.append(recorder.add_tensor(like, output.shape, strides, flag, "grad"))
         with (
             _watching(outputs if finds_nan else ()) as watched,
             torch.autograd.set_multithreading_enabled(False),
@@ -245,10 +273,3 @@ def _watching(outputs: Sequence[torch.Tensor]) -> Iterator[list[tuple[str, torch
         for node in history(each.grad_fn for each in outputs):
             hooks.enter_context(node.register_hook(functools.partial(note, node.name())))
         yield watched
-
-
-def _example(layout: Value, requires_grad: bool) -> torch.Tensor:
-    """A tensor with this layout that takes no memory."""
-    example = torch.empty_strided(layout.sizes, layout.strides, dtype=layout.dtype, device="meta")
-    torch_tensors.with_lazy_bits(example, layout.is_conj, layout.is_neg)
-    return core.on_traced_device(example.requires_grad_(requires_grad), layout.device)

@@ -11,7 +11,8 @@ from fastexec.codegen import inductor
 from fastexec.codegen.cheapen import cheapen
 from fastexec.codegen.lean import write_function
 from fastexec.compat import thunder_core as core
-from fastexec.graph.calls import TorchCall, facts_of, leaves, nodes_of
+from fastexec.graph.calls import TorchCall, facts_of, known_layout, leaves, nodes_of
+from fastexec.graph.size_formulas import origins_of_symbols, symbols_in
 from fastexec.graph.values import Number
 from fastexec.state import Modes
 from fastexec.thunder.partition import Engine, inputs_of, names_in, outputs_of, partition
@@ -60,9 +61,16 @@ def fuse(trace: core.TraceCtx, ambient: Modes, settings: Settings) -> core.Trace
     engine_for = functools.partial(_engine_for, ambient=ambient, settings=settings)
     runs = partition(core.body_of(trace), trace.output, engine_for, keep_sole_views=settings.executor.compiles)
     needed = names_in(leaves(trace.output))
+    origins = origins_of_symbols(list(map(known_layout, trace.args)))
     fused = []
     for index, run in reversed(list(enumerate(runs))):
         inputs, outputs = inputs_of(run.body), outputs_of(run.body, needed)
+        if origins and run.engine is Engine.NATIVE:
+            # A program reads each symbol off an input, so one that is given only `n * m` needs more inputs.
+            layouts = list(map(known_layout, inputs))
+            used = symbols_in([*layouts, *(each for bsym in run.body for each in facts_of(bsym).layouts)])
+            missing = used - set(origins_of_symbols(layouts))
+            inputs += [trace.args[at] for at in sorted({origins[each].position for each in missing & set(origins)})]
         needed = (needed - names_in(outputs)) | names_in(inputs)
         if not isinstance(run.body[0].sym, TorchCall):
             fused.append(run.body[0])

@@ -1,8 +1,9 @@
 """Runs a traced forward pass as a program, and joins its results to autograd."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,36 +13,45 @@ from fastexec.compat import torch_tensors
 from fastexec.errors import Untraceable
 from fastexec.graph.calls import facts_of, layout_of
 from fastexec.state import Modes
+from fastexec.thunder.builder import Builder, Listing
 from fastexec.thunder.derivatives import Lowering
-from fastexec.thunder.fusion import callable_of
 from fastexec.thunder.groups import group_outputs, inexactness
-from fastexec.thunder.nodes import Builder, Node
+from fastexec.thunder.nodes import Node
 from fastexec.thunder.partition import names_in, without_dead_code
+from fastexec.thunder.pass_recorder import Example
 from fastexec.thunder.saving import Views
 from fastexec.thunder.settings import Settings
 
 _HAS_GRAD_DTYPE = "torch's autograd records each operation for the backward pass, because a leaf has a grad_dtype"
 
 
-class Link:
-    """Runs `trace`, whose outputs share no memory, without autograd's bookkeeping inside it. `function` does that.
+class Stage(NamedTuple):
+    """A part of a trace that is to run without autograd's bookkeeping inside it."""
 
-    `needs_grad` is for its inputs. `wanted` has the position of each output that is to have a history, with the inputs
-    that any backward pass through that output visits. `on_callable` is told of each callable that is built: the forward
-    pass now, backward passes when first needed.
+    trace: core.TraceCtx  # its outputs share no memory
+    needs_grad: Sequence[bool]  # for each input
+    #: The position of each output that is to have a history, with the inputs that any backward pass through it visits.
+    wanted: Mapping[int, set[int]]
+    ambient: Modes
+
+
+class Link:
+    """`function` runs a stage, at the sizes that `conditions` admit. `unlinked` does so with autograd, at any sizes.
+
+    `link_for` makes another link of the same stage.
     """
 
     def __init__(
         self,
-        trace: core.TraceCtx,
-        needs_grad: Sequence[bool],
-        wanted: Mapping[int, set[int]],
-        ambient: Modes,
+        stage: Stage,
+        example: Example,
         settings: Settings,
-        on_callable: Callable[[Any], None],
+        listing: Listing,
+        link_for: Callable[[Example], "Link"],
     ) -> None:
-        lowering = Lowering(trace, ambient, needs_grad)
-        self.builder = builder = Builder(lowering, settings, on_callable, [])
+        trace, needs_grad, wanted, ambient = stage
+        lowering = Lowering(trace, ambient, needs_grad, example)
+        builder = Builder(lowering, settings)
         fakes = [each if at in wanted else None for at, each in enumerate(lowering.outputs)]
         groups = group_outputs(fakes, lowering.inputs, wanted)
         if not settings.executor.compiles and (name := inexactness(fakes, groups)):
@@ -52,21 +62,24 @@ class Link:
         if any(needs_grad[at] for at in written):
             raise Untraceable("a tensor from outside that needs a gradient is written to")
         views = Views().with_pass(lowering.forward, inputs)
-        nodes = [Node(builder, views, {at: lowering.outputs[at] for at in each}, lowering.inputs) for each in groups]
+        nodes: list[Node] = []
+        for group in groups:
+            make_twin = functools.partial(_node_of_twin, link_for, len(nodes))
+            nodes.append(Node(builder, views, {at: lowering.outputs[at] for at in group}, lowering.inputs, make_twin))
+        self.nodes, self.conditions = nodes, lowering.recorder.conditions()
         present = names_in((*inputs, *outputs))
         saved = {each.name: each for node in nodes for each in node.needs if each.name not in present}
         returned = (*outputs, *saved.values())
         body = without_dead_code(body, names_in(returned))
         forward = core.assemble(lowering.forward, "forward", inputs, body, returned, "fastexec, with what to save")
-        self.forward_traces = builder.fused(forward, ambient)
-        on_callable(run := callable_of(self.forward_traces[-1], ambient))
+        run = builder.forward_callable(forward, ambient)
         results = range(len(inputs), len(inputs) + len(outputs))
         for node in nodes:
             node.bind([*inputs, *returned], results)
         # Autograd forbids in-place changes to a view that a Function returns.
         made_as_views = names_in(proxy for bsym in body if facts_of(bsym).is_view for proxy in bsym.flat_proxy_outs)
         detached = [at for at, each in zip(results, outputs, strict=True) if each.name in made_as_views]
-        unlinked = write_function(trace, ambient)  # with autograd recording each operation
+        self.unlinked = unlinked = write_function(trace, ambient)
         attaches, is_anomaly_enabled = [node.attach for node in nodes], torch.is_anomaly_enabled
         result_slice, dtypes = slice(results.start, results.stop), lowering.dtypes_of_sums()
 
@@ -86,6 +99,11 @@ class Link:
             return values[result_slice]
 
         self.function = forward_pass
+        builder.list_in(listing)
+
+
+def _node_of_twin(link_for: Callable[[Example], Link], position: int, example: Example) -> Node:
+    return link_for(example).nodes[position]
 
 
 def _overlaps(inputs: Sequence[Any], written: Sequence[int]) -> bool:

@@ -5,10 +5,14 @@ and saves what eager saves. Its backward passes are recorded from the graph of t
 
 Under `create_graph=True` the backward pass is recorded with a graph too. It is then a pass like the forward one: a
 program, and nodes of its own for the next derivative. Nothing runs twice, so random draws and writes do no harm.
+
+Where sizes are symbols, recording takes its decisions for the sizes of one example. A backward pass that is first
+needed at other sizes is therefore recorded by a *twin*: the same node of a forward pass that is recorded for those.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,16 +24,17 @@ from fastexec.compat.torch_state import without_function_modes
 from fastexec.errors import FallbackError
 from fastexec.graph.calls import leaves
 from fastexec.graph.differentiation import leaves_behind
-from fastexec.graph.values import contiguous_strides
 from fastexec.source import define, tuple_of
-from fastexec.state import Modes, no_autocast
-from fastexec.thunder.derivatives import BELOW, Derivative, Lowering, unwatched
-from fastexec.thunder.fusion import callable_of, fuse, sole_region
+from fastexec.thunder.builder import Builder
+from fastexec.thunder.derivatives import Derivative, unwatched
 from fastexec.thunder.groups import group_outputs, needs_grad, sources_of
+from fastexec.thunder.nesting import Nesting, contiguous_nesting, nesting_of
 from fastexec.thunder.partition import inputs_of, names_in, without_dead_code
+from fastexec.thunder.pass_recorder import MOST_SIZES_KEPT, Conditions, Example, Sizes
 from fastexec.thunder.rewrite import without_round_trips
 from fastexec.thunder.saving import Views
-from fastexec.thunder.settings import Settings
+
+logger = logging.getLogger("fastexec")
 
 Gradients = Sequence[torch.Tensor | None]
 
@@ -51,7 +56,7 @@ def attach(values, sources):
 """
 _BACKWARD = """\
 def backward(ctx, {grads}):
-    run = backwards.get({strides})
+    run = backwards.get({key})
     if run is None or is_grad_enabled() or is_anomaly_enabled():
         return unusual(ctx, {grads})
     try:
@@ -73,36 +78,10 @@ _BINDINGS = {
 }
 
 
-@dataclass
-class Builder:
-    """Turns the traces of one link into callables, and lists both for `explain`."""
-
-    lowering: Lowering
-    settings: Settings
-    on_callable: Callable[[Any], None]
-    backward_traces: list[core.TraceCtx]
-
-    def fused(self, trace: core.TraceCtx, ambient: Modes) -> list[core.TraceCtx]:
-        fused = fuse(trace, ambient, self.settings)
-        return [trace, fused, *self.settings.post_optimise(fused)]
-
-    def backward_trace(
-        self, like: core.TraceCtx, inputs: Sequence[core.Proxy], body: Sequence[core.BoundSymbol], output: Any
-    ) -> core.TraceCtx:
-        traces = self.fused(core.assemble(like, "backward", inputs, body, output, "torch's derivatives"), BELOW)
-        self.backward_traces += traces
-        return traces[-1]
-
-    def backward_callable(self, trace: core.TraceCtx) -> Callable[..., Any]:
-        """It takes a list of the inputs, and empties it so that it can free them."""
-        self.on_callable(backward := callable_of(trace, BELOW, consumes_list=True))
-        return no_autocast(backward if sole_region(trace) else torch_autograd.below_autograd(backward))
-
-
 class _Request(NamedTuple):
     """What tells one backward pass of a node from another."""
 
-    strides: tuple[tuple[int, ...] | None, ...]  # of each output's gradient; None if it has none
+    nestings: tuple[Nesting | None, ...]  # of each output's gradient; None if it has none
     wanted: tuple[bool, ...]  # for each source, whether the engine has a use for its gradient
     #: Under `create_graph=True`, whether each output's gradient needs a gradient itself.
     with_graph: tuple[bool, ...] | None = None
@@ -115,10 +94,11 @@ class _Plan:
 
     derivative: Derivative
     run: Callable[..., Any]
-    reads: set[str]  # the names of the saved values that it needs
-    nodes: list["Node"]  # for its results, under `create_graph=True`
-    #: The fakes of the leaves that the pass itself makes, as `once_differentiable` does in order to raise later.
-    own_leaves: Sequence[torch.Tensor] = ()
+    reads: set[int]  # the positions of the saved tensors that it needs
+    conditions: Conditions | None = None  # None if it serves all the sizes that its node does
+    nodes: Sequence["Node"] = ()  # for its results, under `create_graph=True`
+    #: Each makes a leaf like one that the pass itself makes, as `once_differentiable` does in order to raise later.
+    own_leaves: Sequence[Callable[[], torch.Tensor]] = ()
 
 
 class Node:
@@ -126,6 +106,7 @@ class Node:
 
     `outputs` and `candidates` are fakes: the results by their position, and all that the pass may depend on. Call this
     `unwatched`. It raises if the usual backward pass cannot be recorded, unless it is `lenient`.
+    `make_twin` makes this node again, for another example.
     """
 
     def __init__(
@@ -134,16 +115,20 @@ class Node:
         views: Views,
         outputs: dict[int, torch.Tensor],
         candidates: Sequence[Any],
+        make_twin: Callable[[Example], "Node"],
         lenient: bool = False,
     ) -> None:
-        self._builder, self._views, self._outputs = builder, views, outputs
+        self._builder, self._views, self._outputs, self._make_twin = builder, views, outputs, make_twin
+        self._recorder = builder.lowering.recorder
         self._places = sources_of(list(outputs.values()), candidates)
         self._sources = [candidates[at] for at in self._places]
-        self._plans: dict[_Request, _Plan] = {}
-        #: The callables of plain backward passes, by the strides of the gradients.
+        self._plans: dict[_Request, list[_Plan]] = {}
+        self._chosen: dict[tuple[_Request, Sizes], _Plan] = {}
+        self._need_fixed_sizes: set[_Request] = set()
+        #: The callables of plain backward passes, by the strides of the gradients and the values of the symbols.
         self._backwards: dict[tuple[Any, ...], Callable[..., Any]] = {}
         fakes = list(outputs.values())
-        dense = tuple(contiguous_strides(each.shape) for each in fakes)
+        dense = tuple(contiguous_nesting(each.ndim) for each in fakes)
         self._usual_request = _Request(dense, (True,) * len(self._sources))
         self._usual: tuple[Derivative, core.TraceCtx] | None = None
         try:
@@ -158,10 +143,11 @@ class Node:
         saved, attributes = map(views.roots, builder.lowering.saved_behind(fakes))
         unchecked = (names_in(attributes) | views.unversioned) - (names_in(saved) - views.unversioned)
         kept = list({each.name: each for each in (*read, *saved)}.values())
-        #: The tensors whose versions autograd checks. Then come numbers, and tensors that eager does not check.
+        #: The tensors whose versions autograd checks. Then come numbers, tensors that eager does not, and symbols.
         self._checked = [each for each in kept if isinstance(each, core.TensorProxy) and each.name not in unchecked]
-        checked = names_in(self._checked)
-        self._kept = [*self._checked, *(each for each in kept if each.name not in checked)]
+        placed = names_in((*self._checked, *self._recorder.symbol_proxies))
+        others = [each for each in kept if each.name not in placed]
+        self._kept = [*self._checked, *others, *self._recorder.symbol_proxies]
         if derivative:
             inputs = (*self._kept, *derivative.trace.args)
             self._usual = derivative, builder.backward_trace(derivative.trace, inputs, body, output)
@@ -189,6 +175,8 @@ class Node:
         #: For each source, where it is among the saved tensors, if it is.
         self._saved_at = [positions.get(self._builder.lowering.proxy_of(each).name) for each in self._sources]
         grads = [f"grad{at}" for at in self._outputs]
+        strides = list(map(_strides_in_source, grads, self._outputs.values()))
+        symbols = len(self._recorder.symbol_proxies)
         text = {
             "checked": ", ".join(map(kept, self._checked)),
             "unchecked": tuple_of(map(kept, self._kept[count:])),
@@ -199,7 +187,7 @@ class Node:
             ),
             "sources": ", ".join(f"sources[{at}]" for at in self._places),
             "grads": ", ".join(grads),
-            "strides": tuple_of(map(_strides_in_source, grads, self._outputs.values())),
+            "key": tuple_of([*strides, f"*ctx.unchecked[-{symbols}:]"] if symbols else strides),
             "saved": "ctx.saved_tensors" if count else "()",
             "given": grads[0] if len(grads) == 1 else f"*[each for each in {tuple_of(grads)} if each is not None]",
         }
@@ -209,8 +197,7 @@ class Node:
         self._backward = dynamo.never_traced(define("backward", _BACKWARD.format(**text), bindings))
         methods = {"forward": staticmethod(forward), "backward": staticmethod(self._backward)}
         apply = torch_autograd.fast_apply(type("Fastexec", (torch.autograd.Function,), methods))
-        shapes = {at: tuple(each.shape) for at, each in zip(self._places, self._sources, strict=True)}
-        edge_makers = {f"edge_to{at}": torch_autograd.edge_maker(shape) for at, shape in shapes.items()}
+        edge_makers = {f"edge_to{at}": torch_autograd.edge_maker() for at in self._places}
         self.attach = define("attach", _ATTACH.format(**text), {**edge_makers, "apply": apply})
 
     def _unusual(self, ctx: Any, *grads: Any) -> tuple[Any, ...]:
@@ -221,9 +208,15 @@ class Node:
         # Without a usual pass, some source has no derivative. That is an error only if the engine wants it.
         if torch.is_grad_enabled() or torch.is_anomaly_enabled() or self._usual is None:
             return self._in_part(ctx, *grads)
-        request = self._usual_request._replace(strides=_strides_of(grads))
-        self._backwards[request.strides] = self._plan(request).run
+        sizes, strides = self._sizes_in(ctx), [None if each is None else each.stride() for each in grads]
+        plan = self._plan(self._usual_request._replace(nestings=_nestings_of(grads)), sizes)
+        if len(self._backwards) >= MOST_SIZES_KEPT:
+            self._backwards.clear()
+        self._backwards[*strides, *sizes] = plan.run
         return self._backward(ctx, *grads)
+
+    def _sizes_in(self, ctx: Any) -> Sizes:
+        return ctx.unchecked[len(ctx.unchecked) - len(self._recorder.symbol_proxies) :]
 
     def _in_part(self, ctx: Any, *grads: Any) -> tuple[Any, ...]:
         """Compute only the gradients that the engine wants, and touch only the saved tensors that these need."""
@@ -242,11 +235,10 @@ class Node:
     ) -> Gradients:
         with_graph = tuple([each is not None and each.requires_grad for each in grads])
         finds_nan = torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled()
-        plan = self._plan(
-            _Request(_strides_of(grads), wanted, with_graph if torch.is_grad_enabled() else None, finds_nan)
-        )
+        request = _Request(_nestings_of(grads), wanted, with_graph if torch.is_grad_enabled() else None, finds_nan)
+        plan = self._plan(request, self._sizes_in(ctx))
         given = [each for each in grads if each is not None]
-        checked = [saved(at) if each.name in plan.reads else None for at, each in enumerate(self._checked)]
+        checked = [saved(at) if at in plan.reads else None for at in range(len(self._checked))]
         values: list[Any] = [*checked, *ctx.unchecked, *given]
         first, count = len(values), len(plan.derivative.found)
         with torch.no_grad():
@@ -257,7 +249,7 @@ class Node:
         if plan.nodes:
             # A gradient may be a view, an input, or the same tensor as another. A node's output must be none of these.
             values[first : first + count] = [each if each is None else each.detach() for each in values[first:][:count]]
-            sources = [*self._real_sources(ctx, saved, plan), *given, *map(_leaf_like, plan.own_leaves)]
+            sources = [*self._real_sources(ctx, saved, plan), *given, *(make() for make in plan.own_leaves)]
             for node in plan.nodes:
                 node.attach(values, sources)
         return values[first : first + count]
@@ -275,18 +267,50 @@ class Node:
 
         return [source(at, node) if at in used else None for at, (node, _) in enumerate(ctx.next_functions)]
 
-    def _plan(self, request: _Request) -> _Plan:
-        if request not in self._plans:
-            with self._builder.settings.stage("building callables"), without_function_modes(), unwatched():
-                if request not in self._plans:  # another thread may have made it
-                    self._plans[request] = self._make_plan(request)
-        return self._plans[request]
+    def _plan(self, request: _Request, sizes: Sizes) -> _Plan:
+        if plan := self._chosen.get((request, sizes)):
+            return plan
+        with self._builder.settings.stage("building callables"):
+            plans = self._plans.setdefault(request, [])
+            plan = next((each for each in plans if not each.conditions or each.conditions.admit(sizes)), None)
+            if plan is None:
+                with without_function_modes(), unwatched():
+                    plans.append(plan := self._best_plan(request, sizes))
+            if len(self._chosen) >= MOST_SIZES_KEPT:
+                self._chosen.clear()
+            self._chosen[request, sizes] = plan
+        return plan
+
+    def _best_plan(self, request: _Request, sizes: Sizes) -> _Plan:
+        """One with symbols if that works, and else one for just these sizes."""
+        if self._usual and request == self._usual_request:
+            derivative, trace = self._usual
+            return _Plan(derivative, self._builder.backward_callable(trace), set(range(len(self._checked))))
+        if self._recorder.example.is_fixed:
+            return self._make_plan(request)
+        if request not in self._need_fixed_sizes:
+            try:
+                return self._for(Example(sizes))._make_plan(request)
+            except (Warning, FallbackError):
+                raise
+            except Exception:  # if the symbols are not to blame, it comes again below
+                logger.debug("a backward pass is not recorded with symbols", exc_info=True)
+                self._need_fixed_sizes.add(request)
+        return self._for(Example(sizes, is_fixed=True))._make_plan(request)
+
+    def _for(self, example: Example) -> "Node":
+        """This node or a twin, which is recorded for `example` and can work with what this one saves."""
+        node = self if example == self._recorder.example else self._make_twin(example)
+        if node._labels() != self._labels():
+            raise RuntimeError(_CANNOT_RECORD.format("at these sizes, its forward pass would save other tensors"))
+        return node
+
+    def _labels(self) -> tuple[Hashable, ...]:
+        kept = [(self._recorder.labels.get(each.name), how) for each, how in map(self._views.origin_of, self._kept)]
+        return len(self._checked), *self._places, *kept
 
     def _make_plan(self, request: _Request) -> _Plan:
         builder = self._builder
-        if self._usual and request == self._usual_request:
-            derivative, trace = self._usual
-            return _Plan(derivative, builder.backward_callable(trace), names_in(self._kept), [])
         try:
             derivative = self._record(request)
         except (Warning, FallbackError):  # as the user has asked
@@ -299,10 +323,11 @@ class Node:
         known = set(map(id, candidates))
         own_leaves = [each for each in leaves_behind(filter(needs_grad, derivative.found)) if id(each) not in known]
         candidates += own_leaves
-        nodes = [
-            Node(builder, views, {at: derivative.found[at] for at in group}, candidates, lenient=True)
-            for group in group_outputs(derivative.found, candidates)
-        ]
+        nodes: list[Node] = []
+        for group in group_outputs(derivative.found, candidates):
+            make_twin = functools.partial(self._node_of_twin, request, len(nodes))
+            outputs = {at: derivative.found[at] for at in group}
+            nodes.append(Node(builder, views, outputs, candidates, make_twin, lenient=True))
         needs = {each.name: each for node in nodes for each in node.needs}
         present = names_in(inputs)
         returned = (*results, *(each for name, each in needs.items() if name not in present))
@@ -315,12 +340,19 @@ class Node:
         for node in nodes:
             node.bind(values, range(len(inputs), len(inputs) + len(derivative.found)))
         trace = builder.backward_trace(derivative.trace, inputs, body, output)
-        return _Plan(derivative, builder.backward_callable(trace), reads, nodes, own_leaves)
+        positions = {at for at, each in enumerate(self._checked) if each.name in reads}
+        leaf_makers = list(map(_maker_of_leaves_like, own_leaves))
+        conditions = self._recorder.conditions()
+        return _Plan(derivative, builder.backward_callable(trace), positions, conditions, nodes, leaf_makers)
+
+    def _node_of_twin(self, request: _Request, position: int, example: Example) -> "Node":
+        return self._for(example)._make_plan(request).nodes[position]
 
     def _record(self, request: _Request) -> Derivative:
         """An output that has no gradient is left out: zeros could turn into NaN."""
         fakes, flags = self._outputs.values(), request.with_graph or (False,) * len(self._outputs)
-        given = [each for each in zip(fakes, request.strides, flags, strict=True) if each[1] is not None]
+        described = zip(fakes, request.nestings, flags, strict=True)
+        given = [(fake, nesting, flag) for fake, nesting, flag in described if nesting is not None]
         sources = [each for each, is_wanted in zip(self._sources, request.wanted, strict=True) if is_wanted]
         return self._builder.lowering.backward(given, sources, request.with_graph is not None, request.finds_nan)
 
@@ -340,9 +372,10 @@ def _made_plain(grad: torch.Tensor) -> torch.Tensor:
     return grad.resolve_conj() if grad.layout is torch.strided else grad.to_dense()
 
 
-def _strides_of(grads: Gradients) -> tuple[Any, ...]:
-    return tuple([None if each is None else each.stride() for each in grads])
+def _nestings_of(grads: Gradients) -> tuple[Nesting | None, ...]:
+    return tuple([None if each is None else nesting_of(each.shape, each.stride()) for each in grads])
 
 
-def _leaf_like(fake: torch.Tensor) -> torch.Tensor:
-    return torch.empty(fake.shape, dtype=fake.dtype, device=fake.device, requires_grad=True)
+def _maker_of_leaves_like(fake: torch.Tensor) -> Callable[[], torch.Tensor]:
+    shape = tuple(map(int, fake.shape))
+    return functools.partial(torch.empty, shape, dtype=fake.dtype, device=fake.device, requires_grad=True)

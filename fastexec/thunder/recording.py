@@ -10,7 +10,6 @@ from fastexec.codegen.packed import Program
 from fastexec.codegen.program import program_of
 from fastexec.compat import thunder_core as core
 from fastexec.compat.torch_state import without_function_modes
-from fastexec.errors import Untraceable
 from fastexec.frontend.fx import from_fx, specialise
 from fastexec.frontend.script import Script, Slot
 from fastexec.graph.branches import is_check
@@ -28,7 +27,6 @@ _NO_KERNELS = (
     "{} has no kernels here, so it gains little: its own code, which may convert all of its data on each call, "
     "is a part of the program. Plain float32 or bfloat16 weights are faster"
 )
-_WITHOUT_GRADIENTS = "call it under torch.no_grad(), or for training, pad the inputs to a few sizes"
 
 
 def trace_of(graph: Script | core.TraceCtx) -> core.TraceCtx:
@@ -50,11 +48,9 @@ def record(
     """Returns what is built, the positions of the inputs that it takes, and the test of the sizes that vary."""
     with settings.stage("tracing"):
         trace, positions, recorder = specialise(generic, inputs, varying, exact=not settings.executor.compiles)
-    if varying and any(facts_of(bsym).uses_grad for bsym in core.body_of(trace)):
-        raise Untraceable("a backward pass is recorded for fixed sizes", _WITHOUT_GRADIENTS)
     with without_function_modes():
         admission = admission_program(recorder.admission()) if varying else None
-        built = build(trace, Modes.current(), settings)
+        built = build(trace, Modes.current(), settings, [inputs[at] if type(at) is int else None for at in positions])
     if shelf:
         shelf.add(lambda: _entry(built, positions, len(inputs)), admission)
     built.traces.insert(0, generic)

@@ -12,11 +12,12 @@ from dataclasses import dataclass, field
 from fastexec.compat import thunder_core as core
 from fastexec.graph.calls import facts_of, layout_of, name_of, set_layout
 from fastexec.thunder.partition import names_in
+from fastexec.thunder.pass_recorder import computes_sizes
 
 
 @dataclass
 class Views:
-    """The views that a pass and the passes before it have made."""
+    """The views that a pass and the passes before it have made, and the sizes that they have computed."""
 
     calls: list[core.BoundSymbol] = field(default_factory=list)
     #: By the name of each alias of the latest pass: its input, and the source text that takes it from the input.
@@ -28,7 +29,7 @@ class Views:
         """These views and those of `trace`, which is given `inputs`."""
         views, given = Views(list(self.calls), {}, set(self.unversioned)), names_in(inputs)
         detached: dict[str, core.Proxy] = {}
-        for bsym in (each for each in core.body_of(trace) if facts_of(each).is_view):
+        for bsym in (each for each in core.body_of(trace) if facts_of(each).is_view or computes_sizes(each)):
             base = bsym.args[0] if bsym.args else None
             if not isinstance(base, core.TensorProxy) or base.name not in given:
                 views.calls.append(bsym)

@@ -32,7 +32,7 @@ MOST_VARIANTS = 16
 MOST_COUNTERS = 1024
 #: How often recording with symbols may fail, for a graph that it has worked for, before it is given up.
 MOST_FAILURES = 4
-#: Where sizes cannot be symbols, as in training: the calls of one shape that earn it a trace of its own.
+#: Where sizes cannot be symbols, as on a GPU: the calls of one shape that earn it a trace of its own.
 CALLS_BEFORE_SPECIALISING = 16
 #: The calls whose operators depend on switches such as `sdpa_kernel`, which Dynamo does not guard.
 _CHOOSES_BACKEND = re.compile("attention|conv|lstm|rnn|gru|transformer")

@@ -4,21 +4,37 @@ import dataclasses
 import itertools
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
+
+import torch
 
 from fastexec.codegen.cheapen import ARITHMETIC
 from fastexec.compat import thunder_core as core
 from fastexec.errors import Untraceable
 from fastexec.graph import differentiation
 from fastexec.graph.branches import buffer_of
-from fastexec.graph.calls import LINKED, UNKNOWN, facts_of, known_layout, leaves, make_call, name_of, tensors_in
-from fastexec.graph.values import Number
+from fastexec.graph.calls import (
+    LINKED,
+    UNKNOWN,
+    Facts,
+    facts_of,
+    known_layout,
+    leaves,
+    make_call,
+    name_of,
+    set_layout,
+    tensors_in,
+)
+from fastexec.graph.size_formulas import Origin, origins_of_symbols, size_in, symbols_in
+from fastexec.graph.values import Number, Size
 from fastexec.state import Modes
+from fastexec.thunder.builder import Listing
 from fastexec.thunder.closure import Histories, given_a_graph, obstacle_of, spans_of
-from fastexec.thunder.derivatives import is_about_numbers, unwatched
+from fastexec.thunder.derivatives import is_about_numbers
 from fastexec.thunder.heads import Heads
-from fastexec.thunder.link import Link
+from fastexec.thunder.link import Stage
+from fastexec.thunder.links import Links
 from fastexec.thunder.partition import inputs_of, names_in, outputs_of, split_off_views
 from fastexec.thunder.settings import Settings
 
@@ -26,20 +42,26 @@ logger = logging.getLogger("fastexec")
 
 #: The calls that hand a number on to the dispatcher, as do their derivatives.
 _PASS_NUMBERS = ARITHMETIC | {"clamp", "clip", "clamp_min", "clamp_max", "where", "masked_fill", "rdiv", "rtruediv"}
+_READERS = {"size": torch.Tensor.size, "stride": torch.Tensor.stride}
 _REMEDY = "do that outside the jitted function (torch.where can replace a mask), or pass fastexec_trace_backward=False"
 
 
 class Stages:
-    """`body` is that of `trace` with each stage as one call. `obstacles` say why calls are left to autograd."""
+    """`body` is that of `trace` with each stage as one call. `obstacles` say why calls are left to autograd.
 
-    def __init__(self, trace: core.TraceCtx, ambient: Modes, settings: Settings) -> None:
+    `values` are the inputs of the call that is being built for. They are read only if sizes are symbols.
+    """
+
+    def __init__(self, trace: core.TraceCtx, values: Sequence[Any], ambient: Modes, settings: Settings) -> None:
         self._trace, self._ambient, self._settings = trace, ambient, settings
         self._calls = core.body_of(trace)
         self._histories = Histories(self._calls)
         self._heads = Heads(trace, self._histories)
-        self.links: list[Link] = []
-        self.functions: list[Callable[..., Any]] = []
-        self.backward_traces: list[core.TraceCtx] = []  # it grows as backward passes are needed
+        origins = origins_of_symbols(list(map(known_layout, trace.args)))
+        self._sizes = tuple(each.read(values) for each in origins.values())
+        reads = [_reading(trace, symbol, origin, ambient) for symbol, origin in origins.items()]
+        self._symbols = [bsym.output for bsym in reads]
+        self.listing = Listing()
         self.obstacles: dict[str, str] = {}  # with the remedy for each
         self.body = self._calls
         pieces = self._pieces()
@@ -51,8 +73,7 @@ class Stages:
             calls = self._linked(piece, needed) if is_stage else self._calls[piece.start : piece.stop]
             needed |= names_in(inputs_of(calls))
             reversed_body += reversed(calls)
-        self.body = reversed_body[::-1]
-        self.links.reverse()
+        self.body = [*(bsym for bsym in reads if bsym.output.name in needed), *reversed(reversed_body)]
 
     def _runs_as_it_is(self, bsym: core.BoundSymbol) -> bool:
         facts, proxies = facts_of(bsym), (*bsym.flat_proxy_args, *bsym.flat_proxy_outs)
@@ -61,6 +82,7 @@ class Stages:
         function, numbers = bsym.sym.function, [each for each in proxies if not isinstance(each, core.TensorProxy)]
         if any(type(known_layout(each)) is not Number for each in numbers):
             return True
+        numbers = [each for each in numbers if size_in(known_layout(each)) is None]  # any call can take a size
         name, arguments = name_of(function).strip("_"), tensors_in(bsym.flat_proxy_args)
         takes_graph = facts.uses_grad or any(each.requires_grad for each in arguments)
         if numbers and (takes_graph or facts.writes) and not (name in _PASS_NUMBERS or is_about_numbers(bsym)):
@@ -136,6 +158,8 @@ class Stages:
         needed = (needed - names_in(outputs_of(tail, needed))) | names_in(inputs_of(tail))
         order = {proxy.name: position for position, proxy in enumerate(self._trace.args)}
         inputs = sorted(inputs_of(body), key=lambda proxy: order.get(proxy.name, len(order)))
+        sizes = self._sizes if symbols_in(map(known_layout, inputs)) else ()
+        inputs += self._symbols[: len(sizes)]
         inner = core.assemble(self._trace, "forward", inputs, body, tuple(outputs_of(body, needed)), "fastexec")
         needs_grad = [getattr(each, "requires_grad", False) or histories.carries(each, piece.start) for each in inputs]
         wanted = {
@@ -144,8 +168,7 @@ class Stages:
             if histories.carries(each, piece.stop)
         }
         try:
-            with unwatched():
-                link = Link(inner, needs_grad, wanted, self._ambient, self._settings, self.functions.append)
+            links = Links(Stage(inner, needs_grad, wanted, self._ambient), sizes, self._settings, self.listing)
         except Warning:  # one that the user made an error
             raise
         except Untraceable as failure:
@@ -157,8 +180,14 @@ class Stages:
                 _REMEDY
             )
             return calls
-        self.links.append(link)
-        self.backward_traces[:0], link.builder.backward_traces = link.builder.backward_traces, self.backward_traces
         facts = dataclasses.replace(UNKNOWN, modes=self._ambient, obstacle=LINKED)
-        call = make_call(f"forward_pass_{piece.start}", link.function, facts, inner.args, {}, inner.output)
+        call = make_call(f"forward_pass_{piece.start}", links.function, facts, inner.args, {}, inner.output)
         return [call.from_bsym(subsymbols=tuple(body)), *tail]
+
+
+def _reading(trace: core.TraceCtx, symbol: Size, origin: Origin, ambient: Modes) -> core.BoundSymbol:
+    """The call that reads the value of a symbol off an input of `trace`."""
+    source, value = trace.args[origin.position], core.value_proxy(trace)
+    set_layout(value, Number.of_size(symbol))
+    function, args = (int, (source,)) if origin.kind == "number" else (_READERS[origin.kind], (source, origin.dim))
+    return make_call(f"read_{origin.kind}", function, Facts(ambient, obstacle=LINKED), args, {}, value)
