@@ -15,6 +15,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from fastexec.compat import frame_loop
 from fastexec.compat import light_interpreter as light
 
 from thunder.core import interpreter as core
@@ -36,6 +37,10 @@ class Abort(BaseException):
     """Ends a trace. It is no Exception, so that the traced code cannot catch it."""
 
 
+def _failure(error: Exception) -> Abort:
+    return Abort(f"Thunder's interpreter failed ({type(error).__name__}: {error})")
+
+
 def _checked(result: Any) -> Any:
     if result is _RAISED:
         context = core.get_interpreterruntimectx()
@@ -50,7 +55,7 @@ def _signalling(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
     try:
         return function(*args, **kwargs)
     except (core.InterpreterError, RecursionError) as error:  # eager raises neither, so nothing may catch them
-        raise Abort(f"Thunder's interpreter failed ({type(error).__name__}: {error})") from None
+        raise _failure(error) from None
     except Exception as error:
         return core.do_raise(error)
 
@@ -60,7 +65,26 @@ def _or_abort(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
     try:
         return function(*args, **kwargs)
     except Exception as error:
-        raise Abort(f"Thunder's interpreter failed ({type(error).__name__}: {error})") from None
+        raise _failure(error) from None
+
+
+def _by_thunder(instruction: dis.Instruction, frame: Frame, context: Any) -> Any:
+    """Run Thunder's handler for the instruction."""
+    if (handler := light.HANDLERS.get(instruction.opname)) is None:
+        raise Abort(f"Thunder's interpreter lacks the opcode {instruction.opname}")
+    try:
+        return handler(
+            instruction,
+            inst_ptr=frame.inst_ptr,
+            stack=frame.interpreter_stack,
+            globals_dict=frame.globals,
+            try_stack=frame.try_stack,
+            exception_stack=context.exception_stack,
+            co=frame.code,
+            frame=frame,
+        )
+    except Exception as error:
+        raise _failure(error) from None
 
 
 def _stops_generator(frame: Frame) -> bool:
@@ -76,13 +100,10 @@ def interpreting(on_call: Callable[..., Any], on_opcode: OpcodeHandler, log: lis
     def lookaside(callee: Any, /, *args: Any, **kwargs: Any) -> Callable[..., Any]:
         return functools.partial(_signalling, on_call, callee)
 
-    def opcode(instruction: dis.Instruction, /, **state: Any) -> Any:
-        frame = state["frame"]
+    def opcode(instruction: dis.Instruction, frame: Frame) -> Any:
         result = _signalling(on_opcode, instruction, frame)
         if result is PROCEED:
-            if instruction.opname not in light.HANDLERS:
-                raise Abort(f"Thunder's interpreter lacks the opcode {instruction.opname}")
-            result = _or_abort(light.HANDLERS[instruction.opname], instruction, **state)
+            result = _by_thunder(instruction, frame, context)
         if result is _RAISED and _stops_generator(frame):
             raise Abort("a generator raises StopIteration")
         return result
@@ -109,7 +130,7 @@ def resume_frame(code: types.CodeType, scope: dict[str, Any], offset: int, slots
     frame.interpreter_stack += stack
     frame.inst_ptr = offset // 2
     contexts = core.get_interpretercompilectx(), core.get_interpreterruntimectx()
-    return _checked(_or_abort(light.run_frame, frame, *contexts)[0])
+    return _checked(_or_abort(frame_loop.run_frame, frame, *contexts)[0])
 
 
 def return_now(frame: Frame, value: Any) -> Any:
@@ -158,8 +179,18 @@ def frames() -> list[Frame]:
 
 def push_global(instruction: dis.Instruction, frame: Frame, value: Any) -> None:
     """Finish LOAD_GLOBAL, whose low bit asks for the empty slot that a call expects."""
-    pair = (core.Py_NULL(), value) if _NULL_COMES_FIRST else (value, core.Py_NULL())
+    pair = (NULL, value) if _NULL_COMES_FIRST else (value, NULL)
     frame.interpreter_stack.extend(pair if (instruction.arg or 0) & 1 else (value,))
+
+
+def push_attribute(instruction: dis.Instruction, frame: Frame, value: Any) -> None:
+    """Finish LOAD_ATTR or LOAD_METHOD. What is about to be called takes two places on the stack."""
+    if not (instruction.opname == "LOAD_METHOD" or (sys.version_info >= (3, 12) and (instruction.arg or 0) & 1)):
+        frame.interpreter_stack.append(value)
+    elif type(value) is types.MethodType:
+        frame.interpreter_stack += value.__func__, value.__self__
+    else:
+        frame.interpreter_stack += (NULL, value) if _NULL_COMES_FIRST else (value, NULL)
 
 
 def comparison_of(instruction: dis.Instruction) -> tuple[str, bool]:

@@ -1,7 +1,7 @@
 """The functions of Thunder's interpreter, on a copy of their globals that leaves out what we do not use.
 
-Thunder notes the provenance of every value, and disassembles a function on each call. That would be most of the time
-of a trace. Its own module stays as it is.
+Thunder notes the provenance of every value, and interprets helpers of its own. That would be most of the time of a
+trace. Its own module stays as it is.
 """
 
 import contextlib
@@ -47,24 +47,33 @@ def _same(value: Any, /, *args: Any, **kwargs: Any) -> Any:
     return value
 
 
+#: These handlers define a function only to have it interpreted, and all that it does is make this call.
+_SHORTCUTS = {"_for_iter_handler": next, "_list_append_handler": list.append, "_list_extend_handler": list.extend}
+
+
 def _interpret_call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Our lookaside takes every call, so only a history needs Thunder's own way to it."""
     if core.get_interpreterruntimectx()._record_history:
         return core._interpret_call(function, *args, **kwargs)
-    if type(function) is types.FunctionType and function.__globals__ is GLOBALS and function.__name__ == "_next_impl":
-        function = next  # which is all that it calls
+    if type(function) is types.FunctionType and function.__globals__ is GLOBALS:
+        creator = function.__qualname__.partition(".")[0]
+        if creator == "_setup_frame_and_run_python_function":  # it takes a cell from a closure, which is guarded
+            return args[0][args[1]]
+        if creator == "_super_lookaside":
+            function, args = getattr, (*args, "cell_contents")
+        else:
+            function = _SHORTCUTS.get(creator, function)
     return core.get_interpretercompilectx()._fn_lookaside(function)(*args, **kwargs)
 
 
 GLOBALS |= {name: rebound(value) for name, value in GLOBALS.items()}
 GLOBALS |= dict.fromkeys(("wrap", "wrap_const", "unwrap", "const_callback"), _same)
 GLOBALS |= dict.fromkeys(("load_fast_callback", "store_fast_callback"), _same)
+GLOBALS |= dict.fromkeys(("local_callback", "freevar_callback"), lambda name, value, /, **details: value)
 GLOBALS |= {"InterpreterFrame": _Frame, "_interpret_call": _interpret_call}
 instructions_of = functools.lru_cache(maxsize=1024)(lambda code: tuple(dis.get_instructions(code)))
-GLOBALS["dis"] = types.SimpleNamespace(**vars(dis) | {"get_instructions": instructions_of})
 HANDLERS = {name: rebound(handler) for name, handler in core._default_opcode_handler_map.items()}
 run_function = GLOBALS["_setup_frame_and_run_python_function"]
-run_frame = GLOBALS["_run_frame"]
 
 
 def new_frame(code: types.CodeType, scope: dict[str, Any], slots: list[Any]) -> Any:

@@ -43,10 +43,15 @@ def _start_autograd_without_gpus() -> None:
         pass  # someone else's fake mode came first
 
 
+class _ShapeEnv(ShapeEnv):
+    def _get_user_frame(self) -> None:
+        """torch notes where each symbol comes from, for its logs. To find that line, it imports about 90 modules."""
+
+
 def new_fake_mode() -> Any:
     """A mode in which a size that depends on data becomes a SymInt instead of an error."""
     _start_autograd_without_gpus()
-    return _FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_fallback_kernels=False)
+    return _FakeTensorMode(shape_env=_ShapeEnv(), static_shapes=True, allow_fallback_kernels=False)
 
 
 def storage_id(tensor: torch.Tensor) -> int:

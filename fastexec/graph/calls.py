@@ -1,6 +1,6 @@
 """The operations of our traces: calls of torch's own functions, with what is known about each."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,8 @@ from fastexec.compat.torch_ops import OpOverload
 from fastexec.graph.nodes import Bump, Node
 from fastexec.graph.values import Buffer, Value
 from fastexec.state import Modes
+
+_NESTING = (tuple, list, dict, slice)
 
 
 def set_layout(proxy: Proxy, layout: Value) -> None:
@@ -128,18 +130,28 @@ def tensors_in(proxies: Any) -> list[TensorProxy]:
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """Copy the lists, tuples, dicts and slices that torch accepts as arguments, as their plain types."""
-    if isinstance(value, list):
-        return [map_leaves(function, item) for item in value]
-    if isinstance(value, tuple):
-        return tuple(map_leaves(function, item) for item in value)
+    if not isinstance(value, _NESTING):
+        return function(value)
     if isinstance(value, dict):
         return {key: map_leaves(function, item) for key, item in value.items()}
     if isinstance(value, slice):
         return slice(*map_leaves(function, (value.start, value.stop, value.step)))
-    return function(value)
+    items = [map_leaves(function, item) if isinstance(item, _NESTING) else function(item) for item in value]
+    return items if isinstance(value, list) else tuple(items)
 
 
 def leaves(value: Any) -> Iterator[Any]:
+    """What `map_leaves` would visit, in the same order."""
     found: list[Any] = []
-    map_leaves(found.append, value)
+    _collect_leaves((value,), found)
     return iter(found)
+
+
+def _collect_leaves(items: Iterable[Any], found: list[Any]) -> None:
+    for item in items:
+        if not isinstance(item, _NESTING):
+            found.append(item)
+        elif isinstance(item, slice):
+            _collect_leaves((item.start, item.stop, item.step), found)
+        elif item:
+            _collect_leaves(item.values() if isinstance(item, dict) else item, found)

@@ -84,8 +84,13 @@ class Memory:
         fake = torch_func.unwrapped(fake)
         if fake.layout is not torch.strided or fake.is_nested or fake.is_quantized:
             return None
-        sizes, strides = tuple(map(size_of, fake.shape)), tuple(map(size_of, fake.stride()))
-        buffer, offset = self.buffer_of(fake), size_of(fake.storage_offset())
-        if any(each is None for each in (*sizes, *strides, offset, buffer.nbytes)):
+        buffer, rank = self.buffer_of(fake), fake.dim()
+        numbers: tuple[Any, ...] = (*fake.shape, *fake.stride(), fake.storage_offset())
+        if set(map(type, numbers)) != {int}:
+            numbers = tuple(map(size_of, numbers))
+            if any(each is None for each in numbers):
+                return None
+        if buffer.nbytes is None:
             return None
+        sizes, strides, offset = numbers[:rank], numbers[rank:-1], numbers[-1]
         return Value(buffer, fake.dtype, sizes, strides, offset, fake.is_conj(), fake.is_neg())

@@ -17,6 +17,7 @@ from fastexec.graph.strides import with_eagers_strides
 from fastexec.graph.values import Buffer, Value
 
 aten = torch.ops.aten
+_DEVICE = torch.ops.prim.device.default
 
 _INDEXED = ("index", "gather", "scatter", "embedding", "take", "put", "nll_loss", "max_unpool", "multi")
 _CHECKED = ("linalg_", "assert", "cholesky", "binary_cross_entropy", "bincount", "histc", "ctc", "one_hot")
@@ -46,6 +47,8 @@ class Observer(TorchDispatchMode):
         self.obstacle = self.obstacle or obstacle
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if op is _DEVICE and type(args[0]) is FakeTensor:  # half of all that arrives
+            return args[0].device
         kwargs = kwargs or {}
         if not isinstance(op, torch_ops.OpOverload):
             self.opaque = True

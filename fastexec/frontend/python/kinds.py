@@ -26,6 +26,13 @@ SEQUENCES = (list, deque, tuple)
 CONTAINERS = (*MAPPINGS, *SEQUENCES, set, frozenset)
 _EXACT_CONTAINERS = frozenset(CONTAINERS)
 VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
+#: Immutable objects that are guarded by these attributes.
+PARTS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    types.BuiltinMethodType: ("__name__", "__self__"),
+    types.MethodWrapperType: ("__name__", "__self__"),
+    slice: ("start", "stop", "step"),
+}
 _IMMUTABLE_TYPE = 1 << 8
 _HEAP_TYPE = 1 << 9
 
@@ -77,3 +84,10 @@ def is_assignable(cls: type) -> bool:
 def can_change(cls: type) -> bool:
     """Whether the class is like one written in Python. torch's tensor classes count as built in."""
     return is_assignable(cls) and cls not in (torch.Tensor, torch.nn.Parameter, torch_tensors.TensorBase)
+
+
+def is_scheduled(mapping: Any, key: Any) -> bool:
+    """Whether this is a number of an optimizer's parameter group that schedulers change."""
+    if type(mapping) is not dict or type(key) is not str or "params" not in mapping:
+        return False
+    return key == "lr" or (key in ("momentum", "betas") and "max_momentum" in mapping)

@@ -59,6 +59,17 @@ def _store_subscr(tracer: "Tracer", instruction: dis.Instruction, frame: Frame) 
     tracer.special(container, "__setitem__", key, value)
 
 
+def _load_attr(tracer: "Tracer", instruction: dis.Instruction, frame: Frame) -> None:
+    value = attributes.get_attribute(tracer, frame.interpreter_stack.pop(), instruction.argval)
+    interpreter.push_attribute(instruction, frame, value)
+
+
+def _format_value(tracer: "Tracer", instruction: dis.Instruction, frame: Frame) -> None:
+    convert, has_format = instruction.argval
+    value, *rest = _pop(frame, 1 + has_format)
+    frame.interpreter_stack.append(tracer.call(format, tracer.call(convert, value) if convert else value, *rest))
+
+
 def _store_attr(tracer: "Tracer", instruction: dis.Instruction, frame: Frame) -> None:
     value, owner = _pop(frame, 2)
     attributes.set_attribute(tracer, owner, instruction.argval, value)
@@ -167,10 +178,12 @@ HANDLERS: dict[str, Handler] = {
     "BINARY_SUBSCR": _calling(operator.getitem, 2),
     "DELETE_SUBSCR": _calling(operator.delitem, 2, pushes=False),
     "STORE_SUBSCR": _store_subscr,
+    **dict.fromkeys(("LOAD_ATTR", "LOAD_METHOD"), _load_attr),
     "STORE_ATTR": _store_attr,
     "UNARY_NEGATIVE": _calling(operator.neg, 1),
     "UNARY_INVERT": _calling(operator.invert, 1),
     "UNARY_NOT": _calling(operator.not_, 1),
+    "FORMAT_VALUE": _format_value,
     "FORMAT_SIMPLE": _calling(format, 1),
     "FORMAT_WITH_SPEC": _calling(format, 2),
     "LOAD_GLOBAL": _load_global,

@@ -72,6 +72,7 @@ class Reads:
         self._varies = varies
         self._known: dict[int, tuple[Any, Source]] = {}
         self._numbers: dict[Source, VaryingNumber] = {}
+        self._named_reads: dict[tuple[int, str], tuple[Any, Any]] = {}  # each value, and what was made of it
         self._class_dicts: dict[type, Any] = {}
         self._guarded_bases: set[type] = set()
         self._read_whole: set[int] = set()
@@ -102,8 +103,10 @@ class Reads:
 
     def adopt(self, value: Any, label: str) -> Source:
         """Note that the trace reached this very object, by a path that needs no guard."""
-        source = self._known.setdefault(id(value), (value, Fixed(value, label)))[1]
-        if not isinstance(source, Fixed):
+        if id(value) not in self._known:
+            self._known[id(value)] = value, Fixed(value, label)
+        source = self._known[id(value)][1]
+        if type(source) is not Fixed:
             self.add(records.Is(source, value))
         return source
 
@@ -156,7 +159,7 @@ class Reads:
         else:
             self.add(records.TypeIs(source, kind))
             self.register(value, source)
-            for name in _PARTS.get(kind, ()):
+            for name in kinds.PARTS.get(kind, ()):
                 self.track(getattr(value, name), Attribute(source, name))
 
     def pin(self, value: Any) -> None:
@@ -205,6 +208,15 @@ class Reads:
         """`mapping[key]` as the built-in container stores it, or MISSING."""
         base, key = kinds.container_base(mapping), concrete_key(key)
         value = base.get(mapping, key, MISSING)
+        if type(key) is not str or id(mapping) in self.originals or id(mapping) not in self._known:
+            return self._guard_key(mapping, key, value, label)
+        # Most attributes and globals are read many times, and their guards are made by the first.
+        earlier = self._named_reads.get((id(mapping), key))
+        if earlier is None or earlier[0] is not value:
+            earlier = self._named_reads[id(mapping), key] = value, self._guard_key(mapping, key, value, label)
+        return earlier[1]
+
+    def _guard_key(self, mapping: Any, key: Hashable, value: Any, label: str | None) -> Any:
         source = self.source_of(mapping)
         if source is None:
             self.compared_by_identity(key)
@@ -217,7 +229,8 @@ class Reads:
         if kinds.is_tensor(key):
             label = f"{source.label}[{self._known[id(key)][1].label if id(key) in self._known else 'a tensor'}]"
         if value is not MISSING:
-            return self.read(value, item_source(mapping, source, key, label), _is_scheduled(mapping, key))
+            return self.read(value, item_source(mapping, source, key, label), kinds.is_scheduled(mapping, key))
+        base = kinds.container_base(mapping)
         if type(mapping) is base and not kinds.is_tensor(key):
             self.add(records.Has(source, False, key))
         else:
@@ -372,21 +385,6 @@ class Reads:
                 group = [each for each in group if id(each[0]) in self._identity_matters]
             if len(group) > 1 and not all(isinstance(source, Fixed) for _, source in group):
                 yield records.distinct([source for _, source in group])
-
-
-_PARTS: dict[type, tuple[str, ...]] = {
-    types.MethodType: ("__func__", "__self__"),
-    types.BuiltinMethodType: ("__name__", "__self__"),
-    types.MethodWrapperType: ("__name__", "__self__"),
-    slice: ("start", "stop", "step"),
-}
-
-
-def _is_scheduled(mapping: Any, key: Hashable) -> bool:
-    """Whether this is a number of an optimizer's parameter group that schedulers change."""
-    if type(mapping) is not dict or type(key) is not str or "params" not in mapping:
-        return False
-    return key == "lr" or (key in ("momentum", "betas") and "max_momentum" in mapping)
 
 
 def concrete_key(key: Any) -> Any:
