@@ -31,9 +31,17 @@ class Pervasive(Untraceable):
     """No host call gets round it, as with a tensor subclass, which every later operation would meet again."""
 
 
+class LongLoop(Untraceable):
+    """A loop is too long to unroll."""
+
+
 class CompileError(Exception):
     """A region cannot run natively or through torch.compile. The message says why, and what to try."""
 
 
 class Mismatch(Exception):
     """A check on data has failed, and all that came before it is undone. Its arguments: the label, the value seen."""
+
+
+class Restart(Exception):
+    """An operation has raised, and all that came before it is undone. The original function is to run instead."""

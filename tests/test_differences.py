@@ -10,11 +10,17 @@ from torch.testing import assert_close
 import fastexec
 
 
-def test_python_side_effects_are_lost_when_a_call_that_writes_in_place_raises():
-    def fn(log, table, index):
-        log.append("started")
-        table.index_fill_(0, index, 1)
+def test_python_writes_are_lost_if_an_operation_raises_after_a_custom_op():
+    @fastexec.custom_op("differences::doubled", mutates_args=())
+    def doubled(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
 
+    def fn(log, table, index):
+        twice = doubled(table)
+        log.append("started")
+        return twice[index]
+
+    doubled.register_fake(torch.empty_like)
     for route, expected in ((fn, ["started"]), (fastexec.jit(fn), [])):
         log = []
         with pytest.raises(IndexError):
@@ -22,7 +28,7 @@ def test_python_side_effects_are_lost_when_a_call_that_writes_in_place_raises():
         assert log == expected
 
 
-def test_a_custom_op_sees_python_state_as_it_was_before_the_call():
+def test_under_strict_a_custom_op_sees_python_state_as_it_was_before_the_call():
     state = {"factor": 1}
 
     @fastexec.custom_op("differences::scale", mutates_args=())
@@ -34,7 +40,7 @@ def test_a_custom_op_sees_python_state_as_it_was_before_the_call():
         return scale(x)
 
     scale.register_fake(torch.empty_like)
-    assert (fastexec.jit(fn)(torch.ones(1)).item(), state["factor"]) == (1, 5)
+    assert (fastexec.jit(fn, strict=True)(torch.ones(1)).item(), state["factor"]) == (1, 5)
 
 
 def test_the_autograd_graph_has_one_node():

@@ -18,7 +18,7 @@ import fastexec
 from fastexec.codegen.encoding import Encoder
 from fastexec.codegen.program import optimised, program_of
 from fastexec.errors import Mismatch
-from fastexec.graph.nodes import Arithmetic, Check, Graph
+from fastexec.graph.nodes import Arithmetic, Check, Graph, Undo
 from fastexec.graph.values import NUMBER_DTYPES, Number
 from fastexec.runtime import library
 from fastexec.thunder.fusion import regions_in
@@ -177,7 +177,7 @@ def test_a_failed_check_undoes_indexed_writes_by_their_rows():
     table, index, rows = torch.rand(100_000, 4), torch.tensor([0, 1, -1]), torch.ones(3, 4)
     graph, _, passes = graph_of(fn, table, index, rows, torch.tensor(0.0))
     graph = Graph(graph.inputs, [*graph.nodes, Check(passes, True, label=0)], [])
-    assert len(optimised(graph, exact=True).nodes[-1].undo) == 2
+    assert sum(type(node) is Undo for node in optimised(graph, exact=True).nodes) == 2
     call, expected = bound(graph), table.clone()
     with pytest.raises(Mismatch):
         call(table, index, rows, torch.tensor(0.0))

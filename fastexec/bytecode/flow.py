@@ -6,6 +6,7 @@ A *slot* is the place of a local variable or a closure's cell in a frame.
 import dis
 import functools
 import inspect
+import itertools
 import sys
 import types
 from collections.abc import Iterator
@@ -95,8 +96,8 @@ class Flow:
         self.start: int = next(each.following or 0 for each in self.operations.values() if each.name == "RESUME")
 
     @property
-    def can_be_split(self) -> bool:
-        return not self.code.co_flags & _SUSPENDS
+    def is_suspendable(self) -> bool:
+        return bool(self.code.co_flags & _SUSPENDS)
 
     @functools.cached_property
     def depths(self) -> dict[int, int]:
@@ -141,6 +142,33 @@ class Flow:
             if nones and all(each.name == "LOAD_CONST" and each.instruction.argval is None for each in nones):
                 found.update(each.offset for each in (*nones, call))
         return frozenset(found)
+
+    @functools.cached_property
+    def _operations_in_loops(self) -> list[Operation]:
+        loops = [range(each.target, each.offset) for each in self.operations.values() if each.target is not None]
+        return [each for each in self.operations.values() if any(each.offset in loop for loop in loops)]
+
+    @functools.cached_property
+    def changed_in_loops(self) -> frozenset[int]:
+        """The slots that are assigned inside a loop."""
+        accesses = (access for each in self._operations_in_loops for access in each.accesses)
+        return frozenset(slot for slot, overwrites in accesses if overwrites)
+
+    @functools.cached_property
+    def grown_in_loops(self) -> frozenset[int]:
+        """The slots whose `append` or `extend` is taken inside a loop."""
+        pairs = itertools.pairwise(self._operations_in_loops)
+        owners = (owner for owner, name in pairs if name.instruction.argval in ("append", "extend"))
+        return frozenset(each.accesses[-1][0] for each in owners if "LOAD_FAST" in each.name)
+
+    @functools.cached_property
+    def loop_variables(self) -> frozenset[int]:
+        """The slots that a `for` assigns its items to."""
+        slots, is_target = set[int](), False
+        for operation in self.operations.values():
+            is_target = operation.name == "FOR_ITER" or (is_target and operation.name.startswith(("STORE", "UNPACK")))
+            slots.update(slot for slot, overwrites in operation.accesses if overwrites and is_target)
+        return frozenset(slots)
 
     @functools.cached_property
     def always_needed(self) -> frozenset[int]:

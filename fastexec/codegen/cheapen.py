@@ -63,4 +63,5 @@ def cheapen(bsym: core.BoundSymbol) -> core.BoundSymbol:
         # `number / tensor` multiplies by the reciprocal, which rounds differently.
         if not kwargs and not (function is operator.truediv and not isinstance(args[0], core.Proxy)):
             args = _with_ready_scalar(name, args)
-    return core.BoundSymbol(dataclasses.replace(bsym.sym, function=function), args, kwargs, bsym.output)
+    symbol = dataclasses.replace(bsym.sym, function=function)
+    return core.BoundSymbol(symbol, args, kwargs, bsym.output, subsymbols=bsym.subsymbols)

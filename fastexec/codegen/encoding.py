@@ -9,7 +9,7 @@ outputs       windows
 instructions  ["kernel", name, writes, reads, ints, floats, the "aten" that serves if it declines, remark]
               ["aten", name, overload, arguments, results, written, whether it draws random numbers]
               ["arithmetic", name, out, arguments], ["bump", buffer, times]
-                  ["check", window, expected, label, the "aten"s that undo indexed writes if it fails]
+              ["check", window, expected, label], ["commit"], ["undo", the "aten" that takes back an indexed write]
 """
 
 import base64
@@ -21,7 +21,7 @@ import torch
 
 from fastexec.compat import symbols, torch_ops
 from fastexec.errors import CompileError
-from fastexec.graph.nodes import Arithmetic, AtenCall, Bump, Check, Graph, Kernel, Node
+from fastexec.graph.nodes import Arithmetic, AtenCall, Bump, Check, Commit, Graph, Kernel, Node, Undo
 from fastexec.graph.observer import is_random
 from fastexec.graph.size_formulas import origins_of_symbols
 from fastexec.graph.values import Buffer, Number, Size, Value
@@ -111,8 +111,11 @@ class Encoder:
             arguments = [self._argument(each, "number") for each in node.operands]
             return ["arithmetic", node.name, self._window(node.out), arguments]
         if type(node) is Check:
-            undo = list(map(self._instruction, node.undo))
-            return ["check", self._window(node.value), int(node.expected), node.label, undo]
+            return ["check", self._window(node.value), int(node.expected), node.label]
+        if type(node) is Commit:
+            return ["commit"]
+        if type(node) is Undo:
+            return ["undo", self._instruction(node.call)]
         assert type(node) is Bump
         return ["bump", self._buffer(node.value.buffer), node.times]
 

@@ -12,6 +12,8 @@ import torch
 from fastexec.compat import thunder_core as core
 from fastexec.compat.torch_ops import known_to_dynamo
 from fastexec.compat.torch_tensors import TensorBase
+from fastexec.errors import Mismatch, Restart
+from fastexec.graph.branches import calls_in, is_commit
 from fastexec.graph.calls import TorchCall, facts_of, name_of
 from fastexec.source import Namespace, define, is_plain_name, tuple_of
 from fastexec.state import Modes, Step, switch
@@ -27,7 +29,8 @@ class TraceWriter:
     """Writes the operations of one trace. With `for_dynamo`, it calls torch by the names that Dynamo knows."""
 
     def __init__(self, for_dynamo: bool = False) -> None:
-        self.names = Namespace(reserved=("inputs",))
+        self.names = Namespace(reserved=("inputs", "is_committed"))
+        self.has_commit = False
         self._variables: dict[str, str] = {}
         self._for_dynamo = for_dynamo
 
@@ -99,6 +102,20 @@ class TraceWriter:
         )
         return f"{self._target(bsym.output)} = {call}" if bsym.flat_proxy_outs else call
 
+    def lines_of(self, bsym: core.BoundSymbol, function: Any) -> list[str]:
+        """An operation that has the commit inside it asks for a restart by itself."""
+        statement = self.statement(bsym, function)
+        if not any(map(is_commit, calls_in([bsym]))):
+            return [statement]
+        self.has_commit = True
+        return ["is_committed = True", statement]
+
+    def restarting(self, lines: list[str]) -> list[str]:
+        """`lines`, with any error before their commit turned into a Restart."""
+        mismatch, restart = self.names.bind(Mismatch, "Mismatch"), self.names.bind(Restart, "Restart")
+        handlers = [f"except {mismatch}:", "    raise", "except Exception:", "    if is_committed:", "        raise"]
+        return ["is_committed = False", "try:", *indent(lines), *handlers, f"    raise {restart}"]
+
     def steps(self, steps: Sequence[Step]) -> list[str]:
         return [self.expression(function, args, {}) for function, args in steps]
 
@@ -158,8 +175,10 @@ def write_function(
     body = core.with_frees(trace, also_inputs=consumes_list)
     modes = _needed_modes(body, ambient) if ambient else itertools.repeat(None)
     for inner, group in itertools.groupby(zip(modes, body, strict=False), key=operator.itemgetter(0)):
-        statements = [writer.statement(bsym, callee(bsym)) for _, bsym in group]
+        statements = [line for _, bsym in group for line in writer.lines_of(bsym, callee(bsym))]
         lines += writer.switched(statements, ambient, inner) if ambient and inner else statements
+    if writer.has_commit:
+        lines = writer.restarting(lines)
     lines.append(f"return {writer.value(trace.output)}")
     header = f"def {name}({'inputs' if consumes_list else parameters}):"
     source, bindings = "\n".join([header, *indent(lines), ""]), writer.names.bindings

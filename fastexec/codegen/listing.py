@@ -64,6 +64,10 @@ class _Printer:
             return f"{self.window(parts[1])} = {call}"
         if kind == "check":
             return f"check {self.window(parts[0])} == {parts[1]}"
+        if kind == "commit":
+            return kind
+        if kind == "undo":
+            return f"to undo: {self.instruction(*parts[0])}"
         return f"bump {self._names.get(parts[0], 'an unused tensor')} by {parts[1]}"
 
 

@@ -99,8 +99,8 @@ PyObject* shorten_calls(PyObject*, PyObject* parts) {
 }
 
 PyObject* configure(PyObject*, PyObject* parts) {
-  if (!PyArg_ParseTuple(parts, "OOOOOp", &python.miss, &python.handover, &python.mismatch, &python.broken_path,
-                        &python.number_settings, &python.has_accelerator)) {
+  if (!PyArg_ParseTuple(parts, "OOOOOOp", &python.miss, &python.handover, &python.mismatch, &python.restart,
+                        &python.broken_path, &python.number_settings, &python.has_accelerator)) {
     return nullptr;
   }
   Py_INCREF(parts);

@@ -10,38 +10,27 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastexec.codegen.lean import indent
+from fastexec.entry import native
 from fastexec.entry.miss import MISS, Miss
-from fastexec.entry.native import Native, evaluator
 from fastexec.entry.stats import Counters, Report
-from fastexec.errors import Mismatch
-from fastexec.frontend.python.call import HAND_OVER, SPLIT, Traced
+from fastexec.errors import Mismatch, Restart
+from fastexec.frontend.python.call import Traced
 from fastexec.graph.calls import leaves
 from fastexec.guards.emit import GuardWriter
+from fastexec.guards.epilogue import Epilogue, as_python
 from fastexec.guards.records import Guard, TensorIs
-from fastexec.guards.sources import BROKEN_PATH, Fetch, Fixed, Source
-from fastexec.source import Namespace, define, tuple_of
+from fastexec.guards.sources import BROKEN_PATH, Fetch, Source
+from fastexec.source import Namespace, define
 
 #: Takes `args` and `kwargs`, and returns the result or a Miss.
 Serve = Callable[[tuple[Any, ...], dict[str, Any]], Any]
-_SHARED_NAMES = {"MISS": MISS, "Miss": Miss, "Mismatch": Mismatch, "BROKEN_PATH": BROKEN_PATH}
-_OWN_NAMES: tuple[str, ...] = (
-    "args",
-    "kwargs",
-    "entry",
-    "finish",
-    "error",
-    "count",
-    "last",
-    "report",
-    "decisions",
-    "original",
-    "sampler",
-)
-_OWN_NAMES += (HAND_OVER, SPLIT)
+_SHARED_NAMES = {"MISS": MISS, "Miss": Miss, "Mismatch": Mismatch, "Restart": Restart, "BROKEN_PATH": BROKEN_PATH}
+_VARIABLES = ("args", "kwargs", "entry", "outputs", "error")
+_OWN_NAMES = ("computation", "count", "last", "report", "decisions", "original", "sampler")
 
 
 def new_writer() -> GuardWriter:
-    return GuardWriter(Namespace(reserved=(*_SHARED_NAMES, *_OWN_NAMES, "computation")), fail="return MISS")
+    return GuardWriter(Namespace(reserved=(*_SHARED_NAMES, *_VARIABLES, *_OWN_NAMES)), fail="return MISS")
 
 
 def define_checked(writer: GuardWriter, lines: list[str], **bindings: Any) -> Serve:
@@ -60,7 +49,7 @@ class Entry:
     serve: Serve
     calls_cell: "array[int]"
     report: Report | None = None  # None if it runs the original function
-    finish: Sequence[str] = ()
+    epilogue: Epilogue | None = None
     make_profiled: Callable[[], Serve] | None = None
     native_guards: Any = None
 
@@ -76,16 +65,23 @@ class Entry:
     def describe(self) -> str:
         lines = [f"{len(self.guards)} guards, checked {'natively' if self.native_guards else 'in Python'}:"]
         lines += indent([guard.describe() for guard in self.guards])
-        lines += [f"for the branches {self.decisions}"] * bool(self.decisions)
-        return "\n".join([*lines, "after the computation:", *indent(list(self.finish))] if self.finish else lines)
+        if self.decisions:
+            lines.append(f"for the branches {self.decisions}")
+        if self.epilogue:
+            lines += ["after the computation:", *indent(as_python(self.epilogue, new_writer(), "outputs[{}]".format))]
+        return "\n".join(lines)
 
 
 @dataclass
 class _Computation:
     function: Callable[..., Any]
     inputs: Sequence[Source]
-    outputs: Sequence[str]  # the names for what it returns
+    outputs: Sequence[int]  # where each output of the trace is among what it returns
     returns_one: bool = False  # instead of a tuple
+
+
+def _whole(function: Callable[..., Any], traced: Traced) -> _Computation:
+    return _Computation(function, traced.inputs, range(traced.output_count))
 
 
 def _direct(traced: Traced, report: Report, guards: Sequence[Guard]) -> _Computation:
@@ -93,87 +89,80 @@ def _direct(traced: Traced, report: Report, guards: Sequence[Guard]) -> _Computa
     built = report.built
     if built.sole_region:
         region, positions = built.sole_region
-        names = {proxy.name: name for proxy, name in zip(built.traces[-1].output, traced.outputs, strict=True)}
-        outputs = [names.get(proxy.name, "") for proxy in leaves(region.trace.output)]
-        if sorted(outputs) == sorted(traced.outputs):
+        places = {proxy.name: at for at, proxy in enumerate(leaves(region.trace.output))}
+        wanted = [proxy.name for proxy in built.traces[-1].output]
+        if sorted(wanted) == sorted(places):
             any_size = any(isinstance(guard, TensorIs) and guard.any_size for guard in guards)
             function = region.function if any_size else region.unchecked
-            returns_one = not isinstance(region.trace.output, (tuple, list))
-            return _Computation(function, [traced.inputs[at] for at in positions], outputs, returns_one)
-    return _Computation(built.function, traced.inputs, traced.outputs)
+            inputs, outputs = [traced.inputs[at] for at in positions], [places[name] for name in wanted]
+            return _Computation(function, inputs, outputs, not isinstance(region.trace.output, (tuple, list)))
+    return _whole(built.function, traced)
 
 
 def traced_entry(
     guards: Sequence[Guard],
-    writer: GuardWriter,
     fetch: Fetch,
     traced: Traced,
     report: Report,
     count: "array[int]",
     counters: Counters,
     original: Callable[..., Any],
-    native: Native,
+    extension: native.Native,
     sampler: Serve | None = None,
 ) -> Entry:
     """A native entry shows some of its hits to `sampler`, as runner.h says."""
-    decisions, inputs, outputs = traced.decisions, traced.inputs, traced.outputs
-    needs = [source for source in dict.fromkeys(traced.needs) if not isinstance(source, Fixed)]
-    fetched = {source: at for at, source in enumerate(dict.fromkeys([*inputs, *needs]))}
-    rerun, lines, check = original if traced.reruns_on_error else None, traced.finish, None
-    if native:
-        check = evaluator(native, guards, list(fetched), fetch)
-        given = {writer.name_for(source): fetched[source] for source in needs}
-        finish, taken = _finish(lines, [*outputs, *given], writer.names)
+    fetched = {source: at for at, source in enumerate(dict.fromkeys([*traced.inputs, *traced.epilogue.sources()]))}
+    last, writer, check = counters.last_cell, new_writer(), None
+    if extension:
+        check = native.evaluator(extension, guards, list(fetched), fetch)
     else:
         writer.write(guards, fetch)
         for source in fetched:
             writer.variable(source)
-    last = counters.last_cell
 
     def serve_by(computation: _Computation, sampler: Serve | None = None) -> Serve:
-        function = computation.function
-        if not native:
-            names = {"count": count, "last": last, "report": report, "decisions": decisions, "original": rerun}
-            body = [*_run_in_python(computation, writer, reruns=rerun is not None), *lines]
-            return define_checked(writer, body, computation=function, **names)
-        # A place among the fetched values, or the complement of one among the outputs.
-        places = given | {name: ~at for at, name in enumerate(computation.outputs)}
-        passed, picks = tuple(fetched[each] for each in computation.inputs), tuple(places[each] for each in taken)
-        one = computation.returns_one
-        return native.Runner(
-            check, count, last, report, rerun, function, passed, one, picks, finish, decisions, sampler
+        if not extension:
+            names = {"count": count, "last": last, "report": report, "original": original}
+            lines = _run_in_python(computation, traced, writer)
+            return define_checked(writer, lines, computation=computation.function, decisions=traced.decisions, **names)
+        return native.runner(
+            extension,
+            check,
+            count,
+            original,
+            sampler=sampler,
+            computation=computation.function,
+            inputs=[fetched[each] for each in computation.inputs],
+            returns_one=computation.returns_one,
+            epilogue=native.encoded_epilogue(traced.epilogue, fetched, computation.outputs),
+            reruns_on_error=traced.reruns_on_error,
+            decisions=traced.decisions,
+            report=report,
+            last_report=last,
         )
 
     def make_profiled() -> Serve:
-        return serve_by(_Computation(report.built.profiled, inputs, outputs))
+        return serve_by(_whole(report.built.profiled, traced))
 
     serve = serve_by(_direct(traced, report, guards), sampler)
-    return Entry(guards, decisions, serve, count, report, lines, make_profiled, check)
+    return Entry(guards, traced.decisions, serve, count, report, traced.epilogue, make_profiled, check)
 
 
-def _finish(lines: list[str], known: list[str], names: Namespace) -> tuple[Any, list[str]]:
-    """What makes the result from some of the `known` names: None passes on the one (if any), and `tuple` packs them."""
-    if len(lines) == 1:
-        returned = lines[0].removeprefix("return ")
-        items = returned.strip("(,)").split(", ")
-        if returned == "None" or returned in known:
-            return None, [returned] * (returned in known)
-        if returned == tuple_of(items) and set(known).issuperset(items):
-            return tuple, items
-    return define("finish", "\n".join([f"def finish({', '.join(known)}):", *indent(lines), ""]), names.bindings), known
-
-
-def _run_in_python(computation: _Computation, writer: GuardWriter, reruns: bool) -> list[str]:
-    target = computation.outputs[0] if computation.returns_one else tuple_of(computation.outputs)
+def _run_in_python(computation: _Computation, traced: Traced, writer: GuardWriter) -> list[str]:
+    outputs = ["outputs" if computation.returns_one else f"outputs[{at}]" for at in computation.outputs]
     return [
         "count[0] += 1",
         "last[0] = report",
         "try:",
-        f"    {target} = computation({', '.join(map(writer.name_for, computation.inputs))})",
+        f"    outputs = computation({', '.join(map(writer.name_for, computation.inputs))})",
         "except Mismatch as error:",
         "    count[0] -= 1",
         "    return Miss(decisions, error.args)",
-        *["except Exception:", "    return original(*args, **kwargs)"] * reruns,
+        f"except {'Exception' if traced.reruns_on_error else 'Restart'}:",
+        "    pass",  # so that the original's error does not have this one as its context
+        "else:",
+        *indent(as_python(traced.epilogue, writer, outputs.__getitem__)),
+        "return original(*args, **kwargs)",
     ]
 
 
@@ -183,14 +172,14 @@ def fallback_entry(
     fetch: Fetch,
     counters: Counters,
     original: Callable[..., Any],
-    native: Native,
+    extension: native.Native,
     sampler: Serve | None = None,
 ) -> Entry:
     """An entry that calls `original`. It shows some of its calls to `sampler`."""
     count = counters.new_fallback_cell()
-    if native:
-        check = evaluator(native, guards, (), fetch)
-        runner = native.Runner(check, count, [], None, original, None, (), False, (), None, (), sampler)
+    if extension:
+        check = native.evaluator(extension, guards, (), fetch)
+        runner = native.runner(extension, check, count, original, sampler=sampler)
         return Entry(guards, decisions, runner, count, native_guards=check)
     writer = new_writer()
     writer.write(guards, fetch)

@@ -122,6 +122,16 @@ class Jitted:
     def before_tracing(self, fetch: Fetch) -> None:
         """Called before each trace, with the call's values."""
 
+    def note_wrong_turn(self) -> None:
+        """Called after a call that has had to start again on another path."""
+
+    def leave_branches_to_python(self, table: Table) -> None:
+        """From now on each trace ends at its first branch on data."""
+        if self._most_branches:
+            with compiling(self.name):
+                self._most_branches = self._other_paths = 0
+                table.remove({each for each in table.entries if each.decisions})
+
     def without_entry(self, traced: Traced) -> Callable[..., Any] | None:
         """What serves this call, if its trace is not worth an entry."""
         return None
@@ -152,6 +162,8 @@ class Jitted:
             result = table.serve(known, turns, profiling, args, kwargs)
             if result is MISS:
                 result = self._serve_unknown(additions, device, known, args, kwargs)
+        if turns:
+            self.note_wrong_turn()
         return result
 
     def _serve_unknown(
@@ -207,10 +219,17 @@ class Jitted:
         fetch = Fetch(args, kwargs)
         reason, is_new_path = why_missed(table, known, fetch), bool(known) and not table.on_path(known)
         if is_new_path and self._may_exit and self._other_paths + 1 >= PATHS_BEFORE_EXITS:
-            self._most_branches, self._other_paths, known = 0, 0, ()
-            table.remove({each for each in table.entries if each.decisions})
+            self.leave_branches_to_python(table)
+            known = ()
         self.before_tracing(fetch)
-        exits = ExitRules(self.splitter.is_known_exit, self.accepts_exit, self._payoff.is_restless, self._most_branches)
+        exits = ExitRules(
+            is_known_exit=self.splitter.is_known_exit,
+            accepts=self.accepts_exit,
+            is_restless=self._payoff.is_restless,
+            most_branches=self._most_branches,
+            most_unrolled=self._payoff.most_unrolled,
+            long_loops=self.splitter.long_loops,
+        )
         language, varies = self.pipeline.language, self.maker.varies
         request = Request(self._start, args, kwargs, varies, device, language, assumed=known)
         made = self.maker.make(request, exits if self._may_exit else None, table, self.slow_path, self.without_entry)

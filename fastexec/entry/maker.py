@@ -15,18 +15,20 @@ from fastexec.compat import thunder_core as core
 from fastexec.compat import thunder_jit, torch_state
 from fastexec.compat import thunder_passes as passes
 from fastexec.entry import native
-from fastexec.entry.entries import Entry, new_writer, traced_entry
+from fastexec.entry.entries import Entry, traced_entry
 from fastexec.entry.miss import Handover
 from fastexec.entry.pipeline import Pipeline
 from fastexec.entry.sizes import LONGEST_TO_SETTLE, Sizes, sampler
 from fastexec.entry.stats import Stats
 from fastexec.entry.table import Table
 from fastexec.errors import CompileError, Untraceable
-from fastexec.frontend.python.call import HAND_OVER, SPLIT, ExitRules, Failed, Request, Traced, capture
+from fastexec.frontend.python.call import ExitRules, Failed, Request, Traced, capture
 from fastexec.frontend.python.exits import Departure, Place
+from fastexec.frontend.python.loops import LoopHead
+from fastexec.graph.differentiation import is_backward_pass
 from fastexec.graph.scalars import NUMBER_TYPES
 from fastexec.guards import records
-from fastexec.guards.emit import GuardWriter
+from fastexec.guards.epilogue import Action, Epilogue, Output, build_tuple
 from fastexec.guards.sources import Call, Fetch, Fixed, Source
 from fastexec.progress import LEAST_STACK, collecting_once, compiling, stack_bytes
 
@@ -36,6 +38,8 @@ VALUES_BEFORE_VARYING = 4
 
 class Splitter(Protocol):
     """Keeps the functions in which traces have ended early; see split.py."""
+
+    long_loops: set[LoopHead]
 
     def is_known_exit(self, place: Place) -> bool: ...
 
@@ -56,7 +60,6 @@ class _Capture:
 
     guards: list[records.Guard]
     traced: Traced
-    writer: GuardWriter
     log: list[Any] | None
 
 
@@ -66,16 +69,18 @@ class EntryMaker:
     def __init__(self, pipeline: Pipeline, stats: Stats, splitter: Splitter, name: str) -> None:
         self.values_before_varying = VALUES_BEFORE_VARYING
         self.numbers_seen: dict[Source, set[Hashable]] = defaultdict(set)
+        #: Whether a trace has had one. An exit before it would make torch's autograd join the two passes.
+        self.has_backward_pass = False
         self._pipeline, self._stats, self._splitter, self._name = pipeline, stats, splitter, name
         self._sizes = Sizes(at_once=thunder_jit.is_symbolic(pipeline.data))
-        self._counters: set[Source] = set()  # numbers that the function itself changes
+        self.counters: set[Source] = set()  # numbers that the function itself changes
 
     @property
     def native(self) -> native.Native:
         return native.extension() if self._pipeline.settings.options.native else None
 
     def varies(self, source: Source) -> bool:
-        if source in self._counters or (thunder_jit.is_symbolic(self._pipeline.data) and source.from_arguments):
+        if source in self.counters or (thunder_jit.is_symbolic(self._pipeline.data) and source.from_arguments):
             return True
         return len(self.numbers_seen.get(source, ())) >= self.values_before_varying
 
@@ -131,11 +136,11 @@ class EntryMaker:
 
     def _capture(self, request: Request) -> _Capture | Made:
         """Returns a Made if the trace has failed."""
-        writer, keeps_log = new_writer(), self._pipeline.data.debug_options.record_interpreter_history
+        keeps_log = self._pipeline.data.debug_options.record_interpreter_history
         request = dataclasses.replace(request, log=[] if keeps_log else None)
         with self._pipeline.settings.stage("tracing"):
-            guards, outcome = capture(request, writer)
-        return Made(guards, outcome) if isinstance(outcome, Failed) else _Capture(guards, outcome, writer, request.log)
+            guards, outcome = capture(request)
+        return Made(guards, outcome) if isinstance(outcome, Failed) else _Capture(guards, outcome, request.log)
 
     def _fit_for_symbols(self, captured: _Capture | Made) -> _Capture:
         if isinstance(captured, Made):
@@ -154,8 +159,13 @@ class EntryMaker:
             yield
 
     def _build(self, captured: _Capture, fetch: Fetch, table: Table, slow_path: Callable[..., Any]) -> Made:
-        pipeline, guards, traced, writer = self._pipeline, captured.guards, captured.traced, captured.writer
+        pipeline, guards, traced = self._pipeline, captured.guards, captured.traced
         operations = len(core.body_of(traced.trace))
+        self.has_backward_pass |= any(map(is_backward_pass, core.body_of(traced.trace)))
+        if traced.departure:
+            split = self._splitter.split_at(traced.departure)
+            if not traced.is_resumed:
+                traced = captured.traced = dataclasses.replace(traced, epilogue=_handing_over(traced.epilogue, split))
         with pipeline.settings.stage("building callables"):
             self._sizes.note(guards)
             sample = None
@@ -169,17 +179,14 @@ class EntryMaker:
         if report.built.backward_traces:  # its stages look up their sizes anyway, so settling would gain nothing
             sample = None
         if returns_result:
-            traced = dataclasses.replace(traced, outputs=["result"], finish=["return result"])
+            traced = dataclasses.replace(traced, output_count=1, epilogue=Epilogue((), Output(0)))
         report.interpreter_log, report.departure = captured.log, traced.departure
-        self._counters.update(traced.counters)
+        self.counters.update(traced.counters)
         with pipeline.settings.stage("writing guards"):
-            if traced.departure:
-                split = self._splitter.split_at(traced.departure)
-                writer.names.bindings |= {HAND_OVER: Handover, SPLIT: weakref.proxy(split)}
             guards = self._completed(list(map(records.for_any_size, guards)) if any_size else guards)
             cell = self._stats.counters.new_cell(thunder_jit.caches(pipeline.data))
             entry = traced_entry(
-                guards, writer, fetch, traced, report, cell, self._stats.counters, slow_path, self.native, sample
+                guards, fetch, traced, report, cell, self._stats.counters, slow_path, self.native, sample
             )
         return Made(guards, entry, operations)
 
@@ -191,7 +198,7 @@ class EntryMaker:
         with compiling(self._name), interrupts.held(), self._as_thunder_compiles(), stage("building callables"):
             report, _ = self._pipeline.run(traced.trace, [fetch(each) for each in traced.inputs], any_size=False)
             report.departure, guards, cell = traced.departure, self._completed(guards), counters.new_cell(True)
-            entry = traced_entry(guards, captured.writer, fetch, traced, report, cell, counters, slow_path, self.native)
+            entry = traced_entry(guards, fetch, traced, report, cell, counters, slow_path, self.native)
             table.add(entry, fetch, self.native)
 
     def _completed(self, guards: list[records.Guard]) -> list[records.Guard]:
@@ -201,6 +208,14 @@ class EntryMaker:
             skips_sync = passes.get_skip_data_parallel_grad_sync
             guards.append(records.Is(Call(skips_sync, label="no_sync()"), skips_sync()))
         return guards
+
+
+def _handing_over(epilogue: Epilogue, split: Any) -> Epilogue:
+    """A call's first segment hands its state to the latest rewritten function. Later ones return theirs to it."""
+    function = Action(getattr, (Fixed(weakref.proxy(split), "split"), Fixed("function")))
+    pair = Action(build_tuple, (function, epilogue.result))
+    handover = Action(Handover, (pair,))
+    return Epilogue((*epilogue.actions, function, pair, handover), handover)
 
 
 def _settle(maker: weakref.ref[EntryMaker], table: weakref.ref[Table], *rest: Any) -> None:

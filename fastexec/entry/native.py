@@ -1,11 +1,12 @@
-"""Writes guards as a program for the evaluator in guards.h."""
+"""Encodes an entry for the native library: its guards for guards.h, and its epilogue for epilogue.h."""
 
 import enum
 import functools
 import gc
 import types
+from array import array
 from collections import OrderedDict, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,9 +15,10 @@ from fastexec.compat import torch_state
 from fastexec.entry.function import JittedFunction
 from fastexec.entry.miss import MISS, Handover
 from fastexec.entry.module import JittedModule
-from fastexec.errors import CompileError, Mismatch
+from fastexec.errors import CompileError, Mismatch, Restart
 from fastexec.guards import records
 from fastexec.guards.emit import compares_plainly
+from fastexec.guards.epilogue import Action, Epilogue, Operand, build_dict, build_list, build_tuple
 from fastexec.guards.records import Guard
 from fastexec.guards.sources import ARGS, BROKEN_PATH, KWARGS, Attribute, Call, Fetch, Fixed, Item, Source, stored_item
 from fastexec.runtime import library
@@ -26,6 +28,9 @@ Native = types.ModuleType | None
 Op = enum.IntEnum(
     "Op", "CONSTANT ITEM ATTRIBUTE INSTANCE_DICT GRAD CALL IS TYPE_IS SAME LENGTH LACKS KEYS EQUALS PASSES", start=0
 )
+_OperandKind = enum.IntEnum("_OperandKind", "CONSTANT FETCHED OUTPUT MADE", start=0)
+#: The kinds of the actions that are not called, since that would run Python. A call is of kind 0.
+_BUILDERS = {build_tuple: 1, build_list: 2, build_dict: 3}
 _ATTRIBUTES = {"__dict__": Op.INSTANCE_DICT, "grad": Op.GRAD}
 _DICTS = (dict, OrderedDict, defaultdict)
 _LENGTHS = tuple(kind.__len__ for kind in (*_DICTS, list, tuple))
@@ -45,7 +50,7 @@ def extension() -> Native:
         return numbers.setdefault(torch_state.settings(), len(numbers))
 
     has_accelerator = torch.accelerator.current_accelerator() is not None
-    native.configure(MISS, Handover, Mismatch, BROKEN_PATH, number_settings, has_accelerator)
+    native.configure(MISS, Handover, Mismatch, Restart, BROKEN_PATH, number_settings, has_accelerator)
     native.shorten_calls(vars(JittedFunction)["__call__"], vars(JittedModule)["__call__"])
     return native
 
@@ -62,6 +67,53 @@ def evaluator(native: types.ModuleType, guards: Sequence[Guard], results: Sequen
     return native.Guards(
         tuple(program.steps), tuple(program.tensors), tuple(program.groups), fetched, program.has_state
     )
+
+
+def runner(
+    native: types.ModuleType,
+    guards: Any,
+    count: "array[int]",
+    original: Callable[..., Any],
+    *,
+    sampler: Callable[..., int] | None,
+    computation: Callable[..., Any] | None = None,
+    inputs: Sequence[int] = (),
+    returns_one: bool = False,
+    epilogue: Any = None,
+    reruns_on_error: bool = False,
+    decisions: tuple[Any, ...] = (),
+    report: Any = None,
+    last_report: list[Any] | None = None,
+) -> Callable[..., Any]:
+    """A callable of `args` and `kwargs` that serves a call if the evaluator `guards` lets it, and adds to `count`.
+
+    It gives `computation` the fetched values at `inputs`, and `epilogue` its outputs. It calls `original` if there is
+    no computation, or if that asks for a restart, or with `reruns_on_error` if it raises anything.
+    """
+    cells = count, [] if last_report is None else last_report, report
+    work = computation, tuple(inputs), returns_one, epilogue
+    return native.Runner(guards, *cells, original, reruns_on_error, *work, decisions, sampler)
+
+
+def encoded_epilogue(epilogue: Epilogue, fetched: Mapping[Source, int], outputs: Sequence[int]) -> Any:
+    """`fetched` has the place of each source among the guards' results, and `outputs` that of each Output."""
+    made = {action: at for at, action in enumerate(epilogue.actions)}
+
+    def encoded(operand: Operand) -> tuple[int, Any]:
+        if isinstance(operand, Fixed):
+            return _OperandKind.CONSTANT, operand.value
+        if isinstance(operand, Source):
+            return _OperandKind.FETCHED, fetched[operand]
+        if isinstance(operand, Action):
+            return _OperandKind.MADE, made[operand]
+        return _OperandKind.OUTPUT, outputs[operand.position]
+
+    actions = [(_kind_of(each), each.function, tuple(map(encoded, each.operands))) for each in epilogue.actions]
+    return tuple(actions), encoded(epilogue.result)
+
+
+def _kind_of(action: Action) -> int:
+    return next((kind for builder, kind in _BUILDERS.items() if action.function is builder), 0)
 
 
 def _is_call_of(source: Source, *functions: Any) -> bool:

@@ -19,6 +19,10 @@ _CALLS_TO_PAY, _IDLE_TRACES = 100, 16
 _NEWEST = 4
 #: A value is restless once it has made this many entries miss that were never used again.
 _MISSES_TO_BE_RESTLESS = 8
+#: A loop is unrolled up to this many operations, which take about two seconds to trace.
+MOST_UNROLLED = 2000
+#: Once the traces of a function have this many operations in all, as for many counts, its loops are unrolled less.
+_OPERATIONS_OF_MANY_TRACES, _MOST_UNROLLED_LATER = 4000, 200
 _ON_ONE_VALUE = (records.Equals, records.Is, records.Length)
 
 
@@ -56,8 +60,17 @@ class Payoff:
         misses = Counter(each.source.label for each in guards if each is not None and type(each) in _ON_ONE_VALUE)
         self._restless.update(label for label, count in misses.items() if count >= _MISSES_TO_BE_RESTLESS)
 
+    def note_restless(self, label: str) -> None:
+        self._restless.add(label)
+
     def is_restless(self, guard: records.Guard) -> bool:
         return type(guard) in _ON_ONE_VALUE and guard.source.label in self._restless
+
+    @property
+    def most_unrolled(self) -> int:
+        """How many operations one loop may add to the next trace."""
+        operations = sum(each.operations for each in self._records)
+        return MOST_UNROLLED if operations < _OPERATIONS_OF_MANY_TRACES else _MOST_UNROLLED_LATER
 
     @property
     def wasted_traces(self) -> int:
@@ -72,9 +85,8 @@ class Payoff:
     @property
     def is_used_after_all(self) -> bool:
         """Whether half of the entries have served calls since the last review, as they do after a warm-up."""
-        return 2 * sum(bool(each.entry and each.entry.calls > each.calls) for each in self._records) >= len(
-            self._records
-        )
+        used = [each for each in self._records if each.entry and each.entry.calls > each.calls]
+        return 2 * len(used) >= len(self._records)
 
     def wasted_entries(self) -> set[Entry]:
         return {each.entry for each in self._records[:-_NEWEST] if each.entry and each.is_wasted}

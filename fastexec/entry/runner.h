@@ -2,31 +2,29 @@
 
 #pragma once
 
+#include "epilogue.h"
 #include "guards.h"
 
 namespace fastexec {
 
 inline bool is_miss(PyObject* result) { return Py_IS_TYPE(result, Py_TYPE(python.miss)); }
 
+// Serves calls by one entry. `runner` in native.py says what its parts are.
 class Runner {
  public:
-  // (guards, the cell that counts, the cell for `report`, report, the original function, computation, the places of its
-  // inputs, whether it returns one value, the places of what `finish` takes, finish, decisions, sampler); see
-  // entries.py. The original is called where there is no computation, and else, unless it is None, if the computation
-  // raises.
   explicit Runner(PyObject* parts) {
-    PyObject *guards, *inputs, *picks;
+    PyObject *guards, *inputs, *epilogue;
     Py_buffer counts;
-    require(PyArg_ParseTuple(parts, "Ow*O!OOOOpOOOO", &guards, &counts, &PyList_Type, &last_, &report_, &original_,
-                             &computation_, &inputs, &returns_one_, &picks, &finish_, &decisions_, &sampler_));
+    require(PyArg_ParseTuple(parts, "Ow*O!OOpOOpOOO", &guards, &counts, &PyList_Type, &last_, &report_, &original_,
+                             &reruns_on_error_, &computation_, &inputs, &returns_one_, &epilogue, &decisions_,
+                             &sampler_));
     count_ = static_cast<int64_t*>(counts.buf);  // the cell is never resized
     const bool fits = counts.len == sizeof(*count_);
     PyBuffer_Release(&counts);
     if (!fits) throw std::invalid_argument("expected a cell of 64 bits");
     guards_ = &Object<Guards>::checked(guards);
     inputs_ = indices_in(inputs, 0, guards_->result_count());
-    picks_ = indices_in(picks, INT_MIN, guards_->result_count());
-    if (finish_ == Py_None && picks_.size() > 1) throw std::invalid_argument("expected one result at most");
+    if (computation_ != Py_None) epilogue_.emplace(epilogue, guards_->result_count());
   }
 
   // Returns `python.miss`, having changed nothing, if a guard fails.
@@ -39,28 +37,20 @@ class Runner {
     if (computation_ == Py_None) return call_original(call);
     if (PyList_GET_SIZE(last_) && PyList_GET_ITEM(last_, 0) != report_) PyList_SetItem(last_, 0, Py_NewRef(report_));
     Pointers chosen;
-    chosen.resize_for_overwrite(std::max(inputs_.size(), picks_.size()));
+    chosen.resize_for_overwrite(inputs_.size());
     for (size_t i = 0; i < inputs_.size(); ++i) chosen[i] = fetched.values[inputs_[i]];
-    const Owned returned(PyObject_Vectorcall(computation_, chosen.data(), inputs_.size(), nullptr));
+    PyObject* const returned = PyObject_Vectorcall(computation_, chosen.data(), inputs_.size(), nullptr);
     if (!returned) [[unlikely]]
       return recover(call);
-    for (size_t i = 0; i < picks_.size(); ++i) {
-      chosen[i] = picks_[i] >= 0 ? fetched.values[picks_[i]] : output(returned.get(), ~picks_[i]);
-    }
-    if (finish_ == Py_None) return Py_NewRef(picks_.empty() ? Py_None : chosen[0]);
-    if (finish_ == reinterpret_cast<PyObject*>(&PyTuple_Type)) return tuple_of({chosen.data(), picks_.size()});
-    return PyObject_Vectorcall(finish_, chosen.data(), picks_.size(), nullptr);
+    const Owned owned(returned);
+    if (returns_one_) return epilogue_->run(fetched.values, returned);
+    if (!is_sequence(returned)) throw std::invalid_argument("a trace returned no tuple");
+    return epilogue_->run(fetched.values, {PySequence_Fast_ITEMS(returned), static_cast<size_t>(Py_SIZE(returned))});
   }
 
   PyObject* call(PyObject* pair, PyObject*) { return serve(Call::from_pair(pair)); }
 
  private:
-  PyObject* output(PyObject* returned, Py_ssize_t index) const {
-    if (returns_one_) return returned;
-    if (!is_sequence(returned) || index >= Py_SIZE(returned)) throw std::length_error("a trace returned too little");
-    return PySequence_Fast_ITEMS(returned)[index];
-  }
-
   // The sampler says how many hits are to pass until it sees the next; 0 is for ever.
   [[gnu::noinline]] void sample(const Call& call) {
     const Owned pause(require(PyObject_CallFunctionObjArgs(sampler_, call.args, call.kwargs, nullptr)));
@@ -82,17 +72,18 @@ class Runner {
       PyObject* arguments[] = {decisions_, reinterpret_cast<PyBaseExceptionObject*>(value)->args};
       return PyObject_Vectorcall(reinterpret_cast<PyObject*>(Py_TYPE(python.miss)), arguments, 2, nullptr);
     }
-    if (original_ == Py_None || !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
+    if (!PyErr_ExceptionMatches(reruns_on_error_ ? PyExc_Exception : python.restart)) return nullptr;
     PyErr_Clear();
     return call_original(call);
   }
 
   Guards* guards_;
   int64_t* count_;
-  PyObject *last_, *report_, *original_, *computation_, *finish_, *decisions_, *sampler_;
+  PyObject *last_, *report_, *original_, *computation_, *decisions_, *sampler_;
   long hits_until_sample_ = 1;
-  int returns_one_;
-  std::vector<int> inputs_, picks_;
+  int reruns_on_error_, returns_one_;
+  std::vector<int> inputs_;
+  std::optional<Epilogue> epilogue_;
 };
 
 inline PyObject* serve_from_leaf(PyObject* leaf, const Call& call) {

@@ -14,9 +14,9 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from fastexec.bytecode.flow import RETURNS, Flow
-from fastexec.bytecode.rewrite import Exit, Moved, exit_to, rewrite, state_of
-from fastexec.entry import native
+from fastexec.bytecode.flow import RETURNS, Flow, flow_of
+from fastexec.bytecode.rewrite import Exit, Moved, arguments_at, exit_to, rewrite, state_of
+from fastexec.entry import generators, native
 from fastexec.entry.function import JittedFunction
 from fastexec.entry.jitted import Jitted
 from fastexec.entry.miss import Handover
@@ -24,15 +24,20 @@ from fastexec.entry.pipeline import Pipeline
 from fastexec.entry.stats import Stats
 from fastexec.frontend.python.call import Failed, Traced
 from fastexec.frontend.python.exits import OPERATIONS_WORTH_TRACING, Departure, Place
-from fastexec.guards.sources import BROKEN_PATH, Fetch
+from fastexec.frontend.python.loops import LoopHead
+from fastexec.guards.sources import ARGS, BROKEN_PATH, Fetch, Item, Source
 from fastexec.progress import compiling
 
 #: These only pass a value on or drop it. Python runs them after host code, which spares the next segment a guard.
-_PLUMBING = (*RETURNS, "STORE_FAST", "STORE_DEREF", "POP_TOP", "UNPACK_SEQUENCE", "JUMP_", "NOP", "END_FOR", "SWAP")
+_PLUMBING = (
+    *(*RETURNS, "STORE_FAST", "STORE_DEREF", "POP_TOP", "UNPACK_SEQUENCE", "SWAP", "NOP"),
+    *("JUMP_", "POP_JUMP_", "FOR_ITER", "END_FOR", "YIELD_VALUE", "RESUME"),
+)
 #: A host call with this many operations on tensors gets a warning if no part of it can be traced.
 _OPERATIONS_WORTH_A_WARNING = 32
 #: How many of a host call's latest times `explain` goes by.
 _TIMES_KEPT = 9
+_WRONG_TURNS_PER_REVIEW = 16
 
 
 class Splits:
@@ -41,16 +46,20 @@ class Splits:
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
         self.functions: dict[tuple[int, int], SplitFunction] = {}
+        self.long_loops: set[LoopHead] = set()
 
     def is_known_exit(self, place: Place) -> bool:
         split = self.functions.get(_key(place))
         return split is not None and place.offset in split.causes
 
     def split_at(self, departure: Departure) -> "SplitFunction":
-        place = departure.place
+        split = self.function_of(departure.place)
+        split.add_exit(departure)
+        return split
+
+    def function_of(self, place: Place) -> "SplitFunction":
         if _key(place) not in self.functions:
             self.functions[_key(place)] = SplitFunction(weakref.proxy(self), place.flow, place.scope)
-        self.functions[_key(place)].add_exit(departure)
         return self.functions[_key(place)]
 
     def parts(self) -> list[Jitted]:
@@ -116,6 +125,12 @@ class SplitFunction:
         with compiling(self.flow.code.co_qualname):
             return rewrite(self.flow, self.scope, [exit_to(each, is_final=True) for each in self.segments], None)
 
+    @property
+    def is_all_host_code(self) -> bool:
+        """Whether tracing has found nothing in it that is worth a segment."""
+        has_callees = any(call.callee for call in self.host_calls.values())
+        return not has_callees and all(self.segment_at(offset) is None for offset in list(self.segments))
+
     def segment_at(self, offset: int) -> int | None:
         segment = self.segments.get(offset)
         is_in_use = segment is not None and segment.has_entries and not segment.has_stopped
@@ -138,6 +153,8 @@ class SplitFunction:
         if offset not in self.host_calls:
             call = self.host_calls[offset] = HostCall(self.splits, self.flow.location(offset), len(self._owned))
             self._owned.append(call.make_caller())
+            if code := generators.expression_called_at(self.flow, offset):
+                call.split_expression(Place(flow := flow_of(code), self.scope, flow.start))
         return self.host_calls[offset]
 
 
@@ -173,17 +190,36 @@ class Segment(Jitted):
         )
         self.place_in_callables = place_in_callables
         self.maker.values_before_varying = 2
+        sources = {
+            slot: Item(ARGS, at, flow.slot_names[slot]) for at, slot in enumerate(arguments_at(flow, offset), depth)
+        }
+        self.maker.counters.update(sources[slot] for slot in flow.changed_in_loops.intersection(sources))
+        self._loop_variables: list[Source] = [sources[slot] for slot in flow.loop_variables.intersection(sources)]
+        self._wrong_turns = self._calls_at_review = 0
         self._split, self._visited = split, {offset}
         self._exit_at_once = exit_to(offset)
         self._skip = functools.partial(_go_on_in_python, self._exit_at_once, depth)
 
     def before_tracing(self, fetch: Fetch) -> None:
         """Host calls give new numbers all the time, so a number becomes an input at its second value."""
+        for source in self._loop_variables:
+            if type(fetch(source)) in (int, float):
+                self._payoff.note_restless(source.label)
         for source in list(self.maker.numbers_seen):
             try:
                 self.maker.note_number(source, fetch(source))
             except BROKEN_PATH:
                 continue
+
+    def note_wrong_turn(self) -> None:
+        """A wrong guess of a branch costs about ten times what it costs to leave the branch to Python."""
+        self._wrong_turns += 1
+        if self._wrong_turns % _WRONG_TURNS_PER_REVIEW:
+            return
+        calls = sum(entry.calls for entry in self.table.entries)
+        if calls - self._calls_at_review < 10 * _WRONG_TURNS_PER_REVIEW and not self.maker.has_backward_pass:
+            self.leave_branches_to_python(self.table)
+        self._calls_at_review = calls
 
     def accepts_exit(self, failed: Failed) -> bool:
         return True  # if it is the user's error, Python raises it
@@ -218,7 +254,7 @@ class HostCall:
 
     @property
     def is_traced(self) -> bool:
-        return self.replacement[0] is not None
+        return self.callee is not None and self.replacement[0] is not None
 
     def make_caller(self) -> Callable[..., Any]:
         extension = native.extension()
@@ -230,10 +266,23 @@ class HostCall:
         if operations >= OPERATIONS_WORTH_TRACING and not isinstance(callee, types.BuiltinFunctionType):
             self.trace_callee()
 
+    def split_expression(self, start: Place) -> None:
+        """For the call that starts a generator expression."""
+        split = self._splits.function_of(start)
+        split.give_to_python([start.offset], exit_to(start.offset))
+        self.replacement[0] = functools.partial(_start_expression, weakref.proxy(split), weakref.proxy(self))
+
     def trace_callee(self) -> None:
         if self.callee is None:
             self.callee = Callee(self._splits, weakref.proxy(self))
             self.replacement[0] = _front_of(self.callee)
+
+
+def _start_expression(split: SplitFunction, call: HostCall, function: types.FunctionType, iterator: Any) -> Any:
+    if split.is_all_host_code:
+        call.replacement[0] = None
+        return function(iterator)
+    return generators.resumed(split.function, generators.first_frame(split.flow, function, iterator))
 
 
 class Callee(Jitted):

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from fastexec.compat import thunder_core as core
 from fastexec.compat.optimizers import set_versions
 from fastexec.compat.torch_tensors import version_of
-from fastexec.errors import Mismatch
+from fastexec.errors import Mismatch, Restart
 from fastexec.graph.calls import TorchCall, facts_of, known_layout, leaves, name_of, tensors_in
 from fastexec.graph.values import Buffer
 
@@ -19,8 +19,12 @@ def expect(value: int, expected: int, label: int) -> None:
         raise Mismatch(label, value)
 
 
-def commit() -> None:
-    """Any exception before this undoes all effects, so that the original function can run and catch it."""
+def commit(is_required: bool) -> None:
+    """Marks a place in a trace; see restarts.py."""
+
+
+def is_commit(bsym: core.BoundSymbol) -> bool:
+    return isinstance(bsym.sym, TorchCall) and bsym.sym.function is commit
 
 
 def is_check(bsym: core.BoundSymbol) -> bool:
@@ -58,28 +62,33 @@ def generators_of(calls: Iterable[core.BoundSymbol]) -> list[torch.Generator]:
     return list({id(each): each for each in found}.values())
 
 
-def undoing(
-    function: Callable[..., Any], inputs: Sequence[core.Proxy], body: Sequence[core.BoundSymbol], spared: Any = None
-) -> Callable[..., Any]:
-    """Make `function`, which runs `body`, leave no mark when a check fails.
+class Undone(NamedTuple):
+    """What Python has to save before a callable runs, so that it can undo it. Inputs are given by position."""
 
-    `spared` tells the operations that undo their own effects, which is enough for the one with the last check.
-    """
+    written: list[int]
+    switched: list[int]  # whose `requires_grad` changes
+    generators: list[torch.Generator]
+
+
+def undone_by_python(inputs: Sequence[core.Proxy], body: Sequence[core.BoundSymbol], spared: Any = None) -> Undone:
+    """`spared` tells the operations that undo their own effects, which is enough for the one with the last check."""
     last = max((at for at, bsym in enumerate(body) if any(map(is_check, calls_in([bsym])))), default=None)
     if last is None:
-        return function
-    calls = list(calls_in([body[last]]))
-    undone = Exception if any(each.sym.function is commit for each in calls) else Mismatch
-    if undone is Mismatch and spared and spared(body[last]):
-        calls = []
+        return Undone([], [], [])
+    calls = [] if spared and spared(body[last]) else list(calls_in([body[last]]))
     while calls and not is_check(calls[-1]):
         calls.pop()
     calls[:0] = calls_in(body[:last])
-    buffers, generators = written_by(calls), generators_of(calls)
+    buffers = written_by(calls)
     flagged = {bsym.args[0].name for bsym in calls if "requires_grad" in name_of(bsym.sym.function)}
     written = [at for at, proxy in enumerate(inputs) if buffer_of(proxy) in buffers]
-    switched = [at for at, proxy in enumerate(inputs) if proxy.name in flagged]
-    if not (written or switched or generators):
+    return Undone(written, [at for at, proxy in enumerate(inputs) if proxy.name in flagged], generators_of(calls))
+
+
+def undoing(function: Callable[..., Any], undone: Undone) -> Callable[..., Any]:
+    """Make `function` leave no mark when a check fails, or an operation raises before a commit."""
+    written, switched, generators = undone
+    if not any(undone):
         return function
 
     @functools.wraps(function, assigned=(), updated=())
@@ -89,7 +98,7 @@ def undoing(
         states, flags = [each.get_state() for each in generators], [values[at].requires_grad for at in switched]
         try:
             return function(*values)
-        except undone:
+        except (Mismatch, Restart):
             for tensor, copy in zip(tensors, copies, strict=True):
                 with torch.inference_mode(tensor.is_inference()):
                     _elements(tensor).copy_(copy)

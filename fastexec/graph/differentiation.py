@@ -39,6 +39,10 @@ def set_requires_grad(tensor: torch.Tensor, flag: bool) -> torch.Tensor:
 BACKWARD_PASSES = (backward, gradients)
 
 
+def is_backward_pass(call: Any) -> bool:
+    return any(getattr(call.sym, "function", None) is each for each in BACKWARD_PASSES)
+
+
 class Spent(torch.autograd.Function):
     """Stands for a graph that a backward pass has freed."""
 

@@ -91,11 +91,30 @@ class Check:
     value: Value
     expected: int  # or a bool
     label: int  # by which `Mismatch` names it
-    undo: tuple[AtenCall, ...] = ()  # for the inputs that these write to; the runtime saves the others
 
     @property
     def reads(self) -> tuple[Value, ...]:
-        return (self.value, *(each for call in self.undo for each in call.reads))
+        return (self.value,)
+
+    writes = ()
+
+
+@dataclass(eq=False, slots=True)
+class Commit:
+    """An error before this undoes all writes and random draws, and becomes a Restart."""
+
+    reads = writes = ()
+
+
+@dataclass(eq=False, slots=True)
+class Undo:
+    """A call to make if the nodes so far are undone. The runtime saves the inputs that no such call writes to."""
+
+    call: AtenCall
+
+    @property
+    def reads(self) -> tuple[Value, ...]:
+        return self.call.reads
 
     writes = ()
 
@@ -110,7 +129,7 @@ class Bump:
     reads = writes = ()
 
 
-Node = AtenCall | Step | Kernel | Arithmetic | Check | Bump
+Node = AtenCall | Step | Kernel | Arithmetic | Check | Commit | Undo | Bump
 
 
 @dataclass

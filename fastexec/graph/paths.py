@@ -3,6 +3,8 @@
 import math
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from fastexec.compat import torch_func, torch_ops, torch_tensors
 from fastexec.errors import DATA_DEPENDENT_REMEDY, Untraceable
 from fastexec.graph import branches
@@ -36,8 +38,12 @@ class Path:
             if bsym.sym.facts.opaque and torch_ops.is_op_object(bsym.sym.function):
                 return f"after the op {bsym.sym.function}, whose effects cannot be undone"
         written = branches.written_by(recorder.body)
-        for proxy, value in (each for each in recorder.inputs if branches.buffer_of(each[0]) in written):
+        for proxy, value in (each for each in recorder.inputs if isinstance(each[1], torch.Tensor)):
             with torch_tensors.DisableTorchFunction():
+                if not value.is_leaf and recorder.stand_in(value).is_leaf:
+                    return f"after cutting {proxy.name} off from its autograd history"
+                if branches.buffer_of(proxy) not in written:
+                    continue
                 fake, before = recorder.stand_in(value), layout_of(proxy)
                 now = recorder.memory.value_of(fake)
                 if not fake.is_leaf or now is None or (now.sizes, now.strides) != (before.sizes, before.strides):
@@ -61,6 +67,8 @@ class Path:
             raise recorder.fail(Untraceable(cause, DATA_DEPENDENT_REMEDY))
         if where := self.obstacle(is_guessed=guess is not None):
             raise recorder.fail(Untraceable(f"it branches on the value of a tensor {where}", DATA_DEPENDENT_REMEDY))
+        if guess is None:
+            recorder.before_branch()
         self._branches += guess is None
         if self._branches > self.most_branches:
             raise recorder.fail(Untraceable("it branches on data in too many ways to trace each"))

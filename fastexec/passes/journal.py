@@ -1,44 +1,87 @@
-"""Lets a check undo an indexed write by the rows that it changed. For other writes, the runtime saves the tensor."""
+"""Makes an indexed write to a large tensor undoable by the elements that it changes.
+
+For other writes the runtime saves the whole window, which costs no more than the write does.
+"""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
-from fastexec.graph.nodes import AtenCall, Check, Graph, Node
-from fastexec.graph.values import Value, is_static
+from fastexec.compat import torch_ops
+from fastexec.graph.nodes import AtenCall, Check, Commit, Graph, Node, Undo
+from fastexec.graph.values import Size, Value, is_static
 
 aten = torch.ops.aten
 _LARGE_BYTES = 2**15  # less is quicker to copy
+_ALONG_ONE_DIMENSION = ("index_copy_", "index_add_", "index_fill_")
+_SCATTERS = ("scatter_", "scatter_add_", "scatter_reduce_")
 
 
-def _rows_of(node: Node) -> tuple[int, ...] | None:
-    """The sizes of what `node` overwrites, if it is an indexed write along the leading dimensions of a large tensor."""
-    if type(node) is not AtenCall or node.op is not aten.index_put_.default:
+class _Journal(NamedTuple):
+    """The nodes that save what a write is about to change, and the call that puts it back."""
+
+    saves: list[AtenCall]
+    restores: AtenCall
+
+
+def _copy_of(index: Value) -> AtenCall:
+    """An index may have changed by the time that it is needed again."""
+    return AtenCall(aten.clone.default, (index, None), (Value.fresh(index.sizes, index.dtype),))
+
+
+def _indexed_sizes(table: Value, indices: list[Value | None]) -> list[Size]:
+    """The sizes of `table[indices]`, where None stands for a whole dimension."""
+    given = {dim: each for dim, each in enumerate(indices) if each is not None}
+    broadcast: list[Size] = [1] * max(each.ndim for each in given.values())
+    for index in given.values():
+        for dim, size in enumerate(index.sizes, start=len(broadcast) - index.ndim):
+            broadcast[dim] = broadcast[dim] if size == 1 else size
+    others = [size for dim, size in enumerate(table.sizes) if dim not in given]
+    place = min(given) if max(given) - min(given) < len(given) else 0  # indices that lie apart come first
+    return [*others[:place], *broadcast, *others[place:]]
+
+
+def _by_indices(table: Value, indices: list[Value | None]) -> _Journal | None:
+    if any(each is not None and each.dtype is not torch.int64 for each in indices):
         return None
-    table, indices = node.args[:2]
-    if not all(each is not None and each.dtype is torch.int64 and each.is_static for each in indices):
+    copies = [None if each is None else _copy_of(each) for each in indices]
+    kept = [None if each is None else each.results[0] for each in copies]
+    old = Value.fresh(_indexed_sizes(table, indices), table.dtype)
+    saves = [*filter(None, copies), AtenCall(aten.index.Tensor, (table, kept), (old,))]
+    return _Journal(saves, AtenCall(aten.index_put_.default, (table, kept, old, False), (table,), (table,)))
+
+
+def _by_gathering(table: Value, dim: int, index: Value) -> _Journal:
+    copy, old = _copy_of(index), Value.fresh(index.sizes, table.dtype)
+    saves = [copy, AtenCall(aten.gather.default, (table, dim, *copy.results, False), (old,))]
+    return _Journal(saves, AtenCall(aten.scatter_.src, (table, dim, *copy.results, old), (table,), (table,)))
+
+
+def _journal_of(node: Node, restarts_on_error: bool) -> _Journal | None:
+    """A bad index fails in the journal first. Only for `index_put_` is that error the same as the write's own."""
+    if type(node) is not AtenCall or len(node.written) != 1:
         return None
-    if not (table.is_static and is_static(table.buffer.nbytes) and table.buffer.nbytes >= _LARGE_BYTES):
+    table, name = node.written[0], torch_ops.overload_name(node.op).partition(".")[0]
+    if is_static(table.buffer.nbytes) and table.buffer.nbytes < _LARGE_BYTES:
         return None
-    return (*torch.broadcast_shapes(*(each.sizes for each in indices)), *table.sizes[len(indices) :])
+    if name == "index_put_":
+        return _by_indices(table, list(node.args[1]))
+    if name in _ALONG_ONE_DIMENSION and restarts_on_error and table.ndim:
+        return _by_indices(table, [None] * (node.args[1] % table.ndim) + [node.args[2]])
+    return _by_gathering(table, *node.args[1:3]) if name in _SCATTERS and restarts_on_error else None
 
 
 def with_journals(graph: Graph) -> Graph:
-    last = max((at for at, node in enumerate(graph.nodes) if type(node) is Check), default=0)
+    last = max((at for at, node in enumerate(graph.nodes) if type(node) in (Check, Commit)), default=0)
+    commit = max((at for at, node in enumerate(graph.nodes) if type(node) is Commit), default=0)
+    journals = [(node, _journal_of(node, at < commit)) for at, node in enumerate(graph.nodes[:last])]
+    # The runtime saves all of a buffer's writes or none.
     journalled = {each.buffer for each in graph.inputs}
-    journalled -= {each.buffer for node in graph.nodes[:last] if _rows_of(node) is None for each in node.writes}
+    journalled -= {each.buffer for node, journal in journals if journal is None for each in node.writes}
     nodes: list[Node] = []
-    undo: tuple[AtenCall, ...] = ()
-    for node in graph.nodes[:last]:
-        if type(node) is AtenCall and (sizes := _rows_of(node)) is not None and node.args[0].buffer in journalled:
-            table, indices = node.args[:2]
-            # Copies, since the indices may change before the check.
-            kept, rows = [Value.fresh(each.sizes, each.dtype) for each in indices], Value.fresh(sizes, table.dtype)
-            nodes += [AtenCall(aten.clone.default, (old, None), (new,)) for old, new in zip(indices, kept, strict=True)]
-            nodes.append(AtenCall(aten.index.Tensor, (table, kept), (rows,)))
-            undo = (AtenCall(aten.index_put_.default, (table, kept, rows, False), (table,), (table,)), *undo)
+    for node, journal in journals:
+        if journal and journal.restores.written[0].buffer in journalled:
+            nodes += [*journal.saves, Undo(journal.restores)]
         nodes.append(node)
-        if type(node) is Check:
-            nodes[-1] = replace(node, undo=undo)
-    rest = [replace(node, undo=undo) if type(node) is Check else node for node in graph.nodes[last:]]
-    return replace(graph, nodes=nodes + rest)
+    return replace(graph, nodes=[*nodes, *graph.nodes[last:]])

@@ -15,7 +15,7 @@ constexpr size_t kFewestPlans = 8, kMostPlans = 256, kPlannedInstructions = 4096
 // Below this, about 30 microseconds, handing the GIL over would cost more than other threads could gain.
 constexpr Index kWorkWithoutGil = 300'000;
 
-inline PyObject* mismatch_class;  // errors.Mismatch
+inline PyObject *mismatch_class, *restart_class;  // of errors.py
 
 using Inputs = c10::ArrayRef<PyObject*>;
 
@@ -143,12 +143,21 @@ class Call {
     std::exception_ptr error;
     // Not a destructor: at shutdown, taking the GIL back ends a daemon thread by unwinding it.
     PyThreadState* const thread = plan_.work >= kWorkWithoutGil ? PyEval_SaveThread() : nullptr;
+    bool restarts = false;
     try {
       frame_.run();
+    } catch (const Misprediction&) {
+      error = std::current_exception();
     } catch (const std::exception&) {
       error = std::current_exception();
+      restarts = frame_.position < program_.commit;
     }
     if (thread) PyEval_RestoreThread(thread);
+    if (restarts) {
+      frame_.undo();
+      PyErr_SetNone(restart_class);
+      return nullptr;
+    }
     if (error) {
       bump_inputs();
       std::rethrow_exception(error);

@@ -2,12 +2,12 @@
 
 #pragma once
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 
 #include "load.h"
 #include "memory.h"
 #include "plan.h"
+#include "undo.h"
 
 namespace fastexec {
 
@@ -39,7 +39,11 @@ class Frame {
   std::optional<Mismatch> mismatch;
 
   Frame(const Program& program, const Plan& plan)
-      : owners(plan.slots), program_(program), plan_(plan), workspace_(plan.workspace_bytes) {
+      : owners(plan.slots),
+        program_(program),
+        plan_(plan),
+        workspace_(plan.workspace_bytes),
+        undo_log_(plan, workspace_.data() + plan.undo_offset) {
     bases.resize_for_overwrite(plan.slots);
     bases[0] = workspace_.data();
     for (const auto& [slot, data] : plan.constants) bases[slot] = data;
@@ -61,6 +65,16 @@ class Frame {
       if (mismatch) return;
     }
     position = program_.instructions.size();
+  }
+
+  // Takes back the writes to inputs and the random draws that came before the instruction at `position`.
+  void undo() {
+    stack_.clear();
+    borrowed_.clear();
+    for (auto at = program_.undos.rbegin(); at != program_.undos.rend(); ++at) {
+      if (*at < position) call(std::get<Undo>(program_.instructions[*at].what).call);
+    }
+    undo_log_.restore();
   }
 
   // A number as torch takes it for an argument.
@@ -237,17 +251,6 @@ class Frame {
            std::any_of(borrowed_.begin(), borrowed_.end(), [&](const auto& each) { return is_it(each.second); });
   }
 
-  void undo() {
-    for (const auto& [place, bytes] : saved_) std::memcpy(place, workspace_.data() + undo_offset(bytes), bytes);
-    for (auto& [generator, state] : generator_states_) {
-      const std::lock_guard lock(generator.mutex());
-      generator.set_state(state);
-    }
-  }
-
-  // The place of the next saved span, which is `bytes` long.
-  Index undo_offset(Index bytes) { return plan_.undo_offset + std::exchange(undo_used_, undo_used_ + bytes); }
-
   void run_instruction(const Instruction& instruction) {
     if (const auto* arithmetic = std::get_if<Arithmetic>(&instruction.what)) {
       compute(*arithmetic);
@@ -256,8 +259,6 @@ class Frame {
         const c10::Scalar seen = number(check->window);
         if (seen.equal(check->expected) || (seen.isBoolean() && seen.toBool() == check->expected)) return;
       }
-      for (const AtenCall& each : check->undo) call(each);
-      undo_used_ = 0;
       undo();
       mismatch = {check->label, check->window};
     } else if (const auto* kernel = std::get_if<KernelCall>(&instruction.what)) {
@@ -275,23 +276,11 @@ class Frame {
       case Step::kFree:
         if (consumes_inputs || program_.buffers[step.first].input == kNone) owners[plan_.buffers[step.first].slot] = {};
         return;
-      case Step::kSaveBuffer: {
-        const Span span = plan_.written[program_.buffers[step.first].input];
-        if (span.is_empty()) return;
-        const auto [place, bytes] =
-            saved_.emplace_back(bases[plan_.buffers[step.first].slot] + span.begin, span.end - span.begin);
-        std::memcpy(workspace_.data() + undo_offset(bytes), place, bytes);
-        return;
-      }
-      case Step::kSaveGenerators: {
-        std::vector<at::Generator> generators = program_.generators;
-        generators.push_back(at::detail::getDefaultCPUGenerator());
-        for (at::Generator& generator : generators) {
-          const std::lock_guard lock(generator.mutex());
-          generator_states_.emplace_back(generator, generator.get_state());
-        }
-        return;
-      }
+      case Step::kSaveWindow:
+        return undo_log_.save(program_.windows[step.first], address(step.first));
+      case Step::kSaveGenerators:
+        for (const at::Generator& generator : program_.generators) undo_log_.save(generator);
+        return undo_log_.save(at::detail::getDefaultCPUGenerator());
       default:
         return run_instruction(program_.instructions[step.instruction]);
     }
@@ -300,11 +289,9 @@ class Frame {
   const Program& program_;
   const Plan& plan_;
   Workspace workspace_;
+  UndoLog undo_log_;
   torch::jit::Stack stack_;
   std::vector<std::pair<int, c10::Storage>> borrowed_;  // by buffer, for the operator that is running
-  std::vector<std::pair<char*, Index>> saved_;
-  std::vector<std::pair<at::Generator, at::Tensor>> generator_states_;
-  Index undo_used_ = 0;
   // The numbers that do not fit in their 64 bits, by buffer. A frame ends with the GIL held.
   std::vector<std::pair<int, py::object>> big_ints_;
 };

@@ -11,6 +11,7 @@
 #include <map>
 
 #include "arithmetic.h"
+#include "draws.h"
 #include "program.h"
 
 namespace fastexec {
@@ -41,6 +42,7 @@ class Loader {
     program_.outputs = windows(data["outputs"]);
     for (int input = input_count - 1; input >= 0; --input) buffer_of(program_.inputs[input]).input = input;
     for (const py::handle row : data["instructions"]) add_instruction(Row{row});
+    keep_for_undoing();
     for (const WindowId output : program_.outputs) {
       Buffer& buffer = buffer_of(output);
       TORCH_CHECK(buffer.input == kNone && !buffer.constant.defined(), "an output is not made by the program");
@@ -188,11 +190,8 @@ class Loader {
   // ["aten", name, overload, arguments, results, written, is_random]
   AtenCall aten_call(Row row, Instruction& instruction) {
     const std::string name = "aten::" + row[1].cast<std::string>(), overload = row[2].cast<std::string>();
-    AtenCall call{c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str()),
-                  {},
-                  {},
-                  {},
-                  row[6].cast<bool>()};
+    AtenCall call{c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str()), {}, {}, {}};
+    instruction.is_random = row[6].cast<bool>();
     for (const py::handle each : row[3]) call.arguments.push_back(argument(Row{each}, call.operands));
     TORCH_CHECK(call.arguments.size() == call.op.schema().arguments().size(), name, " has other arguments");
     for (const WindowId each : windows(row[5])) instruction.written.push_back(each);
@@ -208,7 +207,8 @@ class Loader {
   KernelCall kernel_call(Row row, Instruction& instruction) {
     KernelCall call{0, instruction.written = windows(row[2]), {}};
     for (const WindowId each : instruction.touched = windows(row[3])) call.operands.push_back(each);
-    Signature signature{find_kernel_(row[1].cast<std::string>().c_str()), call.operands, sizes(row[4]),
+    const Prepare draw = draws::find(row.text(1));
+    Signature signature{draw ? draw : find_kernel_(row[1].cast<std::string>().c_str()), call.operands, sizes(row[4]),
                         row[5].cast<std::vector<double>>()};
     TORCH_CHECK(signature.prepare, "the kernel ", row.text(1), " is unknown");
     std::vector<Index> key{reinterpret_cast<Index>(signature.prepare), Index(signature.ints.size()),
@@ -244,12 +244,16 @@ class Loader {
       added.written = {arithmetic.out};
       added.what = std::move(arithmetic);
     } else if (kind == "check") {
-      Check check{number(row[1]), row[2].cast<Index>(), row[3].cast<Index>(), {}};
-      added.touched = {check.window};
-      for (const py::handle each : row[4]) check.undo.push_back(aten_call(Row{each}, added));
+      added.what = Check{number(row[1]), row[2].cast<Index>(), row[3].cast<Index>()};
+      added.touched = {std::get<Check>(added.what).window};
+      program_.end_of_undoing = at;
+    } else if (kind == "commit") {
+      added.what = Commit{};
+      program_.commit = program_.end_of_undoing = at;
+    } else if (kind == "undo") {
+      added.what = Undo{aten_call(Row{row[1]}, added)};
       for (const WindowId each : added.written) buffer_of(each).is_journalled = true;
-      added.what = std::move(check);
-      program_.last_check = at;
+      program_.undos.push_back(at);
     } else {
       TORCH_CHECK(kind == "bump", kind, " is unknown");
       added.what = Bump{position(row[1], program_.buffers.size()), row[2].cast<int>()};
@@ -261,9 +265,21 @@ class Loader {
     note_uses(at, added);
   }
 
+  // The operands of an Undo must live for as long as it may run.
+  void keep_for_undoing() {
+    const int end = program_.end_of_undoing;
+    for (const int at : program_.undos) {
+      TORCH_CHECK(at < end, "an undo comes after the last check");
+      for (const WindowId id : program_.instructions[at].touched) {
+        buffer_of(id).last = std::max(buffer_of(id).last, end);
+        program_.instructions[end].touched.push_back(id);
+      }
+    }
+  }
+
   void note_uses(int at, Instruction& instruction) {
     const auto* call = std::get_if<AtenCall>(&instruction.what);
-    bool has_effect = call && call->is_random;
+    bool has_effect = instruction.is_random;
     for (const WindowId id : instruction.written) {
       Buffer& buffer = buffer_of(id);
       TORCH_CHECK(!buffer.constant.defined(), "a constant is written to");

@@ -69,7 +69,9 @@ std::vector<int> dispatched(const Program& program) {
 
 PYBIND11_MODULE(fastexec_runtime, module) {
   using namespace fastexec;
-  mismatch_class = py::object(py::module::import("fastexec.errors").attr("Mismatch")).release().ptr();
+  const py::module errors = py::module::import("fastexec.errors");
+  mismatch_class = py::object(errors.attr("Mismatch")).release().ptr();
+  restart_class = py::object(errors.attr("Restart")).release().ptr();
   if (PyModule_AddFunctions(module.ptr(), leaf_functions) < 0) throw py::error_already_set();
   py::class_<Program>(module, "Program", py::module_local())
       .def(py::init([](const py::dict& data, const std::string& kernels, std::vector<at::Generator> generators) {

@@ -7,6 +7,7 @@
 
 #include <atomic>
 #include <map>
+#include <set>
 
 #include "program.h"
 
@@ -41,10 +42,10 @@ struct Span {
 };
 
 struct Step {
-  enum Kind { kKernel, kAllocate, kFree, kSaveBuffer, kSaveGenerators, kOther };
+  enum Kind { kKernel, kAllocate, kFree, kSaveWindow, kSaveGenerators, kOther };
   Kind kind;
   int instruction;
-  int first = 0, count = 0;  // a kernel's places, or a buffer
+  int first = 0, count = 0;  // a kernel's places, or a buffer, or a window
   const Kernel* kernel = nullptr;
 };
 
@@ -61,7 +62,6 @@ struct Plan {
   std::vector<std::unique_ptr<Kernel>> kernels;  // by signature
   std::vector<Place> buffers, operands;
   std::vector<bool> is_adopted;  // by buffer: its memory is that of a result of the dispatcher
-  std::vector<Span> written;     // by input
   std::vector<Input> inputs;
   std::vector<std::pair<int, char*>> constants;  // by slot
   std::vector<Step> steps;
@@ -94,6 +94,16 @@ struct Plan {
     }
     TORCH_CHECK(sizes[window.offset] >= 0 && sizes[window.offset] < 1LL << 52, "a window lies outside its buffer");
     return {offset(window), offset(window) + (last + 1) * Index(c10::elementSize(window.dtype))};
+  }
+
+  // How many elements the dimensions from `first` on have, if these lie side by side in some order.
+  std::optional<Index> dense_count(const Window& window, size_t first = 0) const {
+    Index count = 1, extent = 1;
+    for (size_t dim = first; dim < window.sizes.size(); ++dim) {
+      count *= sizes[window.sizes[dim]];
+      extent += (sizes[window.sizes[dim]] - 1) * sizes[window.strides[dim]];
+    }
+    return count == 0 || count == extent ? std::optional(count) : std::nullopt;
   }
 
   bool has_layout(const Window& window, const c10::TensorImpl* tensor) const {
@@ -159,7 +169,6 @@ class Planner {
     plan_.threads = threads;
     plan_.buffers.resize(program.buffers.size());
     plan_.is_adopted.resize(program.buffers.size());
-    plan_.written.resize(program.inputs.size());
     state_.resize(program.buffers.size(), kUnplaced);
   }
 
@@ -172,19 +181,20 @@ class Planner {
     plan_.addresses_offset = arena_.end;
     plan_.scratch_offset = arena_.end + aligned(most_operands_ * sizeof(char*));
     plan_.undo_offset = plan_.scratch_offset + aligned(scratch_bytes_);
-    plan_.workspace_bytes = plan_.undo_offset;
-    for (const Step& step : plan_.steps) {
-      if (step.kind != Step::kSaveBuffer) continue;
-      const Span saved = plan_.written[program_.buffers[step.first].input];
-      plan_.workspace_bytes += saved.end - saved.begin;
-    }
+    plan_.workspace_bytes = plan_.undo_offset + undo_bytes_;
     return std::move(plan_);
   }
 
  private:
-  enum State : char { kUnplaced, kPlaced, kSaved, kFreed };
+  enum State : char { kUnplaced, kPlaced, kFreed };
 
   static Index aligned(Index bytes) { return (std::max<Index>(bytes, 1) + kAlignment - 1) / kAlignment * kAlignment; }
+  // These do nothing when a run passes them.
+  static bool is_mark(const Instruction& instruction) {
+    const auto& what = instruction.what;
+    return std::holds_alternative<Bump>(what) || std::holds_alternative<Commit>(what) ||
+           std::holds_alternative<Undo>(what);
+  }
   Index nbytes(int buffer) const { return plan_.sizes[program_.buffers[buffer].nbytes]; }
 
   std::unique_ptr<Kernel> prepare(const Signature& signature) const {
@@ -260,7 +270,7 @@ class Planner {
     }
   }
 
-  void plan_aten_call(int at, const AtenCall& call) {
+  void plan_aten_call(const AtenCall& call) {
     plan_.calls_aten = true;
     plan_.work += 5000;
     for (const WindowId id : call.operands) plan_.work += 4 * plan_.numel(program_.windows[id]);
@@ -275,9 +285,18 @@ class Planner {
       }
       plan_.work += bytes;
     }
-    if (call.is_random && at < program_.last_check && !std::exchange(saves_generators_, true)) {
-      plan_.steps.push_back({Step::kSaveGenerators, at});
-    }
+  }
+
+  void save_for_undoing(int at, WindowId id) {
+    const Window& window = program_.windows[id];
+    const Buffer& buffer = program_.buffers[window.buffer];
+    if (buffer.input == kNone || buffer.is_journalled || !saved_windows_.insert(id).second) return;
+    const Span span = plan_.span(window);
+    Span& saved = saved_spans_[window.buffer];
+    if (span.is_empty() || (saved.begin <= span.begin && span.end <= saved.end)) return;
+    if (plan_.dense_count(window) && span.end - span.begin > saved.end - saved.begin) saved = span;
+    plan_.steps.push_back({Step::kSaveWindow, at, id});
+    undo_bytes_ += plan_.numel(window) * c10::elementSize(window.dtype);
   }
 
   void add(int at, const Instruction& instruction) {
@@ -285,17 +304,14 @@ class Planner {
     const Kernel* kernel = kernel_call ? plan_.kernels[kernel_call->signature].get() : nullptr;
     if (kernel_call && !kernel) {
       TORCH_CHECK(kernel_call->otherwise, "a kernel of fastexec has refused its operands");
-      plan_aten_call(at, *kernel_call->otherwise);
+      plan_aten_call(*kernel_call->otherwise);
     } else if (const auto* call = std::get_if<AtenCall>(&instruction.what)) {
-      plan_aten_call(at, *call);
+      plan_aten_call(*call);
     }
-    for (const WindowId id : instruction.written) {
-      const Window& window = program_.windows[id];
-      const int input = program_.buffers[window.buffer].input;
-      if (input == kNone || at > program_.last_check || program_.buffers[window.buffer].is_journalled) continue;
-      plan_.written[input].cover(plan_.span(window));
-      if (std::exchange(state_[window.buffer], kSaved) != kSaved) {
-        plan_.steps.push_back({Step::kSaveBuffer, at, window.buffer});
+    if (at < program_.end_of_undoing) {
+      for (const WindowId id : instruction.written) save_for_undoing(at, id);
+      if (instruction.is_random && !std::exchange(saves_generators_, true)) {
+        plan_.steps.push_back({Step::kSaveGenerators, at});
       }
     }
     for (const WindowId id : instruction.touched) place(at, program_.windows[id].buffer);
@@ -309,7 +325,7 @@ class Planner {
       most_operands_ = std::max(most_operands_, count);
       plan_.work += kernel->work;
       scratch_bytes_ = std::max(scratch_bytes_, kernel->scratch_bytes);
-    } else if (!std::holds_alternative<Bump>(instruction.what)) {
+    } else if (!is_mark(instruction)) {
       plan_.steps.push_back({Step::kOther, at});
     }
     for (const WindowId id : instruction.touched) release(at, program_.windows[id].buffer);
@@ -319,7 +335,9 @@ class Planner {
   Plan plan_;
   Arena arena_;
   std::vector<State> state_;  // by buffer
-  Index scratch_bytes_ = 0;
+  std::set<WindowId> saved_windows_;
+  std::map<int, Span> saved_spans_;  // by buffer, the longest that is saved without gaps
+  Index scratch_bytes_ = 0, undo_bytes_ = 0;
   int most_operands_ = 0;
   bool saves_generators_ = false;
 };

@@ -32,7 +32,7 @@ struct Buffer {
   at::Tensor constant;
   int input = kNone;  // the first input that lies in it
   bool is_output = false, is_written = false;
-  bool is_journalled = false;       // checks undo its writes by calls of their own
+  bool is_journalled = false;       // Undo instructions take back its writes
   int version = 0;                  // after all bumps
   int first = kNone, last = kNone;  // the instructions that touch it
   // Set while only the dispatcher sees it, and by this one window, so that its real layout does not matter.
@@ -67,7 +67,6 @@ struct AtenCall {
   std::vector<Argument> arguments;
   std::vector<WindowId> results;  // kNone for one that is absent, or is an argument
   std::vector<WindowId> operands;
-  bool is_random;
 };
 
 // All that decides how a kernel is prepared. The layers of a model share one.
@@ -93,7 +92,12 @@ struct Arithmetic {
 struct Check {
   WindowId window;
   Index expected, label;
-  std::vector<AtenCall> undo;
+};
+
+struct Commit {};
+
+struct Undo {
+  AtenCall call;
 };
 
 struct Bump {
@@ -101,8 +105,9 @@ struct Bump {
 };
 
 struct Instruction {
-  std::variant<Bump, Check, Arithmetic, KernelCall, AtenCall> what;
+  std::variant<Bump, Check, Commit, Undo, Arithmetic, KernelCall, AtenCall> what;
   std::vector<WindowId> touched, written;
+  bool is_random = false;
 };
 
 struct Plan;
@@ -117,7 +122,9 @@ struct Program {
   std::vector<Instruction> instructions;
   std::vector<at::Generator> generators;
   std::vector<int> bumps;       // among the instructions
-  int last_check = kNone;       // what comes before it may have to be undone
+  std::vector<int> undos;       // likewise
+  int commit = kNone;           // an error before it restarts the call
+  int end_of_undoing = kNone;   // the last check or commit
   int first_effect = 0;         // what comes before it may be run again
   std::vector<SizeId> symbols;  // the expressions that read an input
   // By a hash of the symbols' values. These three change only under the GIL.

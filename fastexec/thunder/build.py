@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fastexec.compat import thunder_core as core
-from fastexec.graph.branches import undoing
+from fastexec.graph.branches import Undone, undoing, undone_by_python
 from fastexec.graph.calls import facts_of, leaves
+from fastexec.graph.restarts import without_costly_commit
 from fastexec.state import Modes
 from fastexec.thunder.closure import without_needless_autograd
 from fastexec.thunder.fusion import callable_of, fuse, is_compiled_region, sole_region
@@ -39,7 +40,7 @@ class Built:
 
 def build(trace: core.TraceCtx, ambient: Modes, settings: Settings, values: Sequence[Any] = ()) -> Built:
     """Call it in the modes `ambient`, which the callable is for. A trace with symbols needs a call's `values`."""
-    traces = [trace]
+    recorded, traces = trace, [trace]
     body = without_dead_code(core.body_of(trace), names_in(leaves(trace.output)))
     trace = without_needless_autograd(core.with_body(trace, body, "fastexec, without dead code"), ambient)
     traces.append(trace)
@@ -53,6 +54,9 @@ def build(trace: core.TraceCtx, ambient: Modes, settings: Settings, values: Sequ
         for cause, remedy in obstacles.items():
             settings.report_slow_path(f"{_RECORDED} for the backward pass, because {cause}", remedy)
     fused = fuse(core.with_body(trace, stages.body, "fastexec, in stages") if stages else trace, ambient, settings)
+    cheaper = without_costly_commit(recorded, [fused.args[at] for at in _undone(fused).written])
+    if cheaper is not recorded:
+        return build(cheaper, ambient, settings, values)
     traces += [fused, *settings.post_optimise(fused)]
     make_profiled = functools.partial(callable_of, last := traces[-1], ambient, name_regions=True)
     built = Built(callable_of(last, ambient), traces, [], make_profiled, note, sole_region(last))
@@ -63,12 +67,13 @@ def build(trace: core.TraceCtx, ambient: Modes, settings: Settings, values: Sequ
     return _undoing(built, last)
 
 
+def _undone(trace: core.TraceCtx) -> Undone:
+    return undone_by_python(trace.args, core.body_of(trace), spared=is_compiled_region)
+
+
 def _undoing(built: Built, trace: core.TraceCtx) -> Built:
     """A program undoes its own effects when a check fails, and this does the rest."""
-
-    def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
-        return undoing(function, trace.args, core.body_of(trace), spared=is_compiled_region)
-
+    wrap = functools.partial(undoing, undone=_undone(trace))
     function = wrap(built.function)
     if function is built.function:
         return built

@@ -20,7 +20,7 @@ from fastexec.graph.calls import facts_of, layout_of, leaves, make_call, map_lea
 from fastexec.graph.composites import as_in_eager, checking_later
 from fastexec.graph.differentiation import history
 from fastexec.graph.fakes import size_of
-from fastexec.graph.nodes import Arithmetic, Check
+from fastexec.graph.nodes import Arithmetic, Check, Commit
 from fastexec.graph.recorder import Recorder
 from fastexec.graph.scalars import Scalar
 from fastexec.graph.size_formulas import size_in
@@ -89,7 +89,7 @@ def _below_modes(bsym: core.BoundSymbol) -> core.BoundSymbol:
 
 def is_about_numbers(bsym: core.BoundSymbol) -> bool:
     nodes = facts_of(bsym).nodes
-    return bool(nodes) and all(type(node) in (Arithmetic, Check) for node in nodes or ())
+    return bool(nodes) and all(type(node) in (Arithmetic, Check, Commit) for node in nodes or ())
 
 
 @contextlib.contextmanager

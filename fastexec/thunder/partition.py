@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from fastexec.compat.thunder_core import BoundSymbol, Proxy
+from fastexec.graph.branches import is_commit
 from fastexec.graph.calls import TorchCall, facts_of, known_layout, leaves, tensors_in
 from fastexec.graph.nodes import AtenCall
 from fastexec.passes import rules  # noqa: F401  (fills the table)
@@ -87,7 +88,7 @@ def partition(
     reversed_runs = []
     for engine, calls in reversed([(engine, list(calls)) for engine, calls in grouped]):
         core, tail = ([], calls) if engine is Engine.LEAN else split_off_views(calls, needed, keep_sole_views)
-        if all(facts_of(bsym).is_view for bsym in core):
+        if all(facts_of(bsym).is_view or is_commit(bsym) for bsym in core):
             core, tail = [], calls
         reversed_runs += [Run(tail, Engine.LEAN), Run(core, engine)]
         needed = (needed - names_in(outputs_of(tail, needed))) | names_in(inputs_of(tail))

@@ -15,7 +15,7 @@ from fastexec.codegen.packed import Program
 from fastexec.codegen.program import program_of
 from fastexec.compat import thunder_core as core
 from fastexec.errors import CompileError
-from fastexec.graph.branches import undoing
+from fastexec.graph.branches import undoing, undone_by_python
 from fastexec.graph.calls import facts_of, layout_of, leaves, nodes_of
 from fastexec.graph.nodes import Bump, Graph
 from fastexec.source import source_of
@@ -52,7 +52,7 @@ class _Declined:
     @functools.cached_property
     def lean(self) -> Callable[..., Any]:
         cheap = core.with_body(self._trace, map(cheapen, core.body_of(self._trace)), "fastexec")
-        return undoing(write_function(cheap, self._ambient), cheap.args, core.body_of(self._trace))
+        return undoing(write_function(cheap, self._ambient), undone_by_python(cheap.args, core.body_of(self._trace)))
 
     def __call__(self, reason: str, inputs: tuple[Any, ...]) -> Any:
         result = self.lean(*inputs)

@@ -13,24 +13,22 @@ from fastexec.compat import interpreter
 from fastexec.compat import thunder_core as core
 from fastexec.compat.probe import TRACING
 from fastexec.compat.torch_autograd import private_saved_tensors
-from fastexec.errors import NeedsThunder, Pervasive, Untraceable
+from fastexec.errors import LongLoop, NeedsThunder, Pervasive, Untraceable
 from fastexec.frontend.python.exits import Departure, Leaving, OuterFrame, Place, Retreat
+from fastexec.frontend.python.loops import LoopHead, LoopWatch
 from fastexec.frontend.python.operators import VaryingSizes
-from fastexec.frontend.python.results import ResultWriter
+from fastexec.frontend.python.results import EpilogueWriter
 from fastexec.frontend.python.tracer import Language, Tracer
-from fastexec.graph import branches
-from fastexec.graph.calls import Facts, facts_of
+from fastexec.graph import branches, restarts
+from fastexec.graph.calls import facts_of
 from fastexec.graph.evaluation import FailsOnData
 from fastexec.graph.items import NeedsViews
 from fastexec.graph.nodes import Graph
 from fastexec.guards import records
-from fastexec.guards.emit import GuardWriter
-from fastexec.guards.sources import ARGS, KWARGS, Call, Item, Source
-from fastexec.source import tuple_of
+from fastexec.guards.epilogue import Epilogue, Operand, build_tuple
+from fastexec.guards.sources import ARGS, KWARGS, Call, Fixed, Item, Source
 from fastexec.state import Snapshot
 
-#: The lines that finish a call at an exit use these names, which the entry binds: see `Handover` and `SplitFunction`.
-HAND_OVER, SPLIT = "Handover", "split"
 #: After this many traces of one call that could not end where they were meant to, the next ends before it starts.
 _MOST_RETREATS = 6
 Location = tuple[str, int] | None
@@ -51,9 +49,9 @@ class Traced:
 
     trace: core.TraceCtx
     inputs: list[Source]  # of the trace
-    outputs: list[str]  # the names that `finish` expects the outputs of the trace under
-    finish: list[str]  # lines that replay the writes and return the result
-    needs: list[Source]  # what `finish` reads
+    output_count: int
+    epilogue: Epilogue  # at an exit, its result is the frame's state
+    is_resumed: bool  # whether it starts in the middle of its function
     reruns_on_error: bool  # if the trace raises, only the original function knows what happens next
     fits_any_size: bool
     decisions: tuple[int, ...]  # the outcomes of its branches on data, in order
@@ -84,6 +82,9 @@ class ExitRules:
     is_restless: Callable[[records.Guard], bool]
     #: How many branches on data one trace may check. Python takes the next.
     most_branches: int
+    #: How many operations one loop may be unrolled to. Python runs a longer one.
+    most_unrolled: int
+    long_loops: set[LoopHead]
 
 
 @dataclass(frozen=True)
@@ -103,40 +104,41 @@ class Request:
     exits: ExitRules | None = None
 
 
-def capture(request: Request, writer: GuardWriter) -> tuple[list[records.Guard], Traced | Failed]:
+def capture(request: Request) -> tuple[list[records.Guard], Traced | Failed]:
     """Trace as far as is possible. The guards of a failed trace hold just for calls that would fail in the same way."""
     if not TRACING.met:
         return [], Failed(Untraceable("this torch lacks what tracing needs", "use a supported torch"), None, False)
-    first = attempt = _attempt(request, writer, None)
+    first = attempt = _attempt(request, None)
     retreats = 0
     while retreat := attempt.next_retreat(gives_up=retreats >= _MOST_RETREATS):
-        attempt, retreats = _attempt(request, writer, retreat), retreats + 1
+        attempt, retreats = _attempt(request, retreat), retreats + 1
     if isinstance(attempt.outcome, Failed):
         attempt = first
     return attempt.guards, attempt.outcome
 
 
-def _attempt(request: Request, writer: GuardWriter, retreat: Retreat | None) -> "_Attempt":
+def _attempt(request: Request, retreat: Retreat | None) -> "_Attempt":
     with contextlib.suppress(NeedsViews):
-        return _Attempt(request, writer, retreat, copies_items=True)
-    return _Attempt(request, writer, retreat, copies_items=False)
+        return _Attempt(request, retreat, copies_items=True)
+    return _Attempt(request, retreat, copies_items=False)
 
 
 class _Attempt:
     """One run of the interpreter over a call, which leaves `guards` and an `outcome`."""
 
-    def __init__(self, request: Request, writer: GuardWriter, retreat: Retreat | None, copies_items: bool) -> None:
+    def __init__(self, request: Request, retreat: Retreat | None, copies_items: bool) -> None:
         self._request, self._retreat = request, retreat
         self._tracer = tracer = Tracer(request.varies, request.default_device, request.language)
         tracer.recorder.path.assumed, tracer.recorder.copies_items = request.assumed, copies_items
         tracer.recorder.varying_sizes = request.varying_sizes
         if request.exits:
-            tracer.outer_frame = OuterFrame(tracer, request.exits.is_known_exit, retreat)
+            tracer.outer_frame = OuterFrame(tracer, request.exits.is_known_exit, request.exits.is_restless, retreat)
             tracer.recorder.path.most_branches = request.exits.most_branches
+            tracer.loops = LoopWatch(tracer, request.exits.most_unrolled, request.exits.long_loops)
             if retreat and retreat.moment == 0:
                 tracer.reads.only_passes_on = request.exits.is_restless
-        self._results = ResultWriter(tracer, writer.names, writer.name_for)
-        self._has_returned = False
+        #: Set once the function has returned.
+        self._results: EpilogueWriter | None = None
         self._replayed_effect: int | None = None
         state = records.StateIs(records.STATE, records.GlobalState.current())
         self.outcome = self._trace()
@@ -147,8 +149,8 @@ class _Attempt:
         try:
             with private_saved_tensors():
                 result = self._interpret()
-            self._has_returned = True
-            return self._finish(result, before)
+            self._results = EpilogueWriter(self._tracer)
+            return self._finish(result, self._results, before)
         except NeedsViews:
             raise
         except (interpreter.Abort, Untraceable) as error:
@@ -185,20 +187,22 @@ class _Attempt:
         outer, rules, outcome = self._tracer.outer_frame, self._request.exits, self.outcome
         if outer is None or rules is None:
             return None
-        if isinstance(outcome, Failed):
+        restless = self._first_restless_guard(outer, rules)
+        if isinstance(outcome, Failed) and not (restless and isinstance(self._request.start, Place)):
             if isinstance(outcome.error, (NeedsThunder, Pervasive, FailsOnData)) or not rules.accepts(outcome):
                 return None
             moment, cause, location = outer.last_moment, outcome.error.cause, outcome.location
-            if self._has_returned:
+            if self._results:
                 moment = outer.moment_to_blame(self._results.under_way, self._replayed_effect)
             if self._retreat:  # whose cause is the first
                 cause, location = self._retreat.cause, self._retreat.location
-        elif restless := self._first_restless_guard(outer, rules):
+        elif restless:
             moment, label = restless
             cause, location = f"it needs the very value of {label}, which keeps changing", None
         else:
             return None
-        retreat = outer.retreat(0 if gives_up else moment, cause, location)
+        is_busy = isinstance(outcome, Failed) and isinstance(outcome.error, LongLoop)
+        retreat = outer.retreat(0 if gives_up else moment, cause, location, is_busy)
         is_progress = retreat is not None and (self._retreat is None or retreat.moment < self._retreat.moment)
         return retreat if is_progress else None
 
@@ -209,44 +213,55 @@ class _Attempt:
                 return max(outer.moment_of_guard(index), 0), guard.source.label
         return None
 
-    def _finish(self, result: Any, before: Snapshot) -> Traced:
-        tracer, recorder, results, after = self._tracer, self._tracer.recorder, self._results, Snapshot()
+    def _finish(self, result: Any, results: EpilogueWriter, before: Snapshot) -> Traced:
+        tracer, recorder, after = self._tracer, self._tracer.recorder, Snapshot()
         self._require_closed(result, before, after)
-        facts = list(map(facts_of, recorder.body))
-        repeatable = not any(each.random or each.opaque or each.irregular for each in facts)
-        repeatable &= branches.written_by(recorder.body).isdisjoint(recorder.memory.inputs)
-        if tracer.catches_errors and not repeatable:
-            if where := recorder.path.obstacle():
-                raise Untraceable(f"it catches exceptions of torch calls, and would have to start again {where}")
-            recorder.append(branches.commit, Facts(may_fail=True, nodes=()), (), {}, None)
-            recorder.read_sizes = True  # only a callable for these sizes is made to undo its effects
-        steps = [*tracer.writes.effects, *before.steps_to(after)]
+        steps, is_resumed = [*tracer.writes.effects, *before.steps_to(after)], isinstance(self._request.start, Place)
+        needs_eager_on_error = bool(steps) or is_resumed or tracer.has_handlers
+        is_repeatable = self._is_repeatable()
+        commit = self._place_of_commit() if needs_eager_on_error and not is_repeatable else 0
         last_line = tracer.location
         for at, step in enumerate(steps):
             tracer.location = tracer.effect_locations[at] if at < len(tracer.effect_locations) else last_line
             self._replayed_effect = at
             results.replay(step)
         tracer.location, self._replayed_effect = last_line, None
-        returned = self._state_expression(result) if type(result) is Leaving else results.expression(result)
+        returned = _state_at(result, results) if type(result) is Leaving else results.operand(result)
         varying, pinned = [recorder.sources[at] for at in recorder.varying_inputs], recorder.pinned_sizes()
         # The arguments come first, as in Thunder's traces.
         order = sorted(range(len(recorder.sources)), key=lambda at: not recorder.sources[at].from_arguments)
         recorder.inputs = [recorder.inputs[at] for at in order]
-        trace = recorder.finish(list(results.outputs.values()), "fastexec, with Thunder's interpreter")
-        has_python_effects = bool(steps) or isinstance(self._request.start, Place)
+        trace = recorder.finish(results.outputs, "fastexec, with Thunder's interpreter")
+        if commit:
+            trace = restarts.with_commit(trace, commit, is_required=tracer.catches_errors)
         return Traced(
             trace,
             [recorder.sources[at] for at in order],
-            list(results.outputs),
-            [*results.lines, f"return {returned}"],
-            results.sources,
-            reruns_on_error=tracer.catches_errors or (repeatable and has_python_effects),
-            fits_any_size=not (recorder.read_sizes or recorder.path.decisions),
+            len(results.outputs),
+            results.epilogue(returned),
+            is_resumed=is_resumed,
+            reruns_on_error=needs_eager_on_error and is_repeatable,
+            fits_any_size=not (recorder.read_sizes or recorder.path.decisions or commit),
             decisions=tuple(recorder.path.decisions),
             counters=list(tracer.writes.counters()),
             admission=Admission(recorder.admission(), varying, pinned) if varying else None,
             departure=result.departure if type(result) is Leaving else None,
         )
+
+    def _is_repeatable(self) -> bool:
+        """Whether the computation leaves no mark, so that the original function can simply run after it."""
+        recorder = self._tracer.recorder
+        has_effects = any(each.random or each.opaque or each.irregular for each in map(facts_of, recorder.body))
+        return not has_effects and branches.written_by(recorder.body).isdisjoint(recorder.memory.inputs)
+
+    def _place_of_commit(self) -> int:
+        """How many of the trace's calls are to be undone if one of them raises."""
+        recorder, catches_errors = self._tracer.recorder, self._tracer.catches_errors
+        end = len(recorder.body) if catches_errors else restarts.end_of_risks(recorder.body, recorder.torchs_numbers)
+        where = recorder.path.obstacle() if end else None
+        if where and catches_errors:
+            raise Untraceable(f"it catches exceptions of torch calls, and would have to start again {where}")
+        return 0 if where else end
 
     def _require_closed(self, result: Any, before: Snapshot, after: Snapshot) -> None:
         """Raise if the trace has left something open that an entry could not."""
@@ -264,11 +279,10 @@ class _Attempt:
         if after.modes.inference != before.modes.inference:
             raise Untraceable("it leaves inference mode switched")
 
-    def _state_expression(self, leaving: Leaving) -> str:
-        """A resumed segment returns its state to the rewritten function. The first segment hands it over."""
-        stored, stack = (list(map(self._results.expression, part)) for part in (leaving.stored, leaving.stack))
-        state = tuple_of(state_of(self._results.bind(leaving.departure.exit, "exit"), stored, stack))
-        return state if isinstance(self._request.start, Place) else f"{HAND_OVER}(({SPLIT}.function, {state}))"
+
+def _state_at(leaving: Leaving, results: EpilogueWriter) -> Operand:
+    stored, stack = (list(map(results.operand, part)) for part in (leaving.stored, leaving.stack))
+    return results.act(build_tuple, *state_of(Fixed(leaving.departure.exit, "exit"), stored, stack))
 
 
 def _read_arguments(

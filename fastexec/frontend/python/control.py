@@ -22,6 +22,11 @@ def _number(tracer: "Tracer", function: Callable[..., Any], tensor: torch.Tensor
     return tracer.recorder.number(function, (tensor,), kind)
 
 
+def truth_as_number(tracer: "Tracer", tensor: torch.Tensor) -> Any:
+    """What stands for `bool(tensor)` if that cannot raise, and else the tensor."""
+    return _number(tracer, bool, tensor, bool) if tracer.call(torch.numel, tensor) == 1 else tensor
+
+
 def _truth(tracer: "Tracer", tensor: torch.Tensor) -> bool:
     return _number(tracer, bool, tensor, bool).concrete()
 

@@ -5,6 +5,7 @@ traced further in makes a host call of the outer frame's whole call. A failure s
 call is traced again, up to a *moment* of the outer frame that `OuterFrame.retreat` chooses.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,8 +14,9 @@ from fastexec.bytecode.flow import CALLS, RETURNS, Flow, Operation, flow_of
 from fastexec.bytecode.rewrite import UNBOUND, Exit, arguments_at, exit_to
 from fastexec.compat import interpreter
 from fastexec.errors import Untraceable
-from fastexec.frontend.python import kinds
+from fastexec.frontend.python import control, kinds
 from fastexec.graph.calls import tensors_in
+from fastexec.guards.records import Guard
 from fastexec.guards.sources import ARGS, Item, Source
 
 if TYPE_CHECKING:
@@ -26,6 +28,8 @@ OPERATIONS_WORTH_TRACING = 4
 _INSTRUCTIONS_WORTH_TRACING = 200
 #: A statement that builds text goes to Python whole if it has no more operations than this, as in f"{x.mean():.2f}".
 _MOST_OPERATIONS_IN_TEXT = 8
+#: These need only the truth of the top value, and a program makes a bool much sooner than a tensor.
+_TESTS_OF_TRUTH = ("IF_TRUE", "IF_FALSE", "TO_BOOL")
 _ENDS_OF_STATEMENTS = ("STORE_", "DELETE_", "POP_TOP", "POP_JUMP", "JUMP_", "NOP")
 
 
@@ -92,7 +96,14 @@ class _Unread:
 class OuterFrame:
     """Watches the outer frame of one trace, and makes it return a Leaving where the trace is to end."""
 
-    def __init__(self, tracer: "Tracer", is_known_exit: Callable[[Place], bool], retreat: Retreat | None) -> None:
+    def __init__(
+        self,
+        tracer: "Tracer",
+        is_known_exit: Callable[[Place], bool],
+        is_restless: Callable[[Guard], bool],
+        retreat: Retreat | None,
+    ) -> None:
+        self._is_restless = is_restless
         self._tracer, self._is_known_exit, self._retreat = tracer, is_known_exit, retreat
         self._moments: list[_Moment] = []
         self._resumed_at: Place | None = None
@@ -118,11 +129,12 @@ class OuterFrame:
         """Called before each instruction of the outer frame. The frame must return what this does, if anything."""
         flow = flow_of(frame.code)
         operation = flow.operations.get(offset)
-        if operation is None or offset < flow.start or not flow.can_be_split:
+        if operation is None or offset < flow.start or (flow.is_suspendable and not self._resumed_at):
             return None
+        self._stop_at_restless_guard()
         place, moment = Place(flow, frame.globals, offset), self._note_moment(frame, flow, operation)
         is_planned = self._retreat is not None and self._retreat.moment == len(self._moments) - 1
-        if is_planned or self._must_exit(place):
+        if is_planned or self._must_exit(place, frame):
             if not moment.can_exit:
                 raise Untraceable("Python runs a part of this block")
             self.leaving = self._leave(frame, place, self._retreat if is_planned else None)
@@ -134,9 +146,18 @@ class OuterFrame:
             frame.localsplus[operation.argument] = UNBOUND  # as the rewritten function keeps it on its stack
         return None
 
+    def _stop_at_restless_guard(self) -> None:
+        """A resumed trace can always end before such a guard, so the rest of it would be wasted."""
+        guards = self._tracer.reads.guards.values()
+        added = len(guards) - self._moments[-1].guards if self._resumed_at and self._moments else 0
+        if any(map(self._is_restless, itertools.islice(reversed(guards), added))):
+            raise Untraceable("it needs a value that keeps changing")
+
     def _read_slot(self, slots: list[Any], slot: int) -> None:
         if type(unread := slots[slot]) is _Unread and unread.source is not None:
             slots[slot] = self._tracer.reads.read(unread.value, unread.source)
+            if self._resumed_at and slot in self._resumed_at.flow.grown_in_loops:
+                self._tracer.reads.growing.add(id(unread.value))
             if unread.value is UNBOUND:
                 self._tracer.reads.pin(UNBOUND)
         if slots[slot] is UNBOUND:
@@ -156,20 +177,25 @@ class OuterFrame:
         self._moments.append(_Moment(frame, operation, can_exit and not tracer.has_open_state(), *counts))
         return self._moments[-1]
 
-    def _must_exit(self, place: Place) -> bool:
+    def _must_exit(self, place: Place, frame: interpreter.Frame) -> bool:
         """A resumed trace stays inside the block in which it starts, since its errors go to that block's handler."""
         flow, start = place.flow, self._resumed_at
         if self._is_known_exit(place):
             return True
         if start is None:
             return False
-        handler = flow.operations[start.offset].handler
+        name, handler = flow.operations[place.offset].name, flow.operations[start.offset].handler
+        if name == "FOR_ITER" and self._tracer.reads.source_of(frame.interpreter_stack[-1]) is not None:
+            return True  # the next trip of a loop that Python runs
         has_left_block = handler is not None and handler not in flow.handlers_around(place.offset)
-        return has_left_block or flow.operations[place.offset].name in RETURNS
+        return has_left_block or name in (*RETURNS, "YIELD_VALUE")
 
     def _leave(self, frame: interpreter.Frame, place: Place, retreat: Retreat | None) -> Leaving:
         tracer, needed = self._tracer, place.flow.needed[place.offset]
         is_return = place.flow.operations[place.offset].name in RETURNS
+        stack = interpreter.stack_of(frame)
+        if place.flow.operations[place.offset].name.endswith(_TESTS_OF_TRUTH) and kinds.is_tensor(stack[-1]):
+            stack[-1] = control.truth_as_number(tracer, stack[-1])
         stored, deleted = dict[int, Any](), list[int]()
         for slot, value in enumerate(frame.localsplus):
             if type(value) is _Unread or is_return:
@@ -184,7 +210,7 @@ class OuterFrame:
         is_worthwhile = has_tensors or tracer.instructions >= _INSTRUCTIONS_WORTH_TRACING
         visited = tuple(each.operation.offset for each in self._moments[:-1] if each.frame is frame)
         departure = Departure(place, exit, retreat, visited, is_worthwhile)
-        return Leaving(departure, list(stored.values()), interpreter.stack_of(frame))
+        return Leaving(departure, list(stored.values()), stack)
 
     @property
     def last_moment(self) -> int:
@@ -203,8 +229,11 @@ class OuterFrame:
             return min(moment, self.last_moment - 1)
         return self._start_of_statement(self.last_moment - 1)
 
-    def retreat(self, failed: int, cause: str, location: tuple[str, int] | None) -> Retreat | None:
-        """Plan an exit, given the moment whose operation cannot be traced. None if there is no way out before it."""
+    def retreat(self, failed: int, cause: str, location: tuple[str, int] | None, is_busy: bool) -> Retreat | None:
+        """Plan an exit, given the moment whose operation cannot be traced. None if there is no way out before it.
+
+        `is_busy` says that this operation is worth tracing by itself, if it is a call.
+        """
         moments = self._moments
         usable = (at for at in range(failed, -1, -1) if moments[at].can_exit and moments[at].frame is moments[-1].frame)
         if (last := next(usable, None)) is None:
@@ -216,13 +245,18 @@ class OuterFrame:
         if statement[-1].recorded - statement[0].recorded > (_MOST_OPERATIONS_IN_TEXT if has_text else 0):
             first = last
         offsets = tuple(each.operation.offset for each in moments[first : last + 1])
-        return Retreat(first, offsets, cause, location, offsets[-1] if self._is_busy_call(last) else None)
+        # In a loop, later traces will stop at the first trip that comes here, so this one should too.
+        earliest = next(
+            at for at, each in enumerate(moments) if each.can_exit and each.operation is moments[first].operation
+        )
+        is_busy = (is_busy and last == failed) or self._operations_at(last) >= OPERATIONS_WORTH_TRACING
+        busy_call = offsets[-1] if is_busy and moments[last].operation.name in CALLS else None
+        return Retreat(earliest, offsets, cause, location, busy_call)
 
-    def _is_busy_call(self, moment: int) -> bool:
+    def _operations_at(self, moment: int) -> int:
         end = self._moments[moment + 1].recorded if moment < self.last_moment else None
         recorded = self._tracer.recorder.body[self._moments[moment].recorded : end]
-        operations = sum(bool(tensors_in(each.flat_proxy_outs)) for each in recorded)
-        return self._moments[moment].operation.name in CALLS and operations >= OPERATIONS_WORTH_TRACING
+        return sum(bool(tensors_in(each.flat_proxy_outs)) for each in recorded)
 
     def _start_of_statement(self, moment: int) -> int:
         while moment > 0:

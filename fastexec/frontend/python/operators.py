@@ -1,6 +1,7 @@
 """Hands torch's operators and the properties of tensors to the recorder."""
 
 import contextlib
+import threading
 import types
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -16,13 +17,14 @@ from fastexec.frontend import recurrent
 from fastexec.frontend.python import kinds, versions
 from fastexec.frontend.python.reads import VaryingNumber
 from fastexec.graph import differentiation
-from fastexec.graph.calls import Facts, leaves, map_leaves, name_of
+from fastexec.graph.calls import Facts, facts_of, leaves, map_leaves, name_of
 from fastexec.graph.draft import is_array
 from fastexec.graph.fakes import size_of
-from fastexec.graph.scalars import Scalar, concrete
+from fastexec.graph.scalars import Scalar, TracedNumber, concrete
 from fastexec.graph.sizes import SizedRecorder
 from fastexec.guards import records
 from fastexec.guards.sources import Attribute, Call, Fixed, Source
+from fastexec.progress import has_other_threads
 
 if TYPE_CHECKING:
     from fastexec.frontend.python.tracer import Tracer
@@ -41,7 +43,22 @@ class GuardingRecorder(SizedRecorder):
         super().__init__(default_device)
         self.sources: list[Source] = []
         self.varying_sizes: VaryingSizes | None = None
+        #: The names of the numbers that torch's own Python code has computed.
+        self.torchs_numbers: set[str] = set()
         self._tracer = tracer
+
+    def number(self, function: Callable[..., Any], args: tuple[Any, ...], kind: type) -> TracedNumber:
+        result = super().number(function, args, kind)
+        if self._tracer.is_inside("torch."):
+            self.torchs_numbers.add(self.proxy(result).name)
+        return result
+
+    def before_branch(self) -> None:
+        """Rewinding the generator would hand out once more what another thread has drawn meanwhile."""
+        if self._tracer.outer_frame and any(facts_of(bsym).random for bsym in self.body):
+            if has_other_threads():
+                raise self.fail(Untraceable("it branches on data after a random draw, and there are other threads"))
+            self._tracer.reads.add(records.Equals(Call(threading.active_count, label="the number of threads"), 1))
 
     def meet(self, value: Any) -> None:
         reads = self._tracer.reads
@@ -150,6 +167,8 @@ def record(
             reads.pin(leaf)
     if torch_ops.is_operator(function) and torch_ops.is_op_object(function):
         function = _resolve_op(tracer, function)
+        if tracer.outer_frame and tracer.writes.has_python_writes and torch_ops.has_python_kernel(function):
+            raise Untraceable(f"the body of {function} must see what the function has written to Python objects")
     tracer.note_exception_handlers()
     with failing_on_fakes(tracer, name_of(function)):
         if torch_ops.is_recurrent_layer(function) and run is None:

@@ -83,6 +83,8 @@ class Reads:
         self.class_attributes: dict[tuple[type, str], Any] | None = {}
         #: The sequences in which appending moved or dropped other items.
         self.shifted: set[int] = set()
+        #: The lists that a loop has filled before this trace. Guarding each item would cost more than Python does.
+        self.growing: set[int] = set()
         #: How often the trace has read what it wrote itself to an object from outside.
         self.reads_of_writes = 0
         #: For a trace that ends before its first operation: tells the guards on values that it can do without.
@@ -289,7 +291,8 @@ class Reads:
 
     def holds_floats(self, value: Any) -> bool:
         """Whether it is a list from outside whose items are best read one by one, so that they can vary."""
-        return type(value) is list and id(value) in self._known and any(isinstance(each, float) for each in value)
+        is_readable = type(value) is list and id(value) in self._known and id(value) not in self.growing
+        return is_readable and any(isinstance(each, float) for each in value)
 
     def read_slice(self, items: list[Any], part: slice) -> list[Any]:
         start, stop, step = map(concrete, (part.start, part.stop, part.step))
@@ -307,6 +310,8 @@ class Reads:
         self.reads_of_writes += id(container) in self.originals
         if base is None or known is None or id(container) in self._read_whole:
             return
+        if id(container) in self.growing:
+            raise Untraceable(f"it reads all of {known[1].label}, which a loop has filled")
         self._read_whole.add(id(container))
         self.read_outline(container)
         contents = self._contents(container)

@@ -1,9 +1,10 @@
-"""Writes the code that rebuilds a call's result, and replays its writes, from the outputs of the trace."""
+"""Writes a trace's epilogue, which rebuilds the call's result and replays its writes from the trace's outputs."""
 
+import operator
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,56 +15,57 @@ from fastexec.frontend.python import kinds, weak
 from fastexec.frontend.python.reads import VaryingNumber, contents_of
 from fastexec.frontend.python.tracer import Tracer, unbound
 from fastexec.graph.scalars import Scalar
-from fastexec.guards.sources import Source
-from fastexec.source import Namespace, tuple_of
+from fastexec.guards.epilogue import Action, Epilogue, Operand, Output, build_dict, build_list, build_tuple
+from fastexec.guards.sources import Attribute, Call, Fixed, Item, Source
 from fastexec.state import Step
 
 _REBUILDABLE = (object, dict, OrderedDict, list, tuple, types.SimpleNamespace)
+#: A counter that has been through more additions than this is not read again.
+_LONGEST_COUNT = 16
 
 
-class ResultWriter:
+class EpilogueWriter:
     """Whatever the traced code made is made anew by each call; whatever it was given is passed on."""
 
-    def __init__(self, tracer: Tracer, names: Namespace, name_for: Callable[[Source], str]) -> None:
-        self.lines: list[str] = []
-        self.outputs: dict[str, Any] = {}  # what the computation must return, by the name that will hold it
-        self.sources: list[Source] = []  # what must be fetched before anything is written
-        self._tracer, self._names, self._name_for = tracer, names, name_for
-        self._made: dict[int, str] = {}
+    def __init__(self, tracer: Tracer) -> None:
+        self.outputs: list[Any] = []  # what the computation must return
         #: The ids of the objects that are being rebuilt, outermost first. After a failure, the last is its cause.
         self.under_way: list[int] = []
+        self._tracer = tracer
+        self._actions: list[Action] = []
+        self._made: dict[int, Operand] = {}
+        self._counters = tracer.writes.written_numbers()
+        self._counts: dict[Source, Action] = {}
 
-    def bind(self, value: Any, hint: str) -> str:
-        return self._names.bind(value, hint)
+    def epilogue(self, result: Operand) -> Epilogue:
+        return Epilogue((*self._counts.values(), *self._actions), result)
 
     def replay(self, step: Step) -> None:
-        self.lines.append(self._call(step[0], *step[1]))
+        self.call(step[0], *step[1])
 
-    def _call(self, function: Any, *args: Any) -> str:
-        listed = ", ".join(map(self.expression, args))
-        return f"{self._names.bind(function, getattr(function, '__name__', 'call'))}({listed})"
+    def call(self, function: Callable[..., Any], *args: Any) -> Action:
+        return self.act(function, *map(self.operand, args))
 
-    def _assign(self, value: Any, expression: str) -> str:
-        name = self._made[id(value)] = self._names.fresh(f"new_{type(value).__name__}")
-        self.lines.append(f"{name} = {expression}")
-        return name
+    def act(self, function: Callable[..., Any], *operands: Operand) -> Action:
+        self._actions.append(Action(function, operands))
+        return self._actions[-1]
 
-    def expression(self, value: Any) -> str:
+    def operand(self, value: Any) -> Operand:
+        """What stands for a value of the trace in each call."""
         if id(value) in self._made:
             return self._made[id(value)]
         if kinds.is_value(value) or kinds.is_atom(value) or value is UNBOUND:
-            return self._names.constant(value)
-        source = value.source if isinstance(value, VaryingNumber) else self._tracer.reads.source_of(value)
-        if source is not None:
-            self.sources.append(source)
-            return self._name_for(source)
+            return Fixed(value)
+        if isinstance(value, VaryingNumber):
+            return self._counted(value.source) if value.steps <= _LONGEST_COUNT else value.source
+        if (source := self._tracer.reads.source_of(value)) is not None:
+            return source
         if (tensor := self._tracer.arrays.waiting_tensor(value)) is not None:
-            return self._assign(value, self._call(torch.Tensor.numpy, tensor))
+            return self._remember(value, self.call(torch.Tensor.numpy, tensor))
         if kinds.is_tensor(value) or isinstance(value, Scalar) or self._tracer.recorder.knows(value):
             self._tracer.recorder.stand_in(value)
-            name = self._made[id(value)] = self._names.fresh("output")
-            self.outputs[name] = value
-            return name
+            self.outputs.append(value)
+            return self._remember(value, Output(len(self.outputs) - 1))
         if id(value) in self.under_way:
             raise Untraceable(f"it makes a {type(value).__name__} that contains itself")
         self.under_way.append(id(value))
@@ -71,63 +73,79 @@ class ResultWriter:
         self.under_way.pop()
         return rebuilt
 
-    def _listed(self, items: Any) -> str:
-        return f"[{', '.join(map(self.expression, items))}]"
+    def _remember(self, value: Any, operand: Operand) -> Operand:
+        self._made[id(value)] = operand
+        return operand
 
-    def _mapped(self, pairs: Any) -> str:
-        return "{" + ", ".join(f"{self.expression(key)}: {self.expression(item)}" for key, item in pairs) + "}"
+    def _counted(self, source: Source) -> Operand:
+        """A counter is read again before the writes, since another thread may advance it during the computation."""
+        if source in self._counts:
+            return self._counts[source]
+        if source in self._counters and type(source) is Item:
+            self._counts[source] = Action(operator.getitem, (*source.parents, Fixed(source.key)))
+        elif source in self._counters and type(source) is Attribute:
+            self._counts[source] = Action(getattr, (*source.parents, Fixed(source.name)))
+        elif type(source) is Call and source.function in (operator.add, operator.sub):
+            terms = tuple(map(self._counted, source.parents))
+            if any(isinstance(each, Action) for each in terms):
+                self._counts[source] = Action(source.function, terms)
+        return self._counts.get(source, source)
 
-    def _rebuild(self, value: Any) -> str:
-        kind, bind = type(value), self._names.bind
+    def _listed(self, items: Iterable[Any]) -> Action:
+        return self.call(build_list, *items)
+
+    def _mapped(self, pairs: Iterable[tuple[Any, Any]]) -> Action:
+        return self.call(build_dict, *(each for pair in pairs for each in pair))
+
+    def _rebuild(self, value: Any) -> Operand:
+        kind = type(value)
         if kind is tuple:
-            if (source := self._tracer.reads.source_of_tuple(value)) is not None:
-                self.sources.append(source)
-                return self._name_for(source)
-            return tuple_of(map(self.expression, value))
+            return self._tracer.reads.source_of_tuple(value) or self.call(build_tuple, *value)
         if kind is torch.Size:
-            return self._call(kind, tuple(value))
+            return self.call(kind, tuple(value))
         if kind is slice:
-            return self._call(slice, value.start, value.stop, value.step)
+            return self.call(slice, value.start, value.stop, value.step)
         if kind is types.MethodType:
-            return self._call(kind, value.__func__, value.__self__)
+            return self.call(kind, value.__func__, value.__self__)
         if kind is types.BuiltinMethodType:
-            return self._call(unbound(value).__get__, value.__self__)
+            return self.call(unbound(value).__get__, value.__self__)
         if kind is types.CellType:
             return self._rebuild_cell(value)
         if issubclass(kind, weakref.ref):
-            return self._assign(value, self._call(*weak.recipe_of(value)))
+            return self._remember(value, self.call(*weak.recipe_of(value)))
         if kind is list:
-            return self._assign(value, self._listed(value))
+            return self._remember(value, self._listed(value))
         if kind is dict:
-            return self._assign(value, self._mapped(value.items()))
-        if kind in (set, frozenset, deque) or hasattr(kind, "n_fields"):
-            limit = f", {value.maxlen}" if kind is deque else ""
-            return self._assign(value, f"{bind(kind, kind.__name__)}({self._listed(value)}{limit})")
+            return self._remember(value, self._mapped(value.items()))
+        if kind is deque:
+            return self._remember(value, self.act(deque, self._listed(value), Fixed(value.maxlen)))
+        if kind in (set, frozenset) or hasattr(kind, "n_fields"):
+            return self._remember(value, self.act(kind, self._listed(value)))
         if kind is defaultdict:
-            factory = self.expression(value.default_factory)
-            return self._assign(value, f"{bind(kind, 'defaultdict')}({factory}, {self._mapped(value.items())})")
+            factory = self.operand(value.default_factory)
+            return self._remember(value, self.act(kind, factory, self._mapped(value.items())))
         return self._rebuild_instance(value)
 
-    def _rebuild_cell(self, cell: types.CellType) -> str:
-        name = self._assign(cell, self._call(types.CellType))
+    def _rebuild_cell(self, cell: types.CellType) -> Operand:
+        made = self._remember(cell, self.call(types.CellType))
         if cell != types.CellType():  # the empty one
-            self.lines.append(f"{name}.cell_contents = {self.expression(cell.cell_contents)}")
-        return name
+            self.call(setattr, cell, "cell_contents", cell.cell_contents)
+        return made
 
-    def _rebuild_instance(self, value: Any) -> str:
-        kind, bind = type(value), self._names.bind
+    def _rebuild_instance(self, value: Any) -> Operand:
+        kind = type(value)
         base: Any = kinds.built_in_base(kind)
         if base not in _REBUILDABLE or hasattr(kind, "__del__"):
             raise Untraceable(f"a {kind.__name__} that it makes outlives the call", "return tensors and containers")
-        items = f", {self._listed(contents_of(value))}" if base is tuple else ""
-        name = self._assign(value, f"{bind(base.__new__, 'new')}({bind(kind, kind.__name__)}{items})")
+        items = [self._listed(contents_of(value))] if base is tuple else []
+        made = self._remember(value, self.act(base.__new__, Fixed(kind, kind.__name__), *items))
         if base is list:
-            self.lines.append(f"list.extend({name}, {self._listed(contents_of(value))})")
+            self.act(list.extend, made, self._listed(contents_of(value)))
         for key, item in contents_of(value) if base in (dict, OrderedDict) else ():
-            self.replay((base.__setitem__, (value, key, item)))
+            self.call(base.__setitem__, value, key, item)
         if kind.__dictoffset__ and (attributes := object.__getattribute__(value, "__dict__")):
-            self.lines.append(f"vars({name}).update({self._mapped(attributes.items())})")
+            self.act(dict.update, self.act(vars, made), self._mapped(attributes.items()))
         for slot in (each for cls in kind.__mro__ if kinds.can_change(cls) for each in vars(cls).values()):
             if type(slot) is types.MemberDescriptorType and hasattr(value, slot.__name__):
-                self.replay((slot.__set__, (value, slot.__get__(value))))
-        return name
+                self.call(slot.__set__, value, slot.__get__(value))
+        return made

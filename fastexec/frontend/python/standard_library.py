@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from fastexec.compat import interpreter, torch_tensors
 from fastexec.errors import Untraceable
-from fastexec.frontend.python import attributes, containers, kinds, weak
+from fastexec.frontend.python import attributes, caches, containers, kinds, weak
 from fastexec.frontend.python.lookasides import for_real, query
 from fastexec.frontend.python.reads import MISSING
 from fastexec.graph.scalars import concrete
@@ -63,13 +63,6 @@ def _call_getter(tracer: "Tracer", getter: Any, target: Any) -> Any:
     else:
         found = [functools.reduce(functools.partial(tracer.call, getattr), key.split("."), target) for key in keys]
     return found[0] if len(found) == 1 else tuple(found)
-
-
-def _call_cached(tracer: "Tracer", cached: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if tracer.reads.source_of(cached) is None:
-        raise Untraceable("it makes a functools cache")
-    tracer.reads.pin(cached)
-    return query(cached)(tracer, *args, **kwargs)
 
 
 def _cached_property(tracer: "Tracer", descriptor: Any, instance: Any, cls: Any = None) -> Any:
@@ -221,5 +214,5 @@ LOOKASIDES: dict[Any, Callable[..., Any]] = {
     object.__reduce_ex__: _reduce,
     functools.partial.__call__: _call_partial,
     functools.cached_property.__get__: _cached_property,
-    type(functools.cache(abs)).__call__: _call_cached,
+    type(functools.cache(abs)).__call__: caches.call_cached,
 }

@@ -34,6 +34,7 @@ from fastexec.frontend.python import (
     transforms,
 )
 from fastexec.frontend.python.exits import OuterFrame, Place
+from fastexec.frontend.python.loops import LOOP_OPCODES, LoopWatch
 from fastexec.frontend.python.opcodes import HANDLERS
 from fastexec.frontend.python.reads import MISSING, Reads
 from fastexec.frontend.python.writes import Writes
@@ -77,7 +78,8 @@ class Tracer:
         self.arrays = arrays.Arrays(self)
         self.gradients = gradients.Gradients(self)
         self.written_slots: set[tuple[int, str]] = set()
-        self.catches_errors = False
+        #: Whether a torch call was made in a function of the user's with a `try` or `with`, and one that may catch.
+        self.has_handlers = self.catches_errors = False
         self.may_be_users_error = False
         #: The latest line of the user's that ran, and the one that ran at each write.
         self.location: Location = None
@@ -94,6 +96,7 @@ class Tracer:
         self.instructions = 0
         #: Set if the trace may end before the function does.
         self.outer_frame: OuterFrame | None = None
+        self.loops: LoopWatch | None = None
         self._inference_at_start = torch.is_inference_mode_enabled()
         self._handled_places: set[tuple[types.CodeType, int]] = set()
 
@@ -152,6 +155,7 @@ class Tracer:
         for frame in (*interpreter.frames(), *self.suspended.values()):
             if frame.code.co_filename.startswith(_LIBRARIES) or not interpreter.has_handlers(frame.code):
                 continue
+            self.has_handlers = True
             for code in interpreter.open_context_managers(frame):
                 self.catches_errors |= _may_swallow(code)
             place = frame.code, frame.inst.offset
@@ -175,6 +179,8 @@ class Tracer:
             outer = self.outer_frame
             if outer and interpreter.is_outermost(frame) and (leaving := outer.before(instruction.offset, frame)):
                 return interpreter.return_now(frame, leaving)
+            if self.loops and instruction.opname in LOOP_OPCODES and _is_users(frame.code.co_filename):
+                self.loops.before(instruction, frame)
             return interpreter.PROCEED if handler is None else handler(self, instruction, frame)
         except Untraceable as failure:
             self.give_up(failure)

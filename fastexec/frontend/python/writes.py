@@ -5,6 +5,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
+import torch
+
 from fastexec.frontend.python import kinds
 from fastexec.frontend.python.reads import MISSING, Reads, concrete_key, contents_of
 from fastexec.graph.scalars import NUMBER_TYPES, example_of
@@ -89,20 +91,30 @@ class Writes:
         if undo is not None:
             self._undo.append(undo)
 
-    def counters(self) -> Iterator[Source]:
-        """The places of the numbers that the trace is guarded on, and replaces by others."""
+    @property
+    def has_python_writes(self) -> bool:
+        """Whether it has written to anything but the attributes of tensors."""
+        return any(args and not isinstance(args[0], (torch.Tensor, str)) for _, args in self.effects)
+
+    def written_numbers(self) -> dict[Source, Any]:
+        """The places in objects from outside at which the trace has stored a number, each with the last such."""
+        found: dict[Source, Any] = {}
         for function, args in self.effects:
             name, owner = getattr(function, "__name__", ""), args and self._reads.source_of(args[0])
-            if owner and name in ("__setitem__", "__set__") and type(example_of(args[-1])) in NUMBER_TYPES:
-                is_slot = name == "__set__"
-                place = Attribute(owner, function.__self__.__name__) if is_slot else _item(owner, *args[:2])  # type: ignore[attr-defined]
-                guard = self._reads.guards.get((Equals, place))
-                if (
-                    guard is not None
-                    and type(guard.expected) in NUMBER_TYPES
-                    and guard.expected != example_of(args[-1])
-                ):
-                    yield guard.source
+            if not owner or type(number := example_of(args[-1])) not in NUMBER_TYPES:
+                continue
+            if name == "__set__":
+                found[Attribute(owner, function.__self__.__name__)] = number  # type: ignore[attr-defined]
+            elif name == "__setitem__" and type(args[1]) in (str, int):
+                found[item_source(args[0], owner, args[1], label="item")] = number
+        return found
+
+    def counters(self) -> Iterator[Source]:
+        """The places of the numbers that the trace is guarded on, and replaces by others."""
+        for place, number in self.written_numbers().items():
+            guard = self._reads.guards.get((Equals, place))
+            if guard is not None and type(guard.expected) in NUMBER_TYPES and guard.expected != number:
+                yield guard.source
 
     def on_exit(self, undo: Callable[[], Any]) -> None:
         self._undo.append(undo)
@@ -119,10 +131,6 @@ def _take_back(sequence: Any, appended: Sequence[Any]) -> None:
         places = range(base.__len__(sequence) - 1, -1, -1)
         if (place := next((at for at in places if base.__getitem__(sequence, at) is item), None)) is not None:
             base.__delitem__(sequence, place)
-
-
-def _item(source: Source, container: Any, key: Any) -> Source | None:
-    return item_source(container, source, key, label="item") if type(key) in (str, int) else None
 
 
 def _restorer(container: Any, contents: list[Any]) -> Callable[[], None]:

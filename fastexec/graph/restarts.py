@@ -1,0 +1,81 @@
+"""Lets a call start again in eager if one of its operations raises.
+
+A trace replays its writes to Python objects last, and has no `finally` blocks. So where eager would have made such a
+write or entered such a block before the error, only the original function can give eager's state. A *commit* marks
+the end of the operations that can raise. An error before it undoes the writes and draws so far, and asks for a Restart.
+"""
+
+from collections.abc import Collection, Hashable, Sequence
+
+from fastexec.compat import thunder_core as core
+from fastexec.graph.branches import buffer_of, commit, is_check, is_commit
+from fastexec.graph.calls import HANDS_OVER, Facts, facts_of, known_layout, layout_of, leaves, make_call
+from fastexec.graph.differentiation import is_backward_pass
+from fastexec.graph.nodes import Arithmetic, Commit
+from fastexec.graph.values import Buffer, Number, Value, is_static
+
+#: Python copies no more than this in each call for the sake of a restart.
+_MOST_COPIES, _MOST_COPIED_BYTES = 8, 2**18
+_DIVISIONS = ("truediv", "floordiv", "mod")
+_PARTIAL_FUNCTIONS = ("pow", "sqrt", "exp", "log")
+
+
+def with_commit(trace: core.TraceCtx, position: int, is_required: bool) -> core.TraceCtx:
+    """One that is not required is dropped if undoing would slow every call down. A caught error requires it."""
+    body = core.body_of(trace)
+    mark = make_call("commit", commit, Facts(may_fail=True, nodes=(Commit(),)), (is_required,), {}, None)
+    return core.with_body(trace, [*body[:position], mark, *body[position:]], "fastexec, with Thunder's interpreter")
+
+
+def without_costly_commit(trace: core.TraceCtx, copied: Sequence[core.Proxy]) -> core.TraceCtx:
+    """`copied` has the inputs that Python would have to copy in each call, since no program undoes their writes."""
+    sizes = [layout_of(each).buffer.nbytes for each in copied]
+    body = core.body_of(trace)
+    kept = [bsym for bsym in body if not is_commit(bsym) or bsym.args[0]]
+    is_cheap = len(sizes) <= _MOST_COPIES and is_static(*sizes) and sum(sizes) <= _MOST_COPIED_BYTES
+    return trace if is_cheap or len(kept) == len(body) else core.with_body(trace, kept, "fastexec, without a commit")
+
+
+def end_of_risks(body: Sequence[core.BoundSymbol], safe_numbers: Collection[str]) -> int:
+    """The position after the last call that some data makes raise, or 0. Undoing costs less, the earlier that is.
+
+    `safe_numbers` names the results of torch's own arithmetic, such as an optimizer's, which is taken not to raise.
+    """
+    end, passed, writes = 0, set[Hashable](), dict[Buffer | None, int]()
+    for at, bsym in enumerate(body):
+        if _may_raise(bsym, safe_numbers) and (test := _test_of(bsym, writes)) not in passed:
+            end = at + 1
+            passed.add(test)
+        writes |= {buffer: at for buffer, _ in facts_of(bsym).writes}
+    return end
+
+
+def _may_raise(bsym: core.BoundSymbol, safe_numbers: Collection[str]) -> bool:
+    facts = facts_of(bsym)
+    # A backward pass uses the indices that its forward pass has accepted.
+    if not facts.may_fail or is_check(bsym) or facts.obstacle == HANDS_OVER or is_backward_pass(bsym):
+        return False
+    if any(each.name in safe_numbers for each in bsym.flat_proxy_outs):
+        return False
+    node = facts.nodes[0] if facts.nodes and len(facts.nodes) == 1 else None
+    if type(node) is not Arithmetic:
+        return True
+    if node.name in _DIVISIONS:
+        return isinstance(node.operands[1], Value) or node.operands[1] == 0
+    return node.name in _PARTIAL_FUNCTIONS
+
+
+def _test_of(bsym: core.BoundSymbol, writes: dict[Buffer | None, int]) -> Hashable:
+    """What decides whether a call raises. The layers of a model write to their caches at one index, for example."""
+    if not facts_of(bsym).writes or facts_of(bsym).random:
+        return id(bsym)
+
+    def part(argument: object) -> Hashable:
+        if not isinstance(argument, core.Proxy):
+            return repr(argument)
+        layout = known_layout(argument)
+        if layout is not None and layout.dtype.is_floating_point and type(layout) is not Number:
+            return layout.sizes
+        return argument.name, writes.get(buffer_of(argument))
+
+    return bsym.sym.name, *map(part, leaves((bsym.args, bsym.kwargs)))

@@ -1,0 +1,75 @@
+// What a run has to put back if a check fails or an operation raises: parts of its inputs, and generators' states.
+
+#pragma once
+
+#include <ATen/CPUGeneratorImpl.h>
+
+#include <cstring>
+
+#include "plan.h"
+
+namespace fastexec {
+
+class UndoLog {
+ public:
+  // `room` is where the saved elements go. The plan has made it large enough.
+  UndoLog(const Plan& plan, char* room) : plan_(plan), end_(room) {}
+
+  // Saves just the window's own elements. What lies between them may be another thread's.
+  void save(const Window& window, char* address) {
+    windows_.push_back({&window, address, end_});
+    for_each_run(window, address,
+                 [&](char* run, Index bytes) { std::memcpy(std::exchange(end_, end_ + bytes), run, bytes); });
+  }
+
+  void save(at::Generator generator) {
+    const std::lock_guard lock(generator.mutex());
+    auto* state = at::check_generator<at::CPUGeneratorImpl>(generator);
+    generators_.push_back(
+        {generator, state->engine(), state->next_float_normal_sample(), state->next_double_normal_sample()});
+  }
+
+  void restore() {
+    for (auto saved = windows_.rbegin(); saved != windows_.rend(); ++saved) {
+      const char* copy = saved->copy;
+      for_each_run(*saved->window, saved->address,
+                   [&](char* run, Index bytes) { std::memcpy(run, std::exchange(copy, copy + bytes), bytes); });
+    }
+    for (SavedGenerator& saved : generators_) {
+      const std::lock_guard lock(saved.generator.mutex());
+      auto* state = at::check_generator<at::CPUGeneratorImpl>(saved.generator);
+      state->set_engine(saved.engine);
+      state->set_next_float_normal_sample(saved.next_float);
+      state->set_next_double_normal_sample(saved.next_double);
+    }
+  }
+
+ private:
+  struct SavedWindow {
+    const Window* window;
+    char *address, *copy;
+  };
+
+  struct SavedGenerator {
+    at::Generator generator;
+    at::mt19937 engine;
+    std::optional<float> next_float;  // normal numbers are made in pairs
+    std::optional<double> next_double;
+  };
+
+  // Calls `visit(address, bytes)` for each stretch of adjacent elements, from the dimension `dim` inward.
+  template <class Visit>
+  void for_each_run(const Window& window, char* address, const Visit& visit, size_t dim = 0) const {
+    const Index element = c10::elementSize(window.dtype);
+    if (const std::optional<Index> count = plan_.dense_count(window, dim)) return visit(address, *count * element);
+    const Index size = plan_.sizes[window.sizes[dim]], stride = plan_.sizes[window.strides[dim]];
+    for (Index at = 0; at < size; ++at) for_each_run(window, address + at * stride * element, visit, dim + 1);
+  }
+
+  const Plan& plan_;
+  char* end_;
+  c10::SmallVector<SavedWindow, 8> windows_;
+  std::vector<SavedGenerator> generators_;
+};
+
+}  // namespace fastexec

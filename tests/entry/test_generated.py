@@ -1,0 +1,21 @@
+"""Generated programs give what eager gives. FASTEXEC_SEEDS=100:200 tries others."""
+
+import os
+
+import pytest
+
+from fastexec.entry import payoff
+from tests.entry.generated import CALLS, source_for, story_for
+from tests.entry.harness import calls_of, compare, program_runs
+
+SEEDS = range(*map(int, os.environ.get("FASTEXEC_SEEDS", "0:16").split(":")))
+SEEDS_OF_FAULTS = [96]
+
+
+@pytest.mark.filterwarnings("ignore::fastexec.SlowPathWarning")
+@pytest.mark.parametrize("seed", [*SEEDS, *SEEDS_OF_FAULTS])
+def test_a_generated_program(seed, monkeypatch):
+    monkeypatch.setattr(payoff, "MOST_UNROLLED", 20)
+    print(source_for(seed))
+    (jitted,) = compare(story_for(seed), compile=bool(seed % 2), most_traces=200)
+    assert program_runs(jitted) or calls_of(jitted)["fallback"] == CALLS  # as when each call is wrong in eager
