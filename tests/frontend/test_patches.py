@@ -16,14 +16,14 @@ X = torch.arange(3.0)
 
 
 def tensor_methods(jit):
-    add, item = torch.Tensor.__add__, torch.Tensor.__getitem__
+    """`__getitem__` is left out: once it has been patched, CPython takes tensors for sequences for good."""
+    add = torch.Tensor.__add__
     weight = nn.Parameter(X.clone())
     jitted = jit(lambda x: ((x + x).sin(), x[1:], x.T if x.dim() == 2 else x.split(2), weight.exp()))
     yield jitted(X)
     for owner, name, method in (
         (torch.Tensor, "sin", torch.Tensor.cos),
         (torch.Tensor, "__add__", lambda a, b: add(a, b) * 3),
-        (torch.Tensor, "__getitem__", lambda a, b: item(a, b) * 5),
         (torch.Tensor, "split", lambda a, size: a * size),
         (nn.Parameter, "exp", torch.Tensor.neg),
     ):

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 LoopHead = tuple[types.CodeType, int]
 LOOP_OPCODES = frozenset(name for name in dis.opmap if name == "FOR_ITER" or "JUMP_BACKWARD" in name)
 #: Interpreting this many instructions takes about as long as recording and building one operation on tensors.
-_INSTRUCTIONS_PER_OPERATION = 100
+_INSTRUCTIONS_PER_OPERATION = 60
 #: An operation that needs a gradient counts this many times, for its share of the backward pass.
 _WEIGHT_WITH_GRADIENT = 3
 #: A trip that is a whole training step counts this many times, since unrolling such steps gains little.
