@@ -73,6 +73,7 @@ class Evaluation:
             twin = real.new_empty(0).set_(
                 self._copies.get(key, storage), real.storage_offset(), real.shape, real.stride()
             )
+            torch_tensors.with_lazy_bits(twin, real.is_conj(), real.is_neg())
             return twin.requires_grad_(proxy.requires_grad)
 
     def _run(self, bsym: core.BoundSymbol) -> None:

@@ -73,6 +73,11 @@ def test_an_item_of_a_negated_view(jit):
     assert jit(lambda z: (z.conj().imag.item(), bool((z * 1).conj().imag > 0)))(z) == (-2, False)
 
 
+def test_a_branch_on_a_lazy_argument(jit):
+    jitted, z = jit(lambda z: z * 2 if z.imag.sum() > 0 else z * 3, strict=True), torch.tensor([1 + 2j])
+    assert [jitted(each).item() for each in (z, z.conj())] == [2 + 4j, 3 - 6j]
+
+
 @pytest.mark.filterwarnings("error")
 @natively
 def test_a_lazy_gradient_comes_in(jit):
