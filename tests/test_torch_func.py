@@ -1,10 +1,13 @@
 """torch.func's transforms inside a jitted function, and as the jitted function."""
 
+import traceback
+
 import pytest
 import torch
 from torch import nn
 from torch.func import functional_call, grad, grad_and_value, hessian, jacfwd, jacrev, jvp, vmap
 
+from fastexec.compat import torch_ops
 from tests.python_harness import MANY, outcome
 from tests.training_harness import assert_native, natively, right
 
@@ -28,6 +31,10 @@ FUNCTIONS = {
     "jacrev": lambda x: jacrev(move)(x[0]),
     "several_results": lambda x: jacrev(lambda row: (move(row), row.sum() * x[1]))(x[0]),
     "jacfwd": lambda x: jacfwd(move)(x[0]),
+    "jacfwd_of_rows": vmap(jacfwd(lambda row: torch.stack([2 * row[1] - row[0].sin(), row[2] ** 2 / 3, 1 - row[3]]))),
+    "hessian_of_rows": vmap(hessian(lambda row: (row / row.norm() - torch.arange(4.0)).square().sum())),
+    "jacfwd_twice": vmap(jacfwd(jacfwd(lambda row: row.sin() * row.sum()))),
+    "jacfwd_at_infinity": lambda x: vmap(jacfwd(lambda row: (row + torch.inf) * x[0] / 2))(x),
     "hessian": lambda x: hessian(energy)(x[0]),
     "jvp": lambda x: jvp(move, (x[0],), (x[1],)),
     "trees": lambda x: grad(lambda parts: parts["a"].dot(parts["b"][0].sin()))({"a": x[0], "b": [x[1]]}),
@@ -108,3 +115,14 @@ def test_errors_and_escapes(jit):
     yield outcome(jit(vmap(lambda row: row.item())), torch.ones(2))
     yield jit(grad(lambda x: kept.append(x * 2) or x.sum()))(torch.ones(2)), len(kept)
     yield jit(grad(lambda x: x.sum() if x[0] > 0 else -x.sum()))(torch.ones(2))
+
+
+def test_an_error_on_fakes_leaves_autograd_on():
+    def failing():
+        guard = torch._C._DisableFuncTorch()  # as where torch prints a tensor
+        raise ValueError(type(guard))
+
+    with torch_ops.below_autograd(), pytest.raises(ValueError, match="DisableFuncTorch") as raised:
+        torch_ops.quietly(failing, (), {})
+    traceback.clear_frames(raised.tb)
+    assert torch.ones(1, requires_grad=True).sin().requires_grad

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import functools
 import logging
+import traceback
 from collections.abc import Callable
 from types import BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
@@ -35,6 +36,7 @@ _Excluding = TRACING("torch._C:_ExcludeDispatchKeyGuard")
 TRACING("torch._ops:OpOverload._op_dk", instance=torch.ops.aten.relu.default)
 
 without_dispatch_modes = TRACING("torch._C:_DisableTorchDispatch")
+_preserving_keys = TRACING("torch._C:_PreserveDispatchKeyGuard")
 below_autograd = TRACING("torch._C:_AutoDispatchBelowAutograd")
 assert_later = TRACING("torch:ops.aten._assert_async.msg")
 _are_transforms_active = TRACING("torch._C:_are_functorch_transforms_active")
@@ -107,6 +109,11 @@ def quietly(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     token = _is_quiet.set(True)
     try:
         return op(*args, **kwargs)
+    except Exception as error:
+        # A frame of torch's may hold a guard of the dispatcher's keys. Freed later, it would switch autograd off.
+        with _preserving_keys():
+            traceback.clear_frames(error.__traceback__)
+        raise
     finally:
         _is_quiet.reset(token)
 

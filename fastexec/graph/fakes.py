@@ -66,6 +66,7 @@ class Memory:
 
     def __init__(self) -> None:
         self.inputs: set[Buffer] = set()
+        self.zeros: set[Buffer] = set()  # see known_zeros.py
         self._buffers: dict[int, tuple[Buffer, Any]] = {}  # with the storage, whose id must not be reused
 
     def buffer_of(self, fake: torch.Tensor) -> Buffer:

@@ -9,6 +9,7 @@ import torch
 from fastexec.compat import symbols, torch_ops
 from fastexec.compat.missing_fakes import FAKE_KERNELS
 from fastexec.compat.torch_tensors import FakeTensor, TorchDispatchMode
+from fastexec.graph import known_zeros
 from fastexec.graph.calls import leaves, map_leaves, name_of
 from fastexec.graph.composites import as_in_eager, is_kept_whole
 from fastexec.graph.fakes import Memory, size_of
@@ -60,6 +61,9 @@ class Observer(TorchDispatchMode):
         if (composite := torch_ops.composite_kernel(op)) and not is_kept_whole(op, args):
             with self:
                 return composite(*args, **kwargs)
+        if substitute := known_zeros.substitute(self.memory, op, args, kwargs):
+            with self:
+                return substitute()
         self.ops.append(op)
         given = torch_ops.all_arguments(op, args, kwargs)
         written = list(leaves(torch_ops.written_arguments(op, args, kwargs)))
