@@ -1,4 +1,4 @@
-"""Writes a graph as a program: plain data, which runtime/load.h reads.
+"""Writes a graph as a program: plain data, which runtime/core/loader.h reads.
 
 sizes         [kind, a, b]: an expression of earlier ones, or of an input. Any size below is a position here
 conditions    sizes that must not be zero

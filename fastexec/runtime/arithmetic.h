@@ -8,7 +8,7 @@
 #include <optional>
 #include <string_view>
 
-#include "kernels/kernel.h"
+#include "core/arithmetic.h"
 
 namespace fastexec {
 
@@ -20,46 +20,6 @@ inline PyObject* to_python(const c10::Scalar& number) {
 }  // namespace fastexec
 
 namespace fastexec::arithmetic {
-
-// kItem and kConvert hand a number to or from a tensor. kCast is Python's float(), int() or bool() of a number.
-enum Function {
-  kItem,
-  kConvert,
-  kAdd,
-  kSub,
-  kMul,
-  kTrueDiv,
-  kFloorDiv,
-  kMod,
-  kPow,
-  kNeg,
-  kAbs,
-  kLt,
-  kLe,
-  kEq,
-  kNe,
-  kGt,
-  kGe,
-  kAnd,
-  kOr,
-  kXor,
-  kLeftShift,
-  kRightShift,
-  kMin,
-  kMax,
-  kSum,
-  kCast,
-  kSqrt,
-  kExp,
-  kLog,
-  kSin,
-  kCos,
-};
-constexpr std::string_view kNames[] = {
-    "item", "convert", "add", "sub",  "mul",  "truediv", "floordiv", "mod", "pow", "neg",    "abs",
-    "lt",   "le",      "eq",  "ne",   "gt",   "ge",      "and_",     "or_", "xor", "lshift", "rshift",
-    "min",  "max",     "sum", "cast", "sqrt", "exp",     "log",      "sin", "cos",
-};
 
 inline c10::Scalar read_number(const char* from, c10::ScalarType dtype) {
   const auto as = [from](auto value) {
@@ -91,57 +51,6 @@ inline void write_number(char* to, c10::ScalarType dtype, const c10::Scalar& num
   put(checked || !number.isFloatingPoint() ? number.toFloat() : static_cast<float>(number.toDouble()));
 }
 
-template <typename T>
-std::optional<c10::Scalar> plainly(int function, T a, T b) {
-  switch (function) {
-    case kLt:
-      return a < b;
-    case kLe:
-      return a <= b;
-    case kEq:
-      return a == b;
-    case kNe:
-      return a != b;
-    case kGt:
-      return a > b;
-    case kGe:
-      return a >= b;
-    case kMin:
-      return b < a ? b : a;
-    case kMax:
-      return b > a ? b : a;
-    case kAdd:
-      return a + b;
-    case kSub:
-      return a - b;
-    case kMul:
-      return a * b;
-    case kNeg:
-      return -a;
-    case kAbs:
-      return std::abs(a);
-  }
-  double result = NAN;
-  if constexpr (std::is_integral_v<T>) {
-    if (function == kAnd) return a & b;
-    if (function == kOr) return a | b;
-    if (function == kXor) return a ^ b;
-    if (b >= 0 && b < 32 && (function == kLeftShift || function == kRightShift))
-      return function == kLeftShift ? a << b : a >> b;
-    if (a >= 0 && b > 0 && (function == kFloorDiv || function == kMod)) return function == kMod ? a % b : a / b;
-  } else if (function == kPow) {
-    result = std::pow(a, b);
-  }
-  const double x = a;
-  if (function == kTrueDiv && b != 0) result = x / b;
-  if (function == kSqrt) result = std::sqrt(x);
-  if (function == kExp) result = std::exp(x);
-  if (function == kLog) result = std::log(x);
-  if (function == kSin) result = std::sin(x);
-  if (function == kCos) result = std::cos(x);
-  return std::isfinite(result) ? std::optional<c10::Scalar>(result) : std::nullopt;
-}
-
 // Writes the result to `out`, unless that takes Python: then it returns false.
 inline bool compute_plainly(int function, const c10::Scalar& a, const c10::Scalar& b, char* out,
                             c10::ScalarType dtype) {
@@ -155,7 +64,8 @@ inline bool compute_plainly(int function, const c10::Scalar& a, const c10::Scala
       result = a;
   } else if (is_plain(a) && is_plain(b)) {
     const bool is_float = a.isFloatingPoint() || b.isFloatingPoint();
-    result = is_float ? plainly(function, a.toDouble(), b.toDouble()) : plainly(function, a.toLong(), b.toLong());
+    result = is_float ? plainly<c10::Scalar>(function, a.toDouble(), b.toDouble())
+                      : plainly<c10::Scalar>(function, a.toLong(), b.toLong());
   }
   if (result) write_number(out, dtype, *result, function == kConvert);
   return result.has_value();

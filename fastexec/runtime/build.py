@@ -58,10 +58,12 @@ class Part:
     folder: Path
     flags: tuple[str, ...]
     uses_torch: bool = False
+    uses_core: bool = False
 
     @functools.cached_property
     def stem(self) -> str:
         shared = [_RUNTIME / "tensor.h", _RUNTIME / "kernels" / "kernel.h"] if self.uses_torch else []
+        shared += sorted((_RUNTIME / "core").glob("*.h")) if self.uses_core else []
         files = [*sorted(self.folder.glob("*.cpp")), *sorted(self.folder.glob("*.h")), *shared]
         builds = [torch.__version__, torch.version.git_version, sysconfig.get_config_var("SOABI")] * self.uses_torch
         identity = [_FLAGS, self.flags, sys.platform, platform.machine(), builds, [each.read_text() for each in files]]
@@ -75,7 +77,8 @@ def kernels(instruction_set: str) -> Part:
 
 def extension(room: str) -> Part:
     """The Python extension `fastexec_<room>`, from the C++ files of that room."""
-    return Part(f"fastexec_{room}", _RUNTIME.with_name(room), ("-std=c++20", "-DNDEBUG"), uses_torch=True)
+    flags = ("-std=c++20", "-DNDEBUG")
+    return Part(f"fastexec_{room}", _RUNTIME.with_name(room), flags, uses_torch=True, uses_core=room == "runtime")
 
 
 def parts(instruction_sets: Sequence[str]) -> list[Part]:

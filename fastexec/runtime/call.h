@@ -29,63 +29,33 @@ inline bool is_dense_on_cpu(PyObject* object) {
   return keys_of(object) - kLazyKeys == c10::DispatchKeySet(c10::DispatchKey::CPU);
 }
 
-inline std::optional<Index> evaluate(const Expression& expression, const std::vector<Index>& earlier, Inputs inputs) {
-  if (expression.kind == Expression::kConstant) return expression.first;
-  if (expression.kind >= Expression::kSize) {
-    PyObject* input = inputs[expression.first];
-    if (expression.kind == Expression::kNumber) {
-      int overflow = 1;
-      const Index value = PyLong_CheckExact(input) ? PyLong_AsLongLongAndOverflow(input, &overflow) : 0;
-      return overflow ? std::nullopt : std::optional(value);
-    }
-    if (!is_dense_on_cpu(input) || expression.second >= impl_of(input)->dim()) return std::nullopt;
-    return (expression.kind == Expression::kSize ? impl_of(input)->sizes()
-                                                 : impl_of(input)->strides())[expression.second];
+// The value of an expression that reads an input.
+inline std::optional<Index> read_symbol(const Expression& expression, Inputs inputs) {
+  PyObject* input = inputs[expression.first];
+  if (expression.kind == Expression::kNumber) {
+    int overflow = 1;
+    const Index value = PyLong_CheckExact(input) ? PyLong_AsLongLongAndOverflow(input, &overflow) : 0;
+    return overflow ? std::nullopt : std::optional(value);
   }
-  const Index a = earlier[expression.first], b = earlier[expression.second];
-  Index result;
-  switch (expression.kind) {
-    case Expression::kAdd:
-      return __builtin_add_overflow(a, b, &result) ? std::nullopt : std::optional(result);
-    case Expression::kMultiply:
-      return __builtin_mul_overflow(a, b, &result) ? std::nullopt : std::optional(result);
-    case Expression::kMax:
-      return std::max(a, b);
-    case Expression::kMin:
-      return std::min(a, b);
-    case Expression::kEqual:
-      return a == b;
-    case Expression::kLess:
-      return a < b;
-    default:
-      if (b <= 0) return std::nullopt;
-      result = a / b - (a % b < 0);
-      return expression.kind == Expression::kFloorDivide ? result : a - result * b;
-  }
+  if (!is_dense_on_cpu(input) || expression.second >= impl_of(input)->dim()) return std::nullopt;
+  return (expression.kind == Expression::kSize ? impl_of(input)->sizes()
+                                               : impl_of(input)->strides())[expression.second];
 }
 
 // Returns null if the program was not recorded for these sizes.
 inline std::shared_ptr<const Plan> new_plan(const Program& program, Inputs inputs, int threads) {
-  std::vector<Index> sizes;
-  sizes.reserve(program.expressions.size());
-  for (const Expression& expression : program.expressions) {
-    const std::optional<Index> size = evaluate(expression, sizes, inputs);
-    if (!size) return nullptr;
-    sizes.push_back(*size);
-  }
-  if (!std::all_of(program.conditions.begin(), program.conditions.end(), [&](SizeId id) { return sizes[id]; })) {
-    return nullptr;
-  }
-  return std::make_shared<const Plan>(Planner(program, std::move(sizes), threads).plan());
+  auto sizes = sizes_of(program, [&](const Expression& symbol) { return read_symbol(symbol, inputs); });
+  if (!sizes) return nullptr;
+  return std::make_shared<const Plan>(Planner(program, std::move(*sizes), resources_of_torch(threads)).plan());
 }
 
-inline std::shared_ptr<const Plan> plan_for(Program& program, Inputs inputs) {
+inline std::shared_ptr<const Plan> plan_for(TorchProgram& program, Inputs inputs) {
   const int threads = at::get_num_threads();
   if (program.symbols.empty() && program.latest && program.latest->threads == threads) return program.latest;
   c10::SmallVector<Index, 8> values;
   uint64_t key = threads;
   for (const SizeId id : program.symbols) {
-    const std::optional<Index> value = evaluate(program.expressions[id], {}, inputs);
+    const std::optional<Index> value = read_symbol(program.expressions[id], inputs);
     if (!value) return nullptr;
     values.push_back(*value);
     key = key * 0x9E3779B97F4A7C15u + *value;
@@ -106,7 +76,7 @@ inline std::shared_ptr<const Plan> plan_for(Program& program, Inputs inputs) {
 
 class Call {
  public:
-  Call(const Program& program, const Plan& plan, Inputs inputs)
+  Call(const TorchProgram& program, const Plan& plan, Inputs inputs)
       : program_(program), plan_(plan), inputs_(inputs), frame_(program, plan) {}
 
   // Returns why the program cannot run on the inputs, or null. With `trusted`, guards have checked their layouts.
@@ -118,7 +88,7 @@ class Call {
       for (size_t at = 0; at < inputs_.size(); ++at) {
         const Window& window = program_.windows[program_.inputs[at]];
         if (!window.is_number &&
-            !(keys_of(inputs_[at]) == window.keys && plan_.has_layout(window, impl_of(inputs_[at])))) {
+            !(keys_of(inputs_[at]) == keys_of(window) && has_layout(plan_, window, impl_of(inputs_[at])))) {
           return "a tensor has another type, device or layout than the one it was recorded for";
         }
       }
@@ -184,7 +154,7 @@ class Call {
 
   const char* admit_number(size_t at) {
     PyObject* number = inputs_[at];
-    const c10::ScalarType dtype = program_.windows[program_.inputs[at]].dtype;
+    const c10::ScalarType dtype = dtype_of(program_.windows[program_.inputs[at]]);
     if (numbers_.empty()) numbers_.resize(inputs_.size());
     int overflow = 0;
     if (dtype == c10::kDouble && PyFloat_Check(number)) {

@@ -6,7 +6,6 @@
 
 #include "load.h"
 #include "memory.h"
-#include "plan.h"
 #include "undo.h"
 
 namespace fastexec {
@@ -38,7 +37,7 @@ class Frame {
   bool consumes_inputs = false;
   std::optional<Mismatch> mismatch;
 
-  Frame(const Program& program, const Plan& plan)
+  Frame(const TorchProgram& program, const Plan& plan)
       : owners(plan.slots),
         program_(program),
         plan_(plan),
@@ -80,7 +79,7 @@ class Frame {
   // A number as torch takes it for an argument.
   c10::Scalar number(WindowId id) const {
     if (const py::object* big = big_int(id)) return arithmetic::as_argument(*big);
-    return arithmetic::read_number(address(id), program_.windows[id].dtype);
+    return arithmetic::read_number(address(id), dtype_of(program_.windows[id]));
   }
 
   // A new reference. Needs the GIL.
@@ -111,23 +110,26 @@ class Frame {
   void compute(const Arithmetic& instruction) {
     const int function = instruction.function;
     const Window& out = program_.windows[instruction.out];
-    const auto scalar = [&](const Argument& each) {
-      return each.kind == Argument::kNumber ? number(each.id) : evaluate(each).toScalar();
+    using Operand = Arithmetic::Operand;
+    const auto scalar = [&](const Operand& each) -> c10::Scalar {
+      if (each.kind == Operand::kWindow) return number(each.id);
+      if (each.kind == Operand::kSize) return plan_.sizes[each.id];
+      return std::visit([](auto constant) { return c10::Scalar(constant); }, each.constant);
     };
-    const auto is_big = [&](const Argument& each) { return each.kind == Argument::kNumber && big_int(each.id); };
-    const Argument &first = instruction.operands.front(), &last = instruction.operands.back();
+    const auto is_big = [&](const Operand& each) { return each.kind == Operand::kWindow && big_int(each.id); };
+    const Operand &first = instruction.operands.front(), &last = instruction.operands.back();
     const bool is_for_tensor = function == arithmetic::kItem || function == arithmetic::kConvert;
     if ((is_for_tensor || !(is_big(first) || is_big(last))) &&
-        arithmetic::compute_plainly(function, scalar(first), scalar(last), address(instruction.out), out.dtype)) {
+        arithmetic::compute_plainly(function, scalar(first), scalar(last), address(instruction.out), dtype_of(out))) {
       return;
     }
     const py::gil_scoped_acquire gil;
     py::list operands;
-    for (const Argument& each : instruction.operands) {
+    for (const Operand& each : instruction.operands) {
       operands.append(
           py::reinterpret_steal<py::object>(is_big(each) ? python_number(each.id) : to_python(scalar(each))));
     }
-    if (py::object big = arithmetic::compute_by_python(function, operands, address(instruction.out), out.dtype)) {
+    if (py::object big = arithmetic::compute_by_python(function, operands, address(instruction.out), dtype_of(out))) {
       big_ints_.emplace_back(out.buffer, std::move(big));
     }
   }
@@ -139,10 +141,10 @@ class Frame {
   }
 
   at::Tensor view(const Window& window, c10::Storage storage, Index offset) const {
-    auto tensor = c10::make_intrusive<c10::TensorImpl>(std::move(storage), window.keys,
-                                                       caffe2::TypeMeta::fromScalarType(window.dtype));
-    const Index elements = (offset + plan_.offset(window)) / Index(c10::elementSize(window.dtype));
-    tensor->set_sizes_and_strides(c10::IntArrayRef(plan_.look_up(window.sizes)), plan_.look_up(window.strides),
+    auto tensor = c10::make_intrusive<c10::TensorImpl>(std::move(storage), keys_of(window),
+                                                       caffe2::TypeMeta::fromScalarType(dtype_of(window)));
+    const Index elements = (offset + plan_.offset(window)) / window.type.bytes;
+    tensor->set_sizes_and_strides(c10::IntArrayRef(look_up(plan_, window.sizes)), look_up(plan_, window.strides),
                                   elements);
     return at::Tensor(std::move(tensor));
   }
@@ -189,8 +191,9 @@ class Frame {
     const c10::impl::ExcludeDispatchKeyGuard below(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
                                                    c10::autocast_dispatch_keyset);
     stack_.reserve(16);
-    for (const Argument& argument : call.arguments) stack_.push_back(evaluate(argument));
-    call.op.callBoxed(stack_);
+    const Operator& callee = program_.operators[call.entry];
+    for (const Argument& argument : callee.arguments) stack_.push_back(evaluate(argument));
+    callee.op.callBoxed(stack_);
     size_t count = 0;
     const auto take = [&](const c10::IValue& result) {
       if (count < call.results.size() && call.results[count] != kNone) {
@@ -207,8 +210,9 @@ class Frame {
     borrowed_.clear();
   }
 
-  [[noreturn]] static void mispredicted(const AtenCall& call) {
-    throw Misprediction(c10::str("fastexec expected ", call.op.schema().name(), " to return what it does on fake ",
+  [[noreturn]] void mispredicted(const AtenCall& call) const {
+    throw Misprediction(c10::str("fastexec expected ", program_.operators[call.entry].op.schema().name(),
+                                 " to return what it does on fake ",
                                  "tensors, and it did not. Pass fastexec_native=False, and please report this."));
   }
 
@@ -224,7 +228,7 @@ class Frame {
         owners[slot] = {{}, 0, std::move(result), id};
         return;
       }
-      if (is_plain && !window.is_lazy() && plan_.has_layout(window, result.unsafeGetTensorImpl())) {
+      if (is_plain && !window.is_lazy() && has_layout(plan_, window, result.unsafeGetTensorImpl())) {
         bases[slot] = static_cast<char*>(result.mutable_data_ptr());
         owners[slot] = {result.storage(), Index(result.storage_offset() * result.itemsize()), result, id};
         return;
@@ -286,7 +290,7 @@ class Frame {
     }
   }
 
-  const Program& program_;
+  const TorchProgram& program_;
   const Plan& plan_;
   Workspace workspace_;
   UndoLog undo_log_;

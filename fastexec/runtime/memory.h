@@ -8,7 +8,7 @@
 
 #include <cstdlib>
 
-#include "plan.h"
+#include "program.h"
 
 namespace fastexec {
 

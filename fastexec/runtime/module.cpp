@@ -14,7 +14,7 @@ enum Mode { kChecked, kTrusted, kConsuming };
 // it.
 template <Mode mode>
 PyObject* call_program(PyObject* parts, PyObject* const* arguments, Py_ssize_t count) {
-  Program& program = *static_cast<Program*>(PyCapsule_GetPointer(PyTuple_GET_ITEM(parts, 0), nullptr));
+  TorchProgram& program = *static_cast<TorchProgram*>(PyCapsule_GetPointer(PyTuple_GET_ITEM(parts, 0), nullptr));
   Inputs inputs(arguments, count);
   if (mode == kConsuming) {
     if (count != 1 || !PyList_CheckExact(arguments[0])) return PyErr_Format(PyExc_TypeError, "expected a list");
@@ -54,7 +54,7 @@ py::object bind(const py::tuple& parts) {
 }
 
 // The operators that the latest plan leaves to the dispatcher, by their places among the instructions.
-std::vector<int> dispatched(const Program& program) {
+std::vector<int> dispatched(const TorchProgram& program) {
   std::vector<int> places;
   for (size_t at = 0; at < program.instructions.size(); ++at) {
     const auto* kernel = std::get_if<KernelCall>(&program.instructions[at].what);
@@ -73,17 +73,19 @@ PYBIND11_MODULE(fastexec_runtime, module) {
   mismatch_class = py::object(errors.attr("Mismatch")).release().ptr();
   restart_class = py::object(errors.attr("Restart")).release().ptr();
   if (PyModule_AddFunctions(module.ptr(), leaf_functions) < 0) throw py::error_already_set();
-  py::class_<Program>(module, "Program", py::module_local())
+  py::class_<TorchProgram>(module, "Program", py::module_local())
       .def(py::init([](const py::dict& data, const std::string& kernels, std::vector<at::Generator> generators) {
         const c10::InferenceMode ordinary_constants(false);
-        Program program = Loader(kernels, std::move(generators)).load(data);
+        TorchProgram program;
+        program.generators = std::move(generators);
+        TorchLoader(program, kernels).load(PythonData{data});
         if (program.symbols.empty()) plan_for(program, {});
         return program;
       }))
-      .def_readonly("calls", &Program::calls)
+      .def_readonly("calls", &TorchProgram::calls)
       .def("dispatched", dispatched)
       .def("bind", [](const py::object& self, const py::object& otherwise, bool single) {
-        Program& program = self.cast<Program&>();
+        TorchProgram& program = self.cast<TorchProgram&>();
         if (single && program.outputs.size() != 1) throw py::value_error("single needs a program with one output");
         const py::tuple parts = py::make_tuple(py::capsule(&program), self, otherwise, single);
         return py::make_tuple(bind<kChecked>(parts), bind<kTrusted>(parts), bind<kConsuming>(parts));

@@ -1,57 +1,28 @@
-// A program, as codegen/program.py writes it. Every size in it is a position in its table of expressions.
+// What a program and its plans have beyond core/ where torch is present: operators, generators, and torch's threads.
 
 #pragma once
 
+#include <ATen/Parallel.h>
 #include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <pthread.h>
 
-#include <optional>
-#include <string>
+#include <atomic>
 #include <unordered_map>
-#include <variant>
-#include <vector>
 
-#include "kernels/kernel.h"
+#include "core/planner.h"
+
+// Our kernels run on the threads of the OpenMP library that torch has loaded. `#pragma omp` would use the compiler's
+// library instead, which for clang is a second one, with threads that compete with torch's. The libraries of GNU, LLVM
+// and Intel all export these functions.
+extern "C" {
+void GOMP_parallel(void (*function)(void*), void* argument, unsigned threads, unsigned flags);
+int omp_get_thread_num() noexcept;
+int omp_get_num_threads() noexcept;
+}
 
 namespace fastexec {
-
-using SizeId = int;
-using WindowId = int;
-constexpr int kNone = -1;
-
-// The operands are earlier expressions, or for the last three an input and a dimension.
-struct Expression {
-  enum Kind { kConstant, kAdd, kMultiply, kFloorDivide, kModulo, kMax, kMin, kEqual, kLess, kSize, kStride, kNumber };
-  Kind kind;
-  Index first, second;
-};
-
-struct Buffer {
-  SizeId nbytes;
-  at::Tensor constant;
-  int input = kNone;  // the first input that lies in it
-  bool is_output = false, is_written = false;
-  bool is_journalled = false;       // Undo instructions take back its writes
-  int version = 0;                  // after all bumps
-  int first = kNone, last = kNone;  // the instructions that touch it
-  // Set while only the dispatcher sees it, and by this one window, so that its real layout does not matter.
-  WindowId only_window = kNone;
-};
-
-inline constexpr c10::DispatchKeySet kLazyKeys({c10::DispatchKey::Conjugate, c10::DispatchKey::Negative});
-
-struct Window {
-  int buffer;
-  c10::ScalarType dtype;
-  bool is_number;
-  SizeId offset;
-  std::vector<SizeId> sizes, strides;
-  c10::DispatchKeySet keys;  // of its tensor: the CPU's, and those of a lazy one
-
-  // Whether its values are the conjugates or the negatives of what its memory holds. Only the dispatcher can read it.
-  bool is_lazy() const { return keys.has_any(kLazyKeys); }
-};
 
 struct Argument {
   enum Kind { kConstant, kSize, kNumber, kTensor, kWrapped, kList };
@@ -62,75 +33,65 @@ struct Argument {
   c10::TypePtr item_type;
 };
 
-struct AtenCall {
+struct Operator {
   c10::OperatorHandle op;
   std::vector<Argument> arguments;
-  std::vector<WindowId> results;  // kNone for one that is absent, or is an argument
-  std::vector<WindowId> operands;
 };
 
-// All that decides how a kernel is prepared. The layers of a model share one.
-struct Signature {
-  Prepare prepare;
-  std::vector<WindowId> operands;
-  std::vector<SizeId> ints;
-  std::vector<double> floats;
-};
-
-struct KernelCall {
-  int signature;
-  std::vector<WindowId> operands;
-  std::optional<AtenCall> otherwise;
-};
-
-struct Arithmetic {
-  int function;
-  WindowId out;
-  std::vector<Argument> operands;
-};
-
-struct Check {
-  WindowId window;
-  Index expected, label;
-};
-
-struct Commit {};
-
-struct Undo {
-  AtenCall call;
-};
-
-struct Bump {
-  int buffer, times;
-};
-
-struct Instruction {
-  std::variant<Bump, Check, Commit, Undo, Arithmetic, KernelCall, AtenCall> what;
-  std::vector<WindowId> touched, written;
-  bool is_random = false;
-};
-
-struct Plan;
-
-struct Program {
-  std::vector<Expression> expressions;
-  std::vector<SizeId> conditions;  // on the sizes, for which it was recorded
-  std::vector<Buffer> buffers;
-  std::vector<Window> windows;
-  std::vector<WindowId> inputs, outputs;
-  std::vector<Signature> signatures;
-  std::vector<Instruction> instructions;
+struct TorchProgram : Program {
+  std::vector<Operator> operators;    // by AtenCall::entry
+  std::vector<at::Tensor> constants;  // the memory of the constant buffers
   std::vector<at::Generator> generators;
-  std::vector<int> bumps;       // among the instructions
-  std::vector<int> undos;       // likewise
-  int commit = kNone;           // an error before it restarts the call
-  int end_of_undoing = kNone;   // the last check or commit
-  int first_effect = 0;         // what comes before it may be run again
-  std::vector<SizeId> symbols;  // the expressions that read an input
   // By a hash of the symbols' values. These three change only under the GIL.
   std::unordered_map<uint64_t, std::shared_ptr<const Plan>> plans;
   std::shared_ptr<const Plan> latest;
   Index calls = 0;
 };
+
+inline constexpr c10::DispatchKeySet kLazyKeys({c10::DispatchKey::Conjugate, c10::DispatchKey::Negative});
+
+inline c10::ScalarType dtype_of(const Window& window) { return static_cast<c10::ScalarType>(window.type.torch_code); }
+
+// Those of its tensor: the CPU's, and those of a lazy one.
+inline c10::DispatchKeySet keys_of(const Window& window) {
+  constexpr c10::DispatchKeySet cpu(c10::DispatchKey::CPU), none;
+  constexpr c10::DispatchKeySet conjugate(c10::DispatchKey::Conjugate), negative(c10::DispatchKey::Negative);
+  return cpu | (window.is_conj ? conjugate : none) | (window.is_neg ? negative : none);
+}
+
+inline c10::DimVector look_up(const Plan& plan, const std::vector<SizeId>& ids) {
+  c10::DimVector found;
+  for (const SizeId id : ids) found.push_back(plan.sizes[id]);
+  return found;
+}
+
+inline bool has_layout(const Plan& plan, const Window& window, const c10::TensorImpl* tensor) {
+  const auto actual_sizes = tensor->sizes(), actual_strides = tensor->strides();
+  if (tensor->dtype() != dtype_of(window) || actual_sizes.size() != window.sizes.size()) return false;
+  for (size_t dim = 0; dim < actual_sizes.size(); ++dim) {
+    if (actual_sizes[dim] != plan.sizes[window.sizes[dim]]) return false;
+    if (actual_strides[dim] != plan.sizes[window.strides[dim]] && actual_sizes[dim] != 1 && tensor->numel())
+      return false;
+  }
+  return true;
+}
+
+// OpenMP's threads do not exist in a forked child, which would wait for them for ever.
+inline std::atomic<bool> has_lost_threads = false;
+
+inline void in_parallel(int parts, void (*job)(const void*, int), const void* argument) {
+  static const int registered = pthread_atfork(nullptr, nullptr, [] { has_lost_threads = true; });
+  auto run_share = [=] {
+    for (int part = omp_get_thread_num(); part < parts; part += omp_get_num_threads()) job(argument, part);
+  };
+  const int threads = registered == 0 && !has_lost_threads ? parts : 1;
+  GOMP_parallel([](void* share) { (*static_cast<decltype(run_share)*>(share))(); }, &run_share, threads, 0);
+}
+
+constexpr Index kLargestInWorkspace = 16 << 20, kLargestWorkspace = 32 << 20;
+
+inline Resources resources_of_torch(int threads) {
+  return {threads, in_parallel, kLargestInWorkspace, kLargestWorkspace, /*has_dispatcher=*/true};
+}
 
 }  // namespace fastexec

@@ -6,7 +6,7 @@
 
 #include <cstring>
 
-#include "plan.h"
+#include "program.h"
 
 namespace fastexec {
 
@@ -18,8 +18,8 @@ class UndoLog {
   // Saves just the window's own elements. What lies between them may be another thread's.
   void save(const Window& window, char* address) {
     windows_.push_back({&window, address, end_});
-    for_each_run(window, address,
-                 [&](char* run, Index bytes) { std::memcpy(std::exchange(end_, end_ + bytes), run, bytes); });
+    plan_.for_each_run(window, address,
+                       [&](char* run, Index bytes) { std::memcpy(std::exchange(end_, end_ + bytes), run, bytes); });
   }
 
   void save(at::Generator generator) {
@@ -32,8 +32,8 @@ class UndoLog {
   void restore() {
     for (auto saved = windows_.rbegin(); saved != windows_.rend(); ++saved) {
       const char* copy = saved->copy;
-      for_each_run(*saved->window, saved->address,
-                   [&](char* run, Index bytes) { std::memcpy(run, std::exchange(copy, copy + bytes), bytes); });
+      plan_.for_each_run(*saved->window, saved->address,
+                         [&](char* run, Index bytes) { std::memcpy(run, std::exchange(copy, copy + bytes), bytes); });
     }
     for (SavedGenerator& saved : generators_) {
       const std::lock_guard lock(saved.generator.mutex());
@@ -56,15 +56,6 @@ class UndoLog {
     std::optional<float> next_float;  // normal numbers are made in pairs
     std::optional<double> next_double;
   };
-
-  // Calls `visit(address, bytes)` for each stretch of adjacent elements, from the dimension `dim` inward.
-  template <class Visit>
-  void for_each_run(const Window& window, char* address, const Visit& visit, size_t dim = 0) const {
-    const Index element = c10::elementSize(window.dtype);
-    if (const std::optional<Index> count = plan_.dense_count(window, dim)) return visit(address, *count * element);
-    const Index size = plan_.sizes[window.sizes[dim]], stride = plan_.sizes[window.strides[dim]];
-    for (Index at = 0; at < size; ++at) for_each_run(window, address + at * stride * element, visit, dim + 1);
-  }
 
   const Plan& plan_;
   char* end_;

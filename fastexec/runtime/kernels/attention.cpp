@@ -224,7 +224,7 @@ class Attention final : public Kernel {
 std::unique_ptr<Kernel> prepare_attention(const Request& request) {
   const auto sizes = AttentionSizes::of(request, 2, 5);
   if (!sizes || !sizes->suits_queries(request.operands[0]) || !sizes->suits_logsumexp(request.operands[1])) return {};
-  if (!sizes->beats_aten()) return {};
+  if (request.has_rival && !sizes->beats_aten()) return {};
   return for_floating(sizes->dtype, [&]<typename S>(S) -> std::unique_ptr<Kernel> {
     return std::make_unique<Attention<Wide<S>>>(request, *sizes);
   });

@@ -166,7 +166,8 @@ std::unique_ptr<Kernel> prepare_convolution(const Request& request) {
     using T = Wide<S>;
     const Index by_channels = Depthwise<T>::effort_of(*sizes), by_patches = sizes->effort();
     const bool is_depthwise = sizes->channels == 1 && sizes->filters == 1 && by_channels < by_patches;
-    if (!convolution_beats_aten(*sizes, out.dtype, is_depthwise ? by_channels : by_patches)) return {};
+    if (request.has_rival && !convolution_beats_aten(*sizes, out.dtype, is_depthwise ? by_channels : by_patches))
+      return {};
     if (is_depthwise) return std::make_unique<Depthwise<T>>(request, *sizes);
     return std::make_unique<Convolution<T>>(request, *sizes);
   });

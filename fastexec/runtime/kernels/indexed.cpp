@@ -101,7 +101,7 @@ struct Indexed : Kernel {
     blocks.join();
     bytes = size_of(table.dtype);
     if (blocks.axes[0].strides == Nest<3>::Offsets{bytes, bytes, 0}) bytes *= blocks.remove_innermost();
-    return blocks.count <= kMostSingleElements || bytes > 8;
+    return !request.has_rival || blocks.count <= kMostSingleElements || bytes > 8;
   }
 
   // Returns null if an index is outside the table.
@@ -200,7 +200,8 @@ std::unique_ptr<Kernel> prepare_scatter(const Request& request) {
   if (request.operand_count < 3) return nullptr;
   const Layout& table = request.operands[0];
   if (!kernel->prepare(request, request.operands[1], table, kAccess)) return nullptr;
-  if (request.threads > 1 && kernel->work >= 4 * kWorkForThreads) return nullptr;  // ATen shares it out
+  if (request.has_rival && request.threads > 1 && kernel->work >= 4 * kWorkForThreads)
+    return nullptr;  // ATen shares it out
   const bool starts_at_zero = kernel->first_index == 2;
   const Layout& initial = starts_at_zero ? table : request.operands[2];
   if (initial.dtype != table.dtype || !same_sizes(initial, table)) return nullptr;

@@ -47,6 +47,7 @@ struct Request {
   int float_count;
   int threads;
   Parallel parallel;
+  bool has_rival = true;  // false where torch is absent, so that a kernel must take every size that it can
 };
 
 // A kernel that is prepared for one set of sizes. Several threads may run it at once.
@@ -61,7 +62,7 @@ struct Kernel {
   virtual bool run(char* const* data, char* scratch) const noexcept = 0;
 };
 
-// Returns nothing for sizes at which ATen is faster, and for a request that makes no sense.
+// Returns nothing for sizes at which its rival ATen is faster, and for a request that makes no sense.
 using Prepare = std::unique_ptr<Kernel> (*)(const Request&);
 
 // A static object of this class enters a kernel in the library.

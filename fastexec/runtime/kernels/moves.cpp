@@ -96,7 +96,7 @@ std::unique_ptr<Kernel> prepare_flip(const Request& request) {
   kernel->pieces.emplace_back(0, out, in).from = start;
   const Move& move = kernel->pieces[0].move;
   const bool is_slower = move.blocks.count > 4096 && move.bytes <= 8;  // ATen reverses whole vectors
-  return is_slower ? nullptr : std::move(kernel);
+  return request.has_rival && is_slower ? nullptr : std::move(kernel);
 }
 
 const Registration kKernels[] = {{"cat", prepare_cat}, {"flip", prepare_flip}};

@@ -76,7 +76,8 @@ struct Pooling : Kernel {
     const bool is_backward = pool == Pool::kMeanBackward, is_large = work >= 4 * kWorkForThreads;
     const Operand &image = operands[is_backward ? 0 : count - 1], &pooled = operands[is_backward];
     // ATen needs no transposition for channels that come last, and its lanes are not idle when planes are few.
-    if (part_bytes > 1 << 21 || (is_large && (in.strides[rank - 3] == 1 || planes.axes[0].size < kWidth))) return false;
+    const bool suits_aten = is_large && (in.strides[rank - 3] == 1 || planes.axes[0].size < kWidth);
+    if (request.has_rival && (part_bytes > 1 << 21 || suits_aten)) return false;
     divisor = request.ints[9];
     team = Team(request, is_large);
     scratch_bytes = team.parts * part_bytes;

@@ -161,7 +161,7 @@ std::unique_ptr<Kernel> prepare_product(const Request& request) {
   if (b.strides[0] == 0 && continues(out) && continues(a) && continues(bias)) rows *= std::exchange(count, 1);
   const Extent extent{rows, columns, depth};
   const bool is_linear = out.dtype == DType::kFloat32 && a.strides[2] == 1 && b.strides[1] == 1;
-  if (!beats_aten(out.dtype, extent, is_linear, ceil_div(request.threads, count))) return nullptr;
+  if (request.has_rival && !beats_aten(out.dtype, extent, is_linear, ceil_div(request.threads, count))) return nullptr;
   const Problem problem{extent,          matrix_of(out),    matrix_of(a),     matrix_of(b),
                         matrix_of(bias), request.floats[0], request.floats[1]};
   const Batch batch{

@@ -60,8 +60,9 @@ std::unique_ptr<Kernel> prepare(const Request& request) {
   if (last < 0 || values.rank != in.rank || !std::equal(in.sizes, in.sizes + last, values.sizes)) return nullptr;
   if (values.dtype != in.dtype || positions.dtype != DType::kInt64 || !same_sizes(values, positions)) return nullptr;
   if (values.sizes[last] > std::min(kMostRanks, in.sizes[last])) return nullptr;
-  if (values.sizes[last] > kMostRanksOfMany && in.numel() > 128) return nullptr;
-  if (request.threads > 1 && in.numel() >= kWorkForThreads && in.numel() > in.sizes[last]) return nullptr;
+  if (request.has_rival && values.sizes[last] > kMostRanksOfMany && in.numel() > 128) return nullptr;
+  if (request.has_rival && request.threads > 1 && in.numel() >= kWorkForThreads && in.numel() > in.sizes[last])
+    return nullptr;
   const auto make = [&]<typename T>(T) -> std::unique_ptr<Kernel> {
     auto kernel = std::make_unique<Ranking<T>>();
     for (int dim = last - 1; dim >= 0; --dim) {
@@ -70,7 +71,7 @@ std::unique_ptr<Kernel> prepare(const Request& request) {
     kernel->lines.join();
     for (int k = 0; k < 3; ++k) kernel->steps[k] = byte_stride(request.operands[k], last);
     kernel->length = in.sizes[last], kernel->ranks = values.sizes[last], kernel->work = 20 * in.numel();
-    kernel->is_descending = request.ints[0], kernel->is_stable = request.ints[1];
+    kernel->is_descending = request.ints[0], kernel->is_stable = request.ints[1] || !request.has_rival;
     return kernel;
   };
   if (in.dtype == DType::kFloat32) return make(float{});
