@@ -70,6 +70,9 @@ class Recorder(Draft):
         self._copied_items: list[items.CopiedItem] = []
         self._unversioned: set[int] = set()  # views, such as `.data`, whose writes their base does not count
 
+    def is_unversioned(self, fake: Any) -> bool:
+        return id(fake) in self._unversioned
+
     def finish(self, outputs: Sequence[Any], by: str) -> core.TraceCtx:
         items.settle(self._copied_items, self.body, self.memory.inputs, list(map(self.proxy, outputs)))
         return super().finish(outputs, by)

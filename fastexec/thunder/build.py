@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fastexec.compat import thunder_core as core
+from fastexec.errors import Untraceable
 from fastexec.graph.branches import Undone, undoing, undone_by_python
 from fastexec.graph.calls import facts_of, leaves
 from fastexec.graph.restarts import without_costly_commit
@@ -52,7 +53,11 @@ def build(trace: core.TraceCtx, ambient: Modes, settings: Settings, values: Sequ
         obstacles = stages.obstacles if stages else {"it switches grad mode on": "call it with grad mode on"}
         note = "; ".join(f"{_RECORDED}, because {cause}" for cause in obstacles)
         for cause, remedy in obstacles.items():
-            settings.report_slow_path(f"{_RECORDED} for the backward pass, because {cause}", remedy)
+            slow_path = f"{_RECORDED} for the backward pass, because {cause}"
+            # Unless a trace for fixed sizes has met it too, the symbols may be to blame.
+            if stages and stages.has_symbols and slow_path not in settings.slow_paths:
+                raise Untraceable(cause, "pad the inputs to a few sizes")
+            settings.report_slow_path(slow_path, remedy)
     fused = fuse(core.with_body(trace, stages.body, "fastexec, in stages") if stages else trace, ambient, settings)
     cheaper = without_costly_commit(recorded, [fused.args[at] for at in _undone(fused).written])
     if cheaper is not recorded:

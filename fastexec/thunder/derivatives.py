@@ -73,15 +73,16 @@ class _RecordEachOp(torch_tensors.TorchDispatchMode):
         else:
             op = aten.clone.default if op is aten.lift_fresh.default else op
             result = recorder.call(op, *map_leaves(_carried, given))
-        recorder.body[start:] = map(_below_modes, recorder.body[start:])
+        is_uncounted = bool(args) and recorder.is_unversioned(args[0])
+        recorder.body[start:] = [_below_modes(each, is_uncounted) for each in recorder.body[start:]]
         return result
 
 
-def _below_modes(bsym: core.BoundSymbol) -> core.BoundSymbol:
-    """The same call, to be run without autocast and autograd."""
+def _below_modes(bsym: core.BoundSymbol, is_uncounted: bool) -> core.BoundSymbol:
+    """The same call, to be run without autocast and autograd. `is_uncounted` is for a write through `.data`."""
     facts = facts_of(bsym)
     # Versions are bumped above the dispatch mode, so the recorder saw only those of foreach operators.
-    bumps = 0 if "batch_norm" in name_of(bsym.sym.function) else 1
+    bumps = 0 if is_uncounted or "batch_norm" in name_of(bsym.sym.function) else 1
     writes = tuple((buffer, max(bumps, times)) for buffer, times in facts.writes)
     facts = dataclasses.replace(facts, modes=BELOW, uses_grad=False, writes=writes)
     return make_call(bsym.sym.name, bsym.sym.function, facts, bsym.args, bsym.kwargs, bsym.output)

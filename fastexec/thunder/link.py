@@ -57,9 +57,10 @@ class Link:
         if not settings.executor.compiles and (name := inexactness(fakes, groups)):
             raise Untraceable(f"only autograd gives the very bits of {name}", "use compile=True")
         body, inputs, outputs = core.body_of(lowering.forward), lowering.forward.args, lowering.forward.output
-        buffers = {buffer for bsym in body for buffer, _ in facts_of(bsym).writes}
+        writes = [each for bsym in body for each in facts_of(bsym).writes]
+        buffers, versioned = {buffer for buffer, _ in writes}, {buffer for buffer, bumps in writes if bumps}
         written = [at for at, each in enumerate(inputs) if layout_of(each).buffer in buffers]
-        if any(needs_grad[at] for at in written):
+        if any(needs_grad[at] and layout_of(inputs[at]).buffer in versioned for at in written):
             raise Untraceable("a tensor from outside that needs a gradient is written to")
         views = Views().with_pass(lowering.forward, inputs)
         nodes: list[Node] = []

@@ -61,10 +61,13 @@ class Stages:
         self._sizes = tuple(each.read(values) for each in origins.values())
         reads = [_reading(trace, symbol, origin, ambient) for symbol, origin in origins.items()]
         self._symbols = [bsym.output for bsym in reads]
+        self.has_symbols = bool(origins)
         self.listing = Listing()
         self.obstacles: dict[str, str] = {}  # with the remedy for each
         self.body = self._calls
-        pieces = self._pieces()
+        cuts = self._joints()
+        while more := self._shared_functions(pieces := self._pieces(cuts)) - cuts:
+            cuts |= more
         if not settings.executor.compiles and self._reorders_sums(pieces):
             self.obstacles["its stages would add up a gradient in another order"] = "use compile=True"
             return
@@ -98,11 +101,11 @@ class Stages:
         is_closed = name == "with_autograd"
         return is_closed or (updates and not facts.uses_grad) or getattr(function, "backward_reads_state", False)
 
-    def _pieces(self) -> list[tuple[range, bool]]:
+    def _pieces(self, cuts: set[int]) -> list[tuple[range, bool]]:
         calls, histories = self._calls, self._histories
         is_mark = [getattr(bsym.sym, "function", None) is differentiation.set_requires_grad for bsym in calls]
         alone = {at for at, bsym in enumerate(calls) if self._runs_as_it_is(bsym)}
-        cuts, marks = self._joints(), {at for at, flag in enumerate(is_mark) if flag}
+        marks = {at for at, flag in enumerate(is_mark) if flag}
         forks = self._heads.forks()
         for span in spans_of(calls, histories):
             passes = [at for at in span if calls[at].sym.function in differentiation.BACKWARD_PASSES]
@@ -138,6 +141,28 @@ class Stages:
                 last_write |= dict.fromkeys(map(base, given_a_graph(bsym)), at)
         ends = {name: max(settled.get(name, -1), last_write.get(base(name), -1)) for name in last_use}
         return {end + 1 for name, end in ends.items() if 0 <= end < last_use[name]}
+
+    def _shared_functions(self, pieces: Sequence[tuple[range, bool]]) -> set[int]:
+        """A stage ends after an autograd Function that returns a view, if both the stage and later code use that.
+
+        Later code gets its views made again, and the Function's backward would then run on each part of the gradient.
+        """
+        cuts, later = set(), names_in(leaves(self._trace.output))
+        for piece, is_stage in reversed(pieces):
+            inside = set[str]()  # these two have the tensors that are used there, themselves or through views
+            outside = set(later)
+            for at in reversed(piece):
+                bsym = self._calls[at]
+                given, made = names_in(bsym.flat_proxy_args), names_in(bsym.flat_proxy_outs)
+                later |= given
+                if not facts_of(bsym).is_view:
+                    inside |= given
+                    continue
+                if is_stage and made & inside and made & outside and hasattr(bsym.sym.function, "backward_reads_state"):
+                    cuts.add(at + 1)
+                inside |= given if made & inside else set()
+                outside |= given if made & outside else set()
+        return cuts
 
     def _reorders_sums(self, pieces: Sequence[tuple[range, bool]]) -> bool:
         """Autograd adds the gradients of a tensor's uses from the last one on, and a stage adds up its own first."""

@@ -182,3 +182,15 @@ def test_a_function_that_does_not_expect_every_none(jit):
 
     x = torch.randn(3, requires_grad=True)
     yield jit(lambda x: torch.autograd.grad(Fork.apply(x.sin())[0].sum(), x))(x)
+
+
+@natively
+def test_a_write_through_data_leaves_the_version_alone(jit):
+    def forward(weight, average):
+        average.data[:2].mul_(0.5)
+        weight.data.clamp_(-1, 1)
+        return (weight * average).sin()
+
+    jitted, weight, average = jit(forward), torch.randn(3, requires_grad=True), torch.ones(3)
+    (jitted(weight, average) + jitted(weight, average)).sum().backward()
+    yield weight, weight.grad, average._version

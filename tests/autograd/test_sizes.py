@@ -94,6 +94,18 @@ def test_sizes_vary_from_the_fourth_on(jit):
     assert_native(jitted)
 
 
+def test_what_only_symbols_leave_to_autograd_gets_fixed_sizes(jit):
+    def step(x):
+        (torch.lerp(x.sin(), x, 1 / len(x)) * x).sum().backward()
+
+    jitted = jit(step, strict=True)
+    for size in range(2, 7):
+        x, twin = (torch.ones(size, requires_grad=True) for _ in range(2))
+        jitted(x), step(twin)
+        assert_close(x.grad, twin.grad)
+        assert_native(jitted)
+
+
 LOSSES = {
     "expanded": lambda y: y.sum(),
     "transposed": lambda y: (y.mT @ torch.ones(y.shape[1], 3)).sin().sum(),
