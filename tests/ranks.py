@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import json
+import re
 import sys
 
 import torch
@@ -55,6 +56,27 @@ def check(name, rank, accumulates):
         torch.testing.assert_close(parallel(batches[0, 0]), single(batches[0, 0]))
 
 
+def check_whole_step(rank, compiles):
+    """The wrapper's own work is host calls. The passes and the optimizer are programs."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2))
+    single, parallel = copy.deepcopy(model), DistributedDataParallel(model)
+
+    def step(model, optimizer, x):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    jitted = fastexec.jit(step, compiles)
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1, momentum=0.9) for each in (parallel, single)]
+    for batch in torch.randn(5, 2, 3, 4):
+        jitted(parallel, optimizers[0], batch[rank])
+        step(single, optimizers[1], batch)
+    torch.testing.assert_close(list(parallel.parameters()), list(single.parameters()))
+    report = fastexec.explain(jitted, source=True)
+    assert "fallbacks: 0" in report and re.search(r"program fastexec.*grad: float32", report), report[:2000]
+
+
 def main(rank, store):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
@@ -63,6 +85,8 @@ def main(rank, store):
         for accumulates in (False, True):
             check(name, rank, accumulates)
         passed.append(name)
+    for compiles in (False, True):
+        check_whole_step(rank, compiles)
     # A DDP wrapper that outlives the group can deadlock with gloo's threads.
     torch.compiler.reset()
     gc.collect()

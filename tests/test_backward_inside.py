@@ -311,7 +311,7 @@ def test_a_hook_that_is_added_later_runs(kind):
             handles += [HOOKS[kind](weight, calls)] if count == 3 else []
             yield step(torch.randn(3)), weight.grad, len(calls)
 
-    untraceable(story, "hook")()
+    (untraceable(story, "hooks, such as") if kind == "node" else natively(story))()
 
 
 def test_history_from_outside_is_followed():

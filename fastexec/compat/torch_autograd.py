@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fastexec.compat.probe import TRACING, Needs, probe
+from fastexec.compat.torch_tensors import FakeTensor
 
 _EARLY_FREES = Needs("saved tensors are freed later")
 _keeps_graph = _EARLY_FREES("torch._C._autograd:_get_current_graph_task_keep_graph")
@@ -19,6 +20,8 @@ _defer_hooks = TRACING("torch._C._autograd:_saved_tensors_hooks_set_tracing")
 _top_hooks = TRACING("torch._C._autograd:_top_saved_tensors_default_hooks")
 _AccumulateGrad = TRACING.class_at("torch._C:_functions.AccumulateGrad")
 running_node = TRACING("torch._C:_current_autograd_node")
+running_pass = TRACING("torch._C:_current_graph_task_id")
+TRACING("torch._C._autograd:SavedTensor.unpack_hook")
 _will_execute = probe("torch._C:_will_engine_execute_node", without="create_graph=True computes unwanted gradients")
 _SINGLY = Needs("a backward pass checks the version of every saved tensor")
 _SINGLY("torch._C:_FunctionBase._raw_saved_tensors")
@@ -60,6 +63,31 @@ def private_saved_tensors() -> Iterator[None]:
         _defer_hooks(before)
 
 
+@contextlib.contextmanager
+def own_saved_tensor_hooks(pack: Callable[[Any], Any], unpack: Callable[[Any], Any]) -> Iterator[None]:
+    """Hooks that apply even inside `private_saved_tensors`."""
+    before = _defer_hooks(False)
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            yield
+    finally:
+        _defer_hooks(before)
+
+
+@contextlib.contextmanager
+def without_hooks(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Set aside the hooks that `register_hook` has put on these tensors, unless they are fakes."""
+    tables = [each._backward_hooks for each in tensors if not isinstance(each, FakeTensor)]
+    kept = [(table, table.copy()) for table in tables if table]
+    try:
+        for table, _ in kept:
+            table.clear()
+        yield
+    finally:
+        for table, hooks in kept:
+            table.update(hooks)
+
+
 def is_accumulator(node: Any) -> bool:
     return isinstance(node, _AccumulateGrad)
 
@@ -74,8 +102,18 @@ def _is_function(node: Any) -> bool:
 
 
 def saved_by(node: Any) -> list[Any]:
-    """The tensors and the lists of them that `node` has saved. Raises if one was freed or overwritten."""
-    return [getattr(node, name) for name in (["saved_tensors"] if _is_function(node) else _saved_names(node.__class__))]
+    """The tensors and the lists of them that `node` has saved. Raises if one was freed or overwritten.
+
+    Those that a checkpoint would compute again are left out.
+    """
+    if _is_function(node):
+        return [] if _is_hooked(node._raw_saved_tensors) else [node.saved_tensors]
+    names = _saved_names(node.__class__)
+    return [getattr(node, name) for name in names if not _is_hooked(getattr(node, f"_raw{name}"))]
+
+
+def _is_hooked(saved: Any) -> bool:
+    return any(each.unpack_hook for each in (saved if isinstance(saved, (tuple, list)) else [saved]))
 
 
 def attributes_of(node: Any) -> list[Any]:
@@ -159,8 +197,17 @@ def inexact_among(nodes: Iterable[Any]) -> str | None:
     return next((node.name() for node in nodes if node.name() in _INEXACT), None)
 
 
+def dirty_outputs(ctx: Any) -> tuple[Any, ...]:
+    return getattr(ctx, "dirty_tensors", ())
+
+
 def marked_outputs(ctx: Any) -> tuple[Any, ...]:
-    return (*getattr(ctx, "non_differentiable", ()), *getattr(ctx, "dirty_tensors", ()))
+    return (*getattr(ctx, "non_differentiable", ()), *dirty_outputs(ctx))
+
+
+def context_of(ctx: Any) -> dict[str, Any]:
+    """The attributes that a forward has set on a FunctionCtx, directly or by its methods."""
+    return {name: value for name, value in vars(ctx).items() if name not in ("needs_input_grad", "saved_tensors")}
 
 
 def materializes_grads(ctx: Any) -> bool:

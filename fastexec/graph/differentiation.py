@@ -1,7 +1,8 @@
 """Autograd inside a trace: the functions that its calls name, and walks over the history of fakes."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,8 +28,29 @@ def backward(tensors: Any, given: Any, holders: Sequence[torch.Tensor], old: Gra
             holder.grad = grad
 
 
-def gradients(outputs: Any, inputs: Any, given: Any, **options: Any) -> Gradients:
-    return torch.autograd.grad(outputs, inputs, given, **options)
+class Hook(NamedTuple):
+    """What a backward pass does for a traced hook on an intermediate tensor."""
+
+    tensor: torch.Tensor
+    placeholder: torch.Tensor  # gets a copy of the gradient
+    function: Callable[..., Any] | None  # of the gradient and `captured`; it returns a list of the new gradient
+    captured: Sequence[Any]
+
+    def run(self, grad: torch.Tensor | None) -> torch.Tensor | None:
+        if grad is None:
+            return None
+        self.placeholder.copy_(grad)
+        return self.function(grad, *self.captured)[0] if self.function else None
+
+
+def gradients(outputs: Any, inputs: Any, given: Any, hooks: Sequence[Any] | None = None, **options: Any) -> Gradients:
+    """If there is a list of `hooks`, even an empty one, those of `inputs` do not run: the trace has recorded them."""
+    with contextlib.ExitStack() as stack:
+        if hooks is not None:
+            stack.enter_context(torch_autograd.without_hooks(inputs))
+            for hook in map(Hook._make, hooks):
+                stack.enter_context(hook.tensor.register_hook(hook.run))
+        return torch.autograd.grad(outputs, inputs, given, **options)
 
 
 def set_requires_grad(tensor: torch.Tensor, flag: bool) -> torch.Tensor:

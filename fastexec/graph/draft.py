@@ -29,6 +29,14 @@ from fastexec.source import Namespace
 from fastexec.state import Modes
 
 
+@dataclasses.dataclass
+class Scratch:
+    """What a `Draft.scratch` block has recorded."""
+
+    calls: list[core.BoundSymbol] = dataclasses.field(default_factory=list)
+    proxies: dict[int, core.Proxy] = dataclasses.field(default_factory=dict)
+
+
 class Draft:
     def __init__(self) -> None:
         self.trace = core.TraceCtx()
@@ -100,16 +108,30 @@ class Draft:
         return self._proxies.get(id(self.stand_in(value)), value)
 
     @contextlib.contextmanager
-    def scratch(self) -> Iterator[None]:
-        """Forget the operations recorded in this block, and the tensors that they made."""
-        length, proxies = len(self.body), dict(self._proxies)
+    def scratch(self) -> Iterator[Scratch]:
+        """Forget the operations recorded in this block, and the tensors that they made. What it yields gets them."""
+        length, proxies, scratch = len(self.body), dict(self._proxies), Scratch()
         self.scratch_depth += 1
         try:
-            yield
+            yield scratch
         finally:
             self.scratch_depth -= 1
+            scratch.calls, scratch.proxies = self.body[length:], self._proxies
             del self.body[length:]
             self._proxies = {id(self._fakes.get(id(value), value)): proxy for proxy, value in self.inputs} | proxies
+
+    def keep(self, scratch: Scratch) -> None:
+        """Add to the trace what a `scratch` block has forgotten."""
+        self.body += scratch.calls
+        self._proxies |= scratch.proxies
+
+    def values_of(self, proxies: Sequence[core.Proxy]) -> list[Any]:
+        """A fake or a Scalar for each of these proxies."""
+        known = (each for each in self._alive if id(each) in self._proxies and type(each) is not torch.SymInt)
+        values = {self._proxies[id(each)].name: each for each in known}
+        if not all(each.name in values for each in proxies):  # as after `contiguous()`, which renames a tensor
+            raise Untraceable("a tensor goes by two names")
+        return [values[each.name] for each in proxies]
 
     def finish(self, outputs: Sequence[Any], by: str) -> core.TraceCtx:
         returned = tuple(self.proxy(value) for value in outputs)

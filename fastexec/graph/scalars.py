@@ -176,6 +176,8 @@ def fix_shaping_scalars(name: str, args: tuple[Any, ...], fix: Callable[[Any], A
         return tuple(fix(each) if isinstance(each, (tuple, list)) else each for each in args)
     if name.strip("_").removeprefix("foreach_") in _POINTWISE:
         return args
+    if name in ("checkpointed", "gradients"):  # they hand numbers on to recorded calls, which have fixed theirs
+        return args
     if (name, len(args)) in (("full", 2), ("new_full", 3)):
         return (*fix(args[:-1]), args[-1])
     if name in ("__getitem__", "__setitem__", "getitem", "setitem"):

@@ -1,6 +1,5 @@
 """Traces one call, or one segment of it. The user's objects and torch's state end as they began."""
 
-import contextlib
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from fastexec.compat.probe import TRACING
 from fastexec.compat.torch_autograd import private_saved_tensors
 from fastexec.errors import LongLoop, NeedsThunder, Pervasive, Untraceable
 from fastexec.frontend.python.exits import Departure, Leaving, OuterFrame, Place, Retreat
+from fastexec.frontend.python.hooks import HookOutlivesTrace
 from fastexec.frontend.python.loops import LoopHead, LoopWatch
 from fastexec.frontend.python.operators import VaryingSizes
 from fastexec.frontend.python.results import EpilogueWriter
@@ -118,19 +118,24 @@ def capture(request: Request) -> tuple[list[records.Guard], Traced | Failed]:
 
 
 def _attempt(request: Request, retreat: Retreat | None) -> "_Attempt":
-    with contextlib.suppress(NeedsViews):
-        return _Attempt(request, retreat, copies_items=True)
-    return _Attempt(request, retreat, copies_items=False)
+    copies_items = follows_hooks = True
+    while True:
+        try:
+            return _Attempt(request, retreat, copies_items, follows_hooks)
+        except NeedsViews:
+            copies_items = False
+        except HookOutlivesTrace:
+            follows_hooks = False
 
 
 class _Attempt:
     """One run of the interpreter over a call, which leaves `guards` and an `outcome`."""
 
-    def __init__(self, request: Request, retreat: Retreat | None, copies_items: bool) -> None:
+    def __init__(self, request: Request, retreat: Retreat | None, copies_items: bool, follows_hooks: bool) -> None:
         self._request, self._retreat = request, retreat
         self._tracer = tracer = Tracer(request.varies, request.default_device, request.language)
         tracer.recorder.path.assumed, tracer.recorder.copies_items = request.assumed, copies_items
-        tracer.recorder.varying_sizes = request.varying_sizes
+        tracer.recorder.varying_sizes, tracer.gradients.hooks.are_followed = request.varying_sizes, follows_hooks
         if request.exits:
             tracer.outer_frame = OuterFrame(tracer, request.exits.is_known_exit, request.exits.is_restless, retreat)
             tracer.recorder.path.most_branches = request.exits.most_branches
@@ -151,7 +156,7 @@ class _Attempt:
                 result = self._interpret()
             self._results = EpilogueWriter(self._tracer)
             return self._finish(result, self._results, before)
-        except NeedsViews:
+        except (NeedsViews, HookOutlivesTrace):
             raise
         except (interpreter.Abort, Untraceable) as error:
             return self._failed(error if isinstance(error, Untraceable) else Untraceable(str(error)), False)

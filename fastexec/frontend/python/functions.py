@@ -4,19 +4,22 @@ import itertools
 import math
 import types
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fastexec.compat import interpreter, torch_autograd
 from fastexec.errors import Untraceable
-from fastexec.frontend.python import kinds, operators
-from fastexec.graph.calls import facts_of, leaves, map_leaves
+from fastexec.frontend.python import attached, kinds, operators
+from fastexec.graph.calls import TorchCall, facts_of, leaves, map_leaves
+from fastexec.graph.draft import Scratch
 from fastexec.graph.fakes import non_leaf
 from fastexec.graph.nodes import AtenCall
 from fastexec.graph.scalars import Scalar
 from fastexec.graph.values import Buffer
 from fastexec.guards import records
+from fastexec.state import Step
 
 if TYPE_CHECKING:
     from fastexec.frontend.python.tracer import Tracer
@@ -25,22 +28,43 @@ if TYPE_CHECKING:
 _MOST_PATTERNS = 8
 
 
+@dataclass
+class _Forward:
+    """What the interpreter has seen of a Function's forward."""
+
+    ctx: Any
+    outputs: Any
+    scratch: Scratch
+    effects: list[Step]  # its writes to Python objects from outside
+    #: Why it cannot run after the trace, whose Python writes come last. Empty if it can.
+    obstacle: str
+    is_plain: bool  # whether running it again on fakes would show all that it does
+
+
 def apply_function(tracer: "Tracer", cls: Any, *args: Any, **kwargs: Any) -> Any:
-    """The lean callable runs the Function as it is. Its Python is interpreted only for shapes and guards."""
-    recorder, plain = tracer.recorder, list[list[records.Guard]]()
+    """Record a call of a Function in the first of three ways that fits.
+
+    A plain one is recorded like a function of torch. One whose backward is plain is recorded as the calls of its
+    forward, with that backward attached. Any other runs as it is, and is interpreted only for shapes and guards.
+    """
+    recorder, seen = tracer.recorder, list[tuple[_Forward, list[records.Guard] | None]]()
     obstacle = f"the autograd Function {cls.__name__}, which does more than to call torch on its arguments"
 
     def run(*fakes: Any, **keywords: Any) -> Any:
         needs_grad = [kinds.is_tensor(each) and each.requires_grad and torch.is_grad_enabled() for each in fakes]
         ctx: Any = torch.autograd.function.FunctionCtx()
         ctx.needs_input_grad = tuple(needs_grad)
-        outputs, is_plain = _forward(tracer, cls, ctx, fakes, keywords)
-        if is_plain and not any(isinstance(each, Scalar) for each in leaves((args, kwargs))):
-            guards = _backward_guards(tracer, cls, ctx, outputs) if any(needs_grad) else []
-            # Another answer in a guard of the trace's means that the trace has changed that state.
-            known = tracer.reads.guards
-            if guards is not None and all(known.get(each.question, each).expected == each.expected for each in guards):
-                plain.append(guards)
+        forward, guards = _forward(tracer, cls, ctx, fakes, keywords), None
+        forward.is_plain &= not any(isinstance(each, Scalar) for each in leaves((args, kwargs)))
+        if forward.is_plain or (not kwargs and _is_attachable(tracer, forward, args, fakes)):
+            guards = _backward_guards(tracer, cls, ctx, forward.outputs) if any(needs_grad) else []
+        # Another answer in a guard of the trace's means that the trace has changed that state.
+        known = tracer.reads.guards
+        if any(known.get(each.question, each).expected != each.expected for each in guards or ()):
+            guards = None
+        if guards is None and forward.obstacle:
+            raise Untraceable(f"{cls.__name__}.forward {forward.obstacle}")
+        seen.append((forward, guards))
         unchanged = {
             id(recorder.stand_in(each) if recorder.knows(each) else each) for each in torch_autograd.marked_outputs(ctx)
         }
@@ -52,43 +76,58 @@ def apply_function(tracer: "Tracer", cls: Any, *args: Any, **kwargs: Any) -> Any
                 return non_leaf(each.detach().requires_grad_(), obstacle)
             return each.detach()
 
-        return map_leaves(output, outputs)
+        return map_leaves(output, forward.outputs)
 
     result = operators.record(tracer, cls.apply, args, kwargs, run)
-    if not plain:
+    forward, guards = seen[-1]
+    if guards is None:
         return result
     recorder.body.pop()
-    for guard in plain[0]:
+    for guard in guards:
         tracer.reads.add(guard)
-    conditions = [each for each in plain[0] if not _is_about_code(each)]
+    conditions = [each for each in guards if not _is_about_code(each)]
     tracer.gradients.conditions += conditions
-    return operators.record(tracer, _as_library_code(cls, bool(conditions)), args, kwargs)
+    if forward.is_plain:
+        return operators.record(tracer, _as_library_code(cls, bool(conditions)), args, kwargs)
+    recorder.keep(forward.scratch)
+    return attached.attach(tracer, cls, forward.ctx, args, forward.outputs, bool(conditions))
 
 
-def _forward(tracer: "Tracer", cls: Any, ctx: Any, fakes: Any, keywords: Any) -> tuple[Any, bool]:
-    """The outputs, and whether running it again on fakes would show all that it does."""
+def _is_attachable(tracer: "Tracer", forward: _Forward, args: Any, fakes: Any) -> bool:
+    # A forward has got just an example of a number that changes, and a copy of a container.
+    if not all(kinds.is_tensor(each) or attached.is_fixed(tracer, each) for each in args):
+        return False
+    is_ours = all(isinstance(each.sym, TorchCall) for each in forward.scratch.calls)
+    return is_ours and attached.can_attach(tracer, forward.ctx, fakes, forward.outputs, forward.effects)
+
+
+def _forward(tracer: "Tracer", cls: Any, ctx: Any, fakes: Any, keywords: Any) -> _Forward:
     recorder, reads = tracer.recorder, tracer.reads
-    forward, effects, start = tracer.call(getattr, cls, "forward"), len(tracer.writes.effects), len(recorder.body)
+    forward, start = tracer.call(getattr, cls, "forward"), len(tracer.writes.effects)
     reads_of_writes, given = reads.reads_of_writes, map_leaves(id, (fakes, keywords))
     passed = [recorder.proxy(each) for each in leaves((fakes, keywords)) if kinds.is_tensor(each)]
-    with recorder.scratch(), torch.no_grad():
+    with recorder.scratch() as scratch, torch.no_grad():
         if torch_autograd.has_separate_context_setup(cls):
             outputs = tracer.call(forward, *fakes, **keywords)
             tracer.call(tracer.call(getattr, cls, "setup_context"), ctx, fakes, outputs)
         else:
             outputs = tracer.call(forward, ctx, *fakes, **keywords)
-        kept = list(leaves((outputs, vars(ctx))))
-        is_plain = _is_closed(recorder.body[start:], passed)
-        is_plain &= all(
-            kinds.is_constant(each) or (kinds.is_tensor(each) and not reads.source_of(each)) for each in kept
+        is_plain = all(
+            kinds.is_constant(each) or (kinds.is_tensor(each) and not reads.source_of(each))
+            for each in leaves((outputs, vars(ctx)))
         )
         is_plain &= all(kinds.is_constant(each) or kinds.is_tensor(each) for each in leaves((fakes, keywords)))
         outputs = map_leaves(recorder.stand_in, outputs)
-    if len(tracer.writes.effects) > effects or map_leaves(id, (fakes, keywords)) != given:
-        raise Untraceable(f"{cls.__name__}.forward changes Python state")
-    if reads.reads_of_writes > reads_of_writes:  # a call replays its writes after the operations
-        raise Untraceable(f"{cls.__name__}.forward reads Python state that the function changed before")
-    return outputs, is_plain
+        for name, value in vars(ctx).items():
+            if any(map(kinds.is_tensor, leaves(value))):
+                setattr(ctx, name, map_leaves(recorder.stand_in, value))
+    effects, obstacle = tracer.writes.effects[start:], ""
+    if effects or map_leaves(id, (fakes, keywords)) != given:
+        obstacle = "changes Python state"
+    elif reads.reads_of_writes > reads_of_writes:
+        obstacle = "reads Python state that the function changed before"
+    is_plain &= not obstacle and _is_closed(scratch.calls, passed)
+    return _Forward(ctx, outputs, scratch, effects, obstacle, is_plain)
 
 
 def _is_closed(body: list[Any], given: list[Any]) -> bool:
@@ -144,6 +183,9 @@ def _probe_backward(tracer: "Tracer", cls: Any, ctx: Any, grads: list[Any]) -> l
     other = type(tracer)(lambda source: False, tracer.recorder.default_device, tracer.language)
     other.recorder.fake_mode = tracer.recorder.fake_mode
     given = [other.recorder.adopt(each) for each in leaves((grads, vars(ctx))) if kinds.is_tensor(each)]
+    for name, value in vars(ctx).items():
+        if attached.is_fixed(tracer, value) and not kinds.is_constant(value):
+            other.reads.adopt(value, f"ctx.{name}")
     other.reads.adopt(_run_backward, "backward")
     try:
         found = other.run(_run_backward, (cls, ctx, grads), {}, None)

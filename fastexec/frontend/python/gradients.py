@@ -12,6 +12,7 @@ import torch
 from fastexec.compat import torch_autograd, torch_tensors
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import kinds, leaf_guards, operators
+from fastexec.frontend.python.hooks import HookedPass, Hooks
 from fastexec.graph import differentiation
 from fastexec.graph.calls import HANDS_OVER, Facts
 from fastexec.graph.differentiation import history, leaves_behind
@@ -37,6 +38,7 @@ class Gradients:
         self._tracer, self._recorder = tracer, tracer.recorder
         self._grads: dict[int, torch.Tensor | None] = {}  # those that the trace has set
         self._assignments: dict[tuple[int, str], Step] = {}
+        self.hooks = Hooks(tracer)
         self._has_run = False
         self._retained: dict[int, torch.Tensor] = {}
         self._swapped: dict[int, list[torch.Tensor]] = {}  # the fakes that have stood for a tensor, in turn
@@ -168,6 +170,11 @@ class Gradients:
         with torch.autograd.set_multithreading_enabled(False):
             return operators.record(self._tracer, function, (outputs, *args), options)
 
+    def _run_with_hooks(self, hooked: HookedPass, outputs: Any, sources: Any, given: Any, options: Any) -> list[Any]:
+        if concrete(options.get("create_graph")) or concrete(options.get("is_grads_batched")):
+            raise Untraceable("a backward pass with hooks makes a graph, or is batched", leaf_guards.HOOK_REMEDY)
+        return hooked.run(lambda hooks: self._run(differentiation.gradients, outputs, (sources, given, hooks), options))
+
     def _refuse_swapped(self, tensors: Sequence[Any], what: str, also_latest: bool) -> None:
         barred = {id(each) for fakes in self._swapped.values() for each in (fakes if also_latest else fakes[:-1])}
         with torch_tensors.DisableTorchFunction():
@@ -187,7 +194,14 @@ class Gradients:
                 options["inputs"] = wanted
                 holders = [each for each in holders if any(each is other for other in wanted)]
                 self._retained |= {id(each): each for each in wanted if not self._recorder.stand_in(each).is_leaf}
-            holders += self._retained_behind(outputs)
+            retained = self._retained_behind(outputs)
+        if (hooked := HookedPass(self._tracer, outputs, holders, accumulates=True)).is_needed:
+            if retained or not holders:
+                raise Untraceable("a backward pass with hooks passes a tensor that retains its gradient")
+            options = {name: value for name, value in options.items() if name != "inputs"}
+            self._run_with_hooks(hooked, outputs, holders, grad_tensors, options | {"allow_unused": True})
+            return
+        holders += retained
         old = [self.grad_of(each) for each in holders]
         new = self._run(differentiation.backward, outputs, (grad_tensors, holders, old), options)
         for holder, before, grad in zip(holders, old, new, strict=True):
@@ -202,7 +216,12 @@ class Gradients:
             self._sources(outputs, wanted, accumulates=False)
             if self._retained_behind(outputs):
                 raise Untraceable("torch.autograd.grad() passes a tensor that retains its gradient", "use backward()")
-        found = self._run(differentiation.gradients, outputs, (wanted, grad_outputs), options)
+        if (hooked := HookedPass(self._tracer, outputs, wanted, accumulates=False)).is_needed:
+            if concrete(options.get("materialize_grads")) or len(set(map(id, wanted))) < len(wanted):
+                raise Untraceable("torch.autograd.grad() with hooks makes up gradients, or has an input twice")
+            found = tuple(self._run_with_hooks(hooked, outputs, wanted, grad_outputs, options))
+        else:
+            found = self._run(differentiation.gradients, outputs, (wanted, grad_outputs), options)
         return dict(zip(inputs, found, strict=True)) if type(inputs) is dict else found
 
     def settle(self, outputs: Sequence[Any]) -> list[Any]:
@@ -218,6 +237,7 @@ class Gradients:
         complaints = {id(each): self._complaint(fakes.get(id(each))) for each in outputs}
         live = [fake for key, fake in fakes.items() if not (fake.is_leaf or complaints.get(key))]
         self._refuse_swapped(live, "the graph of a result", also_latest=True)
+        self.hooks.require_none_left(live)
         needed = {id(each) for each in leaves_behind(live)}
         for tensor in (each for each in inputs if id(each) in self._swapped):
             for _ in range(sum(map(torch_tensors.version_of, self._swapped[id(tensor)][1:]))):
@@ -283,6 +303,10 @@ def _variable(tracer: "Tracer", data: Any, requires_grad: Any = False) -> torch.
     return tracer.gradients.set_requires_grad(tracer.call(torch.Tensor.detach, data), requires_grad)
 
 
+def _register_hook(tracer: "Tracer", tensor: torch.Tensor, hook: Any) -> Any:
+    return tracer.gradients.hooks.register(tracer.recorder.original(tensor), hook)
+
+
 def _method(name: str) -> Callable[..., Any]:
     def call(tracer: "Tracer", *args: Any, **kwargs: Any) -> Any:
         return getattr(tracer.gradients, name)(*map(tracer.recorder.original, args), **kwargs)
@@ -297,4 +321,5 @@ LOOKASIDES: dict[Any, Callable[..., Any]] = {
     torch.autograd.grad: _method("grad"),
     torch.Tensor.requires_grad_: _method("set_requires_grad"),
     torch.Tensor.retain_grad: _method("retain_grad"),
+    torch.Tensor.register_hook: _register_hook,
 }

@@ -1,7 +1,8 @@
-"""Guards that a backward pass does nothing at the tensors from outside but to hand them their gradients."""
+"""Guards that a backward pass does nothing at the tensors from outside that a trace cannot follow."""
 
 import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -11,16 +12,21 @@ from fastexec.frontend.python.reads import Reads
 from fastexec.guards.sources import Attribute, Call
 from fastexec.runtime import library
 
-_REMEDY = "remove the hook, or call backward() outside the function"
+HOOK_REMEDY = "remove the hook, or call backward() outside the function"
+
+
+def table_of(reads: Reads, tensor: torch.Tensor, name: str) -> Any:
+    """One of the `HOOK_TABLES` of a tensor from outside, or None if it has no such hooks."""
+    source = reads.source_of(tensor)
+    table = source and reads.read(getattr(tensor, name), Attribute(source, name))
+    return table if table is not None and reads.read_truth(table) else None
 
 
 def require_plain(reads: Reads, tensors: Sequence[torch.Tensor], native: bool) -> None:
     sources = [source for each in tensors if (source := reads.source_of(each))]
     for tensor, source in zip(tensors, sources, strict=True):
-        for name in torch_autograd.HOOK_TABLES:
-            table = reads.read(getattr(tensor, name), Attribute(source, name))
-            if table is not None and reads.read_truth(table):
-                raise Untraceable(f"a backward pass would run a hook of {source.label}", _REMEDY)
+        if not tensor.is_leaf and table_of(reads, tensor, torch_autograd.HOOK_TABLES[0]):
+            raise Untraceable(f"a backward pass would run a hook of {source.label}, which is no leaf", HOOK_REMEDY)
         name = "grad_dtype" if tensor.is_leaf else "retains_grad"
         usual = tensor.dtype if tensor.is_leaf else False
         if hasattr(tensor, name) and reads.read(getattr(tensor, name), Attribute(source, name)) is not usual:
@@ -29,4 +35,4 @@ def require_plain(reads: Reads, tensors: Sequence[torch.Tensor], native: bool) -
     with contextlib.suppress(CompileError):
         ask = library.runtime()[0].have_node_hooks if native and tensors else None
         if ask and reads.read(ask(*tensors), Call(ask, *sources, label="'a leaf has a hook on its node'")):
-            raise Untraceable("a backward pass would run hooks, such as those of DistributedDataParallel", _REMEDY)
+            raise Untraceable("a backward pass would run hooks, such as those of DistributedDataParallel", HOOK_REMEDY)

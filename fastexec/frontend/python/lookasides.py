@@ -10,7 +10,16 @@ import torch
 
 from fastexec.compat import dynamo, state_functions, torch_modules, torch_state, torch_tensors
 from fastexec.errors import Untraceable
-from fastexec.frontend.python import attributes, exported, functions, generators, gradients, kinds, transforms
+from fastexec.frontend.python import (
+    attributes,
+    checkpoints,
+    exported,
+    functions,
+    generators,
+    gradients,
+    kinds,
+    transforms,
+)
 from fastexec.frontend.python.reads import MISSING
 from fastexec.graph.branches import buffer_of, written_by
 from fastexec.graph.calls import Facts, facts_of
@@ -197,6 +206,7 @@ LOOKASIDES: dict[Any, Callable[..., Any]] = {
     torch.get_default_device: lambda tracer: tracer.recorder.default_device or torch.device("cpu"),
     torch.Tensor.__hash__: lambda tracer, tensor: tracer.call(id, tensor),
     torch.Tensor.__repr__: _refuse("it turns a tensor into text"),
+    **checkpoints.LOOKASIDES,
     **exported.LOOKASIDES,
     **generators.LOOKASIDES,
     **gradients.LOOKASIDES,

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 VaryingSizes = Callable[[Source, torch.Tensor], Mapping[Hashable, Hashable]]
 # A fake tensor has no answer to these, so for a tensor from outside they are asked again on each call.
 _ASKED_EACH_CALL = ("is_leaf", "retains_grad", "storage_offset", "is_pinned", "is_shared")
-_UNKNOWN_INSIDE = (*_ASKED_EACH_CALL, *torch_tensors.HISTORY, "grad_fn", "register_hook")
+_UNKNOWN_INSIDE = (*_ASKED_EACH_CALL, *torch_tensors.HISTORY, "grad_fn")
 
 
 class GuardingRecorder(SizedRecorder):
@@ -160,7 +160,8 @@ def record(
     if function is torch.Tensor.grad:
         return tracer.gradients.grad_of(tracer.recorder.original(args[0]))
     reads.read_deep((args, tuple(kwargs.values())))
-    for leaf in leaves((args, kwargs)):
+    # The functions of traced hooks are a backward pass's only other arguments.
+    for leaf in leaves((args[:3] if function is differentiation.gradients else args, kwargs)):
         if not (kinds.is_tensor(leaf) or isinstance(leaf, Scalar) or is_array(leaf) or kinds.is_constant(leaf)):
             if reads.source_of(leaf) is None or not (run or isinstance(leaf, torch.Generator)):
                 raise Untraceable(f"{name}() is given a {type(leaf).__name__}")

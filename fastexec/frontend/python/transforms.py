@@ -91,7 +91,7 @@ class _Recording:
             parameters = [recorder.adopt(each, anew=True) for each in _tensors_in((args, kwargs))]
             with operators.RecordingMode(self._tracer):
                 result = self._tracer.call(self._function, *args, **kwargs)
-            result = _with_stand_ins(self._tracer, result)
+            result = with_stand_ins(self._tracer, result)
             outputs, calls = [recorder.proxy_of_fake(each) for each in _tensors_in(result)], recorder.body[start:]
         self.bodies.append(_Body(calls, parameters, outputs, _Tree(result), Modes.current()))
         self._parts += map(facts_of, calls)
@@ -111,11 +111,11 @@ class _Recording:
         return joined(self._parts, Modes.current())
 
 
-def _with_stand_ins(tracer: "Tracer", tree: Any) -> Any:
+def with_stand_ins(tracer: "Tracer", tree: Any, taker: str = "a torch.func transform") -> Any:
     innermost = {id(each) for each in tracer.reads.read_deep(tree)}
     items, spec = torch_func.flatten(tree)
     if not all(id(each) in innermost or kinds.container_base(each) for each in items):
-        raise Untraceable("a torch.func transform takes apart an object of a registered class", "use dicts and tuples")
+        raise Untraceable(f"{taker} takes apart an object of a registered class", "use dicts and tuples")
     return torch_func.unflatten(
         [tracer.recorder.stand_in(each) if kinds.is_tensor(each) else each for each in items], spec
     )
@@ -128,7 +128,7 @@ def _record(tracer: "Tracer", apply: Apply, name: str, function: Any, args: Any,
     tracer.gradients.require_unwatched()
     tracer.note_exception_handlers()
     with torch_state.without_function_modes():
-        args, kwargs = _with_stand_ins(tracer, (args, kwargs))
+        args, kwargs = with_stand_ins(tracer, (args, kwargs))
         given = _tensors_in((args, kwargs))
         with operators.failing_on_fakes(tracer, name), recorder.fake_mode, recording.seen:
             result = apply(recording, *args, **kwargs)
