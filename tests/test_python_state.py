@@ -287,7 +287,7 @@ def test_context_variable_that_is_reset(jit):
     yield f(X), variable.get()
 
 
-@untraceable
+@traced
 def test_context_variable_that_stays_set(jit):
     variable = contextvars.ContextVar("scale", default=1)
     f = jit(lambda: variable.set(variable.get() + 1) and None)

@@ -79,6 +79,8 @@ def get_attribute(tracer: "Tracer", owner: Any, name: str, *default: Any) -> Any
 
 def _get(tracer: "Tracer", owner: Any, name: str) -> Any:
     cls = tracer.type_of(owner)
+    if issubclass(type(owner), kinds.StandIn):
+        return owner.attribute(name)
     if cls is super:
         return _from_super(tracer, owner, name)
     if torch_ops.is_op_registry(owner):
@@ -153,7 +155,10 @@ def instance_dict(tracer: "Tracer", owner: Any) -> Any:
     if not cls.__dictoffset__:
         return None
     if issubclass(cls, torch_tensors.FakeTensor):
-        return types.MappingProxyType({})
+        original = tracer.recorder.original(owner)
+        if original is not owner:
+            return instance_dict(tracer, original)
+        return tracer.tensor_attributes.setdefault(id(owner), (owner, {}))[1]
     if type(class_attribute(tracer, cls, "__dict__")) not in (*_SLOTS, type(MISSING)):
         raise Untraceable(f"a {cls.__name__} hides its attributes behind a __dict__ of its own")
     attributes, source = object.__getattribute__(owner, "__dict__"), reads.source_of(owner)
@@ -280,9 +285,10 @@ def default_set(tracer: "Tracer", owner: Any, name: str, value: Any = MISSING) -
     if issubclass(cls, torch.Tensor) and name in ("grad", "data", "requires_grad") and (values or name == "grad"):
         getattr(tracer.gradients, f"set_{name}")(tracer.recorder.original(owner), *values)
         return
-    if issubclass(cls, (torch.Tensor, threading.local)) or name in ("__class__", "__dict__"):
-        raise Untraceable(f"it assigns to the attribute {name} of a {cls.__name__}")
     found = class_attribute(tracer, cls, name)
+    is_tensors_own = issubclass(cls, torch.Tensor) and found is not MISSING
+    if is_tensors_own or issubclass(cls, threading.local) or name in ("__class__", "__dict__"):
+        raise Untraceable(f"it assigns to the attribute {name} of a {cls.__name__}")
     method = "__set__" if values else "__delete__"
     if class_attribute(tracer, tracer.type_of(found), method) is vars(property)[method]:
         tracer.call(_held(tracer, found, property, "fset" if values else "fdel"), owner, *values)

@@ -1,5 +1,6 @@
 """Traces one call, or one segment of it. The user's objects and torch's state end as they began."""
 
+import contextvars
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -221,7 +222,9 @@ class _Attempt:
     def _finish(self, result: Any, results: EpilogueWriter, before: Snapshot) -> Traced:
         tracer, recorder, after = self._tracer, self._tracer.recorder, Snapshot()
         self._require_closed(result, before, after)
-        steps, is_resumed = [*tracer.writes.effects, *before.steps_to(after)], isinstance(self._request.start, Place)
+        variables = [(contextvars.ContextVar.set, pair) for pair in tracer.context_values.items()]
+        steps = [*tracer.writes.effects, *variables, *before.steps_to(after)]
+        is_resumed = isinstance(self._request.start, Place)
         needs_eager_on_error = bool(steps) or is_resumed or tracer.has_handlers
         is_repeatable = self._is_repeatable()
         commit = self._place_of_commit() if needs_eager_on_error and not is_repeatable else 0
@@ -279,8 +282,8 @@ class _Attempt:
         for frame in tracer.suspended.values():
             if interpreter.cleans_up(frame.code):  # Thunder's interpreter does not close a generator
                 raise Untraceable(f"the generator {frame.code.co_qualname}() is left inside a try or with block")
-        if tracer.context_values or tracer.outer_devices:
-            raise Untraceable("it leaves a context variable or the default device set")
+        if tracer.outer_devices:
+            raise Untraceable("it leaves the default device set")
         if after.modes.inference != before.modes.inference:
             raise Untraceable("it leaves inference mode switched")
 

@@ -4,13 +4,14 @@ import enum
 import re
 import types
 from collections import OrderedDict, defaultdict, deque
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy
 import torch
 
 from fastexec.compat import torch_ops, torch_tensors
 from fastexec.compat.thunder_core import Symbol
+from fastexec.errors import Untraceable
 
 NUMPY_FUNCTION = type(numpy.prod)
 _ATOMS = (
@@ -35,6 +36,17 @@ PARTS: dict[type, tuple[str, ...]] = {
 }
 _IMMUTABLE_TYPE = 1 << 8
 _HEAP_TYPE = 1 << 9
+
+
+class StandIn:
+    """Takes the place of a built-in object that only the real call would make, so it cannot outlive the trace."""
+
+    imitates: ClassVar[type]
+
+    def attribute(self, name: str) -> Any:
+        if name not in self.imitates.__dict__ or name not in vars(self):
+            raise Untraceable(f"it reads the {name} of a {self.imitates.__name__}")
+        return vars(self)[name]
 
 
 def is_atom(value: Any) -> bool:

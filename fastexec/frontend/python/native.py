@@ -234,16 +234,25 @@ def _interpreted(tracer: "Tracer", callback: Any, name: str, moves: bool) -> Cal
 
 
 def _without_unseen_python(tracer: "Tracer", function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """C code may call a special method that is written in Python, whose reads would go unguarded."""
-    here, previous = sys._getframe(), sys.gettrace()
+    """C code may call a special method that is written in Python, whose reads would go unguarded.
+
+    A `__hash__` changes nothing, so it may run, and is interpreted afterwards for its guards.
+    """
+    here, previous, hashed = sys._getframe(), sys.gettrace(), list[Any]()
 
     def watch(frame: types.FrameType, event: str, argument: Any) -> None:
         is_known = frame.f_back is not here or frame.f_code.co_filename.endswith(_TRUSTED_FILES)
-        if not (is_known or frame.f_globals.get("__name__", "").startswith(_OURS)):
-            tracer.give_up(Untraceable(f"built-in code calls {frame.f_code.co_qualname}()"))
+        if is_known or frame.f_globals.get("__name__", "").startswith(_OURS):
+            return
+        code = frame.f_code
+        if code.co_name != "__hash__" or code.co_argcount != 1:
+            tracer.give_up(Untraceable(f"built-in code calls {code.co_qualname}()"))
+        hashed.append(frame.f_locals[code.co_varnames[0]])
 
     sys.settrace(watch)
     try:
         return function(*args, **kwargs)
     finally:
         sys.settrace(previous)
+        for each in hashed:
+            tracer.special(each, "__hash__")

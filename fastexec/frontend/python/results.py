@@ -65,7 +65,10 @@ class EpilogueWriter:
         if kinds.is_tensor(value) or isinstance(value, Scalar) or self._tracer.recorder.knows(value):
             self._tracer.recorder.stand_in(value)
             self.outputs.append(value)
-            return self._remember(value, Output(len(self.outputs) - 1))
+            output = self._remember(value, Output(len(self.outputs) - 1))
+            for name, attribute in self._tracer.tensor_attributes.get(id(value), (value, {}))[1].items():
+                self.call(setattr, value, name, attribute)
+            return output
         if id(value) in self.under_way:
             raise Untraceable(f"it makes a {type(value).__name__} that contains itself")
         self.under_way.append(id(value))
@@ -99,6 +102,8 @@ class EpilogueWriter:
 
     def _rebuild(self, value: Any) -> Operand:
         kind = type(value)
+        if issubclass(kind, kinds.StandIn):
+            raise Untraceable(f"a {kind.imitates.__name__} that it makes outlives the trace")
         if kind is tuple:
             return self._tracer.reads.source_of_tuple(value) or self.call(build_tuple, *value)
         if kind is torch.Size:

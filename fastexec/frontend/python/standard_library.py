@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import logging
 import operator
+import pickle
 import re
 import sys
 import threading
@@ -97,9 +98,8 @@ def _reduce(tracer: "Tracer", instance: Any, protocol: int) -> Any:
 
 
 @dataclasses.dataclass(eq=False)
-class _Token:
-    """Stands in for a `contextvars.Token`, which only really setting the variable would make."""
-
+class _Token(kinds.StandIn):
+    imitates = contextvars.Token
     var: Any
     previous: Any  # what the call had set the variable to, or MISSING
     is_used: bool = False
@@ -114,7 +114,7 @@ def _get_variable(tracer: "Tracer", variable: Any, *default: Any) -> Any:
 
 
 def _set_variable(tracer: "Tracer", variable: Any, value: Any) -> _Token:
-    """The real variable stays as it is, so the call must reset it before it returns."""
+    """The real variable stays as it is. The epilogue sets it, unless the call has reset it."""
     tracer.reads.pin(variable)
     token = _Token(variable, tracer.context_values.get(variable, MISSING))
     tracer.context_values[variable] = value
@@ -170,6 +170,24 @@ def _exception_info(tracer: "Tracer") -> tuple[Any, ...]:
     return (None, None, None) if error is None else (type(error), error, error.__traceback__)
 
 
+@dataclasses.dataclass(eq=False)
+class _Frame(kinds.StandIn):
+    """Has what messages need of a frame."""
+
+    imitates = types.FrameType
+    f_code: types.CodeType
+    f_lineno: int
+
+
+def _get_frame(tracer: "Tracer", depth: Any = 0) -> _Frame:
+    *outer_lookasides, _ = tracer.lookaside_depths
+    own = interpreter.frames()[max(outer_lookasides, default=0) :]
+    frames, depth = [each for each in own if each.globals is not interpreter.INTERNAL_GLOBALS], max(concrete(depth), 0)
+    if depth >= len(frames):
+        raise Untraceable("it looks at a frame that the trace does not have")
+    return _Frame(frames[-1 - depth].code, frames[-1 - depth].positions.lineno)
+
+
 def _globals(tracer: "Tracer") -> dict[str, Any]:
     scope = interpreter.frames()[-1].globals
     tracer.reads.adopt(scope, "globals")
@@ -178,6 +196,17 @@ def _globals(tracer: "Tracer") -> dict[str, Any]:
 
 def _of_frame(builtin: Callable[..., Any]) -> Callable[..., Any]:
     return lambda tracer, *args: interpreter.run_frame_builtin(builtin, args)
+
+
+def _pickled(tracer: "Tracer", value: Any, *args: Any, **kwargs: Any) -> bytes:
+    """Caches make their keys in this way. Of two equal strings, the bytes tell whether they are one object."""
+    pairs = containers.pairs_of(tracer, value) if type(value) is dict else [(None, value)]
+    items = [concrete(each) for pair in pairs for each in pair]
+    strings = [each for each in items if type(each) is str]
+    is_plain = all(type(each) in (type(None), bool, int, float, str) for each in items)
+    if args or kwargs or not is_plain or len(set(strings)) < len(strings):
+        raise Untraceable("it calls pickle.dumps() on more than a dict of numbers and names")
+    return pickle.dumps(dict(zip(items[::2], items[1::2], strict=True)) if type(value) is dict else items[1])
 
 
 def _compile_pattern(tracer: "Tracer", pattern: Any, flags: Any) -> Any:
@@ -206,10 +235,12 @@ LOOKASIDES: dict[Any, Callable[..., Any]] = {
     super: _of_frame(super),
     locals: _of_frame(locals),
     globals: _globals,
+    sys._getframe: _get_frame,
     sys.exc_info: _exception_info,
     sys.exception: _exception,
     **weak.LOOKASIDES,
     warnings.warn: _warn,
+    pickle.dumps: _pickled,
     vars(re).get("_compile"): _compile_pattern,
     object.__reduce_ex__: _reduce,
     functools.partial.__call__: _call_partial,

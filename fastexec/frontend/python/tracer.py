@@ -77,6 +77,10 @@ class Tracer:
         self.recorder.locate = lambda: self.location
         self.arrays = arrays.Arrays(self)
         self.gradients = gradients.Gradients(self)
+        #: By id, each tensor that the trace has made and whose `__dict__` it has used, with that dict.
+        self.tensor_attributes: dict[int, tuple[torch.Tensor, dict[str, Any]]] = {}
+        #: For each lookaside that is running, how many frames lie outside it. Eager may have more frames there.
+        self.lookaside_depths: list[int] = []
         self.written_slots: set[tuple[int, str]] = set()
         #: Whether a torch call was made in a function of the user's with a `try` or `with`, and one that may catch.
         self.has_handlers = self.catches_errors = False
@@ -186,6 +190,8 @@ class Tracer:
             self.give_up(failure)
 
     def type_of(self, value: Any) -> type:
+        if issubclass(type(value), kinds.StandIn):
+            return value.imitates
         return torch.Tensor if type(value) is torch_tensors.FakeTensor else type(example_of(value))
 
     def class_attribute(self, cls: type, name: str) -> Any:
@@ -243,7 +249,11 @@ class Tracer:
                 function = _ATTRIBUTE_METHODS.get(function.__name__, function)
             if replacement := _REPLACEMENTS.get(function):
                 self.reads.pin(function)
-                return replacement(self, *args, **kwargs)
+                self.lookaside_depths.append(len(interpreter.frames()))
+                try:
+                    return replacement(self, *args, **kwargs)
+                finally:
+                    self.lookaside_depths.pop()
             if torch_ops.is_operator(function) or torch_ops.is_masked(function) or self.language.keeps_whole(function):
                 self.reads.pin(function)
                 return operators.record(self, function, args, kwargs)
