@@ -75,6 +75,30 @@ def latencies(benchmark):
 
 
 @pytest.fixture
+def mean_times(benchmark):
+    """Time contenders in interleaved batches, and report the mean of all calls, so that rare slow ones count."""
+
+    def run(group, contenders, rounds=15, **notes):
+        benchmark.group = group
+        sizes = {name: batch_size(call, 4 * BATCH_SECONDS) for name, call in contenders.items()}
+        batches = {name: [] for name in contenders}
+        gc.collect()
+        gc.freeze()  # or one full collection over all imported libraries would decide a row
+
+        def one_round():
+            for name, call in contenders.items():
+                batches[name].append(1e6 * batch_seconds(call, sizes[name]))
+
+        benchmark.pedantic(one_round, rounds=rounds)
+        gc.unfreeze()
+        means = {name: statistics.mean(each) for name, each in batches.items()}
+        gain = means["eager"] / means["compile_executor"]
+        benchmark.extra_info.update(unit="µs", values=means | {"gain over eager": gain} | notes)
+
+    return run
+
+
+@pytest.fixture
 def record(benchmark):
     """Report what `measure()` returns, a dict of figures that are not the time of one call."""
 

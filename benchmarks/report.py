@@ -5,13 +5,12 @@ python -m benchmarks.report RESULTS.json...
 
 import argparse
 import json
-import re
 from collections import defaultdict
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-from benchmarks.targets import TARGETS
+from benchmarks.targets import SECTIONS
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -24,9 +23,9 @@ def markdown(rows, headers):
     return "\n".join(f"|{'|'.join(cells)}|" for cells in (headers, ["-"] * len(headers), *rows))
 
 
-def targets_table(results):
+def targets_table(targets, results):
     rows = []
-    for target in TARGETS:
+    for target in targets:
         try:
             ratio = target.ratio(results)
         except KeyError:  # that benchmark was not part of the run
@@ -54,20 +53,31 @@ def plot(rows, path):
     figure.savefig(path, dpi=110)
 
 
+def section_of(benchmark):
+    file = Path(benchmark["fullname"].partition("::")[0]).name
+    named = [name for name, section in SECTIONS.items() if file in section.files]
+    return named[0] if named else next(name for name, section in SECTIONS.items() if not section.files)
+
+
 def render(runs, docs):
-    results, units = defaultdict(dict), {}
+    """Sections of the page that the runs have no figures for stay as they are."""
+    sections, units, machine = defaultdict(dict), {}, runs[0]["machine_info"]
     for benchmark in (each for run in runs for each in run["benchmarks"]):
         table, _, row = benchmark["group"].partition("/")
         values, units[table] = benchmark["extra_info"]["values"], benchmark["extra_info"]["unit"]
-        results[table].update(values if row == "*" else {row: values})  # "*" stands for several rows
-    results, machine = dict(results), runs[0]["machine_info"]
+        rows = sections[section_of(benchmark)].setdefault(table, {})
+        rows.update(values if row == "*" else {row: values})  # "*" stands for several rows
     setting = f"torch {machine['torch']}, Python {machine['python_version']}, {machine['cpu']['brand_raw']}"
-    parts = [f"Measured with {setting}, {machine['cpu']['count']} cores.", targets_table(results)]
-    plot(results["whole steps"], docs / "benchmarks.png")
-    parts += [figures_table(title, units[title], rows) for title, rows in results.items()]
-    page, section = docs / "benchmarks.md", re.compile(r"(<!-- figures -->\n).*(<!-- end of figures -->)", re.DOTALL)
-    page.write_text(section.sub(lambda found: found[1] + "\n\n".join(parts) + "\n" + found[2], page.read_text()))
-    print(parts[1])
+    page = docs / "benchmarks.md"
+    for name, results in sections.items():
+        targets = targets_table(SECTIONS[name].targets, results)
+        parts = [f"Measured with {setting}, {machine['cpu']['count']} cores.", targets]
+        parts += [figures_table(title, units[title], rows) for title, rows in results.items()]
+        before, start, rest = page.read_text().partition(f"<!-- figures: {name} -->\n")
+        page.write_text(before + start + "\n\n".join(parts) + rest[rest.index("\n<!-- end of figures -->") :])
+        if "whole steps" in results:
+            plot(results["whole steps"], docs / "benchmarks.png")
+        print(targets)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,13 @@ from statistics import geometric_mean
 from typing import NamedTuple
 
 
+class Section(NamedTuple):
+    """A part of the page of figures. All of its figures come from one run of its files, on one machine."""
+
+    files: tuple[str, ...]  # empty for all that no other section names
+    targets: list["Target"]
+
+
 class Target(NamedTuple):
     what: str
     goal: float
@@ -55,6 +62,16 @@ def overheads(results):
 
 def first_steps(results):
     return max(each[OURS] / max(2 * each["jax.jit"], 5) for each in results["first 12 steps"].values())
+
+
+def host_call_cost(results):
+    (times,) = results["host call"].values()
+    return times["at the end"] - times["none"] - times["the call alone"]
+
+
+def without_fallback(results):
+    rows = [*results["library jobs"].values(), *results["other library jobs"].values()]
+    return sum(not each["fallbacks"] for each in rows) / len(rows)
 
 
 def peak_memory(results):
@@ -169,3 +186,26 @@ TARGETS = [
         "Compile time of 40 blocks over 4", 10, highest("compile cost", ["40 blocks, s"], "4 blocks, s"), at_most=True
     ),
 ]
+HOST_CALL_TARGETS = [
+    Target("Library jobs against eager", 5, mean("library jobs", EAGER, OURS)),
+    Target("The same, worst job", 0.95, worst("library jobs", EAGER, OURS)),
+    Target("Other library jobs against eager", 4, mean("other library jobs", EAGER, OURS)),
+    Target("The same, worst job", 0.95, worst("other library jobs", EAGER, OURS)),
+    Target("The share of all those jobs that have no fallback", 0.9, without_fallback),
+    Target("Stable-Baselines3's SAC `train`, unchanged", 7, row("library jobs", "sb3_sac_train", EAGER, OURS)),
+    Target("`np.clip` between torch calls", 4, row("other library jobs", "numpy_between", EAGER, OURS)),
+    Target("A host call at the end of a step, µs beyond its own time", 1, host_call_cost, at_most=True),
+]
+LOOP_TARGETS = [
+    Target("Loops against `jax.jit`", 2, mean("loops", JAX, OURS)),
+    Target("The same, worst loop", 1, worst("loops", JAX, OURS)),
+    Target("Other loops against eager", 40, mean("other loops", EAGER, OURS)),
+    Target("The same, worst loop", 4, worst("other loops", EAGER, OURS)),
+    Target("The wait for the first results over JAX's", 1.4, mean("loops", ["our wait, s"], "JAX's wait, s"), True),
+    Target("Loops, `executor` against eager", 4, mean("loops", EAGER, "executor")),
+]
+SECTIONS = {
+    "steps and models": Section((), TARGETS),
+    "libraries and host calls": Section(("test_host_calls.py",), HOST_CALL_TARGETS),
+    "loops": Section(("test_loops.py",), LOOP_TARGETS),
+}
