@@ -16,6 +16,10 @@ _guard_failures = probe("torch._dynamo.utils:guard_failures", without=_LESS)
 _config = probe("torch._dynamo:config", without=_LESS)
 _WRAPPED = ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable", "compiler_fn", "_inner_convert")
 
+#: Returns None unless Dynamo is waiting for this thread's frames.
+frame_callback = probe(
+    "torch._C:_dynamo.eval_frame.get_eval_frame_callback", without="calls can be slower after an error"
+)
 #: Once it has run, Dynamo has every new module call this. It matters to Dynamo alone.
 tag_module = probe("torch._dynamo.mutation_guard:GenerationTracker.tag", without="making a module falls back")
 #: Dynamo traces the function in this attribute instead of the one that has it.

@@ -10,8 +10,10 @@ namespace fastexec {
 namespace {
 
 // Whether Dynamo may be waiting for Python frames to compile. The Python hot function hides ours from it.
+// Dynamo's evaluator stays installed for good once a compilation has raised, so only its callback tells.
 bool frames_are_watched() {
-  return _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) != _PyEval_EvalFrameDefault;
+  if (_PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) == _PyEval_EvalFrameDefault) return false;
+  return Owned(require(PyObject_CallNoArgs(python.frame_callback))).get() != Py_None;
 }
 
 // Serves the usual calls, and leaves every other to the Python hot function.
@@ -99,8 +101,9 @@ PyObject* shorten_calls(PyObject*, PyObject* parts) {
 }
 
 PyObject* configure(PyObject*, PyObject* parts) {
-  if (!PyArg_ParseTuple(parts, "OOOOOOp", &python.miss, &python.handover, &python.mismatch, &python.restart,
-                        &python.broken_path, &python.number_settings, &python.has_accelerator)) {
+  if (!PyArg_ParseTuple(parts, "OOOOOOOp", &python.miss, &python.handover, &python.mismatch, &python.restart,
+                        &python.broken_path, &python.number_settings, &python.frame_callback,
+                        &python.has_accelerator)) {
     return nullptr;
   }
   Py_INCREF(parts);

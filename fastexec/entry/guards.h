@@ -10,7 +10,7 @@ namespace fastexec {
 
 // What `configure` was given.
 inline struct {
-  PyObject *miss, *handover, *mismatch, *restart, *broken_path, *number_settings;
+  PyObject *miss, *handover, *mismatch, *restart, *broken_path, *number_settings, *frame_callback;
   int has_accelerator;
 } python;
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fastexec.compat import torch_state
+from fastexec.compat import dynamo, torch_state
 from fastexec.entry.function import JittedFunction
 from fastexec.entry.miss import MISS, Handover
 from fastexec.entry.module import JittedModule
@@ -49,8 +49,9 @@ def extension() -> Native:
     def number_settings() -> int:
         return numbers.setdefault(torch_state.settings(), len(numbers))
 
+    frame_callback = dynamo.frame_callback or (lambda: True)
     has_accelerator = torch.accelerator.current_accelerator() is not None
-    native.configure(MISS, Handover, Mismatch, Restart, BROKEN_PATH, number_settings, has_accelerator)
+    native.configure(MISS, Handover, Mismatch, Restart, BROKEN_PATH, number_settings, frame_callback, has_accelerator)
     native.shorten_calls(vars(JittedFunction)["__call__"], vars(JittedModule)["__call__"])
     return native
 
