@@ -21,6 +21,7 @@ LEAN, COMPILING = Policy("fastexec", compiles=False), Policy("fastexec_compile",
 @dataclasses.dataclass(frozen=True)
 class Options:
     strict: bool = False
+    dynamic: bool = False
     recompile_limit: int = 256
     trace_backward: bool = True
     native: bool = True

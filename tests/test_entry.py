@@ -159,8 +159,8 @@ def test_strict_raises_and_changes_nothing():
 def test_recompile_limit():
     jitted = fastexec.jit(lambda x: x + 1, fastexec_recompile_limit=2)
     with pytest.warns(fastexec.FallbackWarning, match="limit of 2.*shape was") as caught:
-        for size in (1, 2, 3, 4, 1):
-            assert_close(jitted(torch.ones(size)), torch.full((size,), 2.0))
+        for rank in (1, 2, 3, 4, 1):
+            assert_close(jitted(torch.ones((2,) * rank)), torch.full((2,) * rank, 2.0))
     assert (len(caught), counts(jitted)) == (1, (1, 2))
 
 
@@ -171,7 +171,7 @@ def test_a_number_that_keeps_changing_stops_recompiling(jit):
     jitted, x = jit(step), torch.randn(40, 2)
     for row in range(40):
         assert_close(jitted(x, 0.01 * (row + 1), row), step(x, 0.01 * (row + 1), row))
-    assert thunder.cache_misses(jitted) == 5
+    assert thunder.cache_misses(jitted) == 2
     assert jitted(x, -1.0, 0) is x
 
 
@@ -183,7 +183,7 @@ def test_changing_numpy_numbers_stay_inside_one_compiled_region_and_one_link():
     for dt in numpy.linspace(0.5, 2, 8):
         output, expected = jitted(x, dt), step(x, dt)
         assert_close((output, torch.autograd.grad(output.sum(), x)), (expected, torch.autograd.grad(expected.sum(), x)))
-    assert (thunder.cache_misses(jitted), output.grad_fn.name()) == (5, "FastexecBackward")
+    assert (thunder.cache_misses(jitted), output.grad_fn.name()) == (2, "FastexecBackward")
     assert [bsym.sym.name for bsym in thunder.last_traces(jitted)[-1].bound_symbols if bsym.sym.is_fusion] == [
         "fastexec_compile0"
     ]

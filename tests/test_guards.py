@@ -223,7 +223,7 @@ def test_entries_are_told_apart_by_what_they_read(native):
         return x * len(box.value) + (options["shift"] if options else 0)
 
     jitted = fastexec.jit(function, strict=True, fastexec_native=native)
-    calls = [(torch.ones(size), *rest) for size in (1, 2) for rest in ((), (None,), ({"shift": 1},), ({"shift": 2},))]
+    calls = [(x, *rest) for x in (torch.ones(2), torch.ones(2, 2)) for rest in ((), (None,), ({"shift": 1},), ({},))]
     for box.value in ("a", "bb", "a", "bb"):
         for call in calls:
             assert_close(jitted(*call), function(*call))

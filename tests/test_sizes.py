@@ -69,7 +69,7 @@ def test_sizes_stop_causing_traces(name, compile):
         pytest.skip("its batched matmul takes no symbols")
     jitted = fastexec.jit(FUNCTIONS[name], compile, strict=True)
     compare(jitted, FUNCTIONS[name], [(torch.randn(size + 1, 2 * size, 4),) for size in SIZES[:-1]], not compile)
-    assert thunder.cache_misses(jitted) == 4, thunder.compile_stats(jitted).miss_reasons[-1]
+    assert thunder.cache_misses(jitted) == 2, thunder.compile_stats(jitted).miss_reasons[-1]
     odd = torch.randn(1, 5, 4), torch.randn(3, 70, 4), torch.randn(7, 4, 4).transpose(0, 1).contiguous()
     if name != "assertions":
         compare(jitted, FUNCTIONS[name], [(each,) for each in odd], not compile)
@@ -101,7 +101,7 @@ def test_a_wrong_size_raises_eagers_error_and_costs_nothing(jit):
         with pytest.raises(RuntimeError, match="must match the size"):
             jitted(torch.ones(size), torch.ones(size + 1))
         assert jitted(torch.ones(size), torch.ones(size)).tolist() == [2] * size
-    assert thunder.cache_hits(jitted) == len(SIZES) - 4
+    assert thunder.cache_hits(jitted) == len(SIZES) - 2
 
 
 def test_a_slice_of_a_buffer_and_a_cache_that_grows(jit):
@@ -123,9 +123,9 @@ def test_sizes_that_come_often_get_entries_of_their_own(jit):
     for x in tensors * 400:
         assert torch.equal(jitted(x), x * 2 + len(x))
     entries = thunder.compile_stats(jitted).jitted().table.entries
-    before = entries[3].native_guards.checks
+    before = entries[1].native_guards.checks
     assert [len(jitted(x)) for x in tensors] == list(SIZES)
-    assert (thunder.cache_misses(jitted), len(entries), entries[3].native_guards.checks) == (4, len(SIZES) + 1, before)
+    assert (thunder.cache_misses(jitted), len(entries), entries[1].native_guards.checks) == (2, len(SIZES) + 1, before)
     scale[0] = 3
     assert torch.equal(jitted(x), x * 3 + len(x))
 
@@ -158,7 +158,7 @@ def test_sizes_vary_inside_a_block(block):
 def test_recurrent_layers(make, shape, compile):
     jitted = fastexec.jit(layer := make(), compile, strict=True)
     compare(jitted, layer, [(torch.randn(shape(size)),) for size in SIZES], exact=not compile)
-    assert thunder.cache_misses(jitted) == 4
+    assert thunder.cache_misses(jitted) == 2
 
 
 @pytest.mark.parametrize("compile", [False, True])
@@ -176,7 +176,7 @@ def test_a_whole_training_step_serves_all_sizes(compile):
     twin = copy.deepcopy(layer)
     calls = [(torch.randn(size, size + 3, 2),) for size in SIZES]
     compare(seeded(jitted, layer), seeded(step, twin), calls, exact=not compile)
-    assert thunder.cache_misses(jitted) == 4
+    assert thunder.cache_misses(jitted) == 2
     assert f"calls: {len(SIZES)} natively" in fastexec.explain(jitted)
 
 
@@ -188,3 +188,16 @@ def test_with_symbolic_values_sizes_vary_at_once(jit):
     jitted = jit(function, strict=True, cache="symbolic values")
     compare(jitted, function, [(torch.randn(size, size + 1), torch.randn(size + 1, 3)) for size in SIZES], exact=False)
     assert thunder.cache_misses(jitted) == 1
+
+
+def test_dynamic_makes_sizes_and_numbers_inputs_from_the_first_call(jit):
+    layer = torch.nn.Linear(4, 3)
+
+    def forward(x, scale):
+        return layer(x).tanh() * scale
+
+    jitted = jit(forward, dynamic=True, strict=True)
+    for rows in (2, 5, 9):
+        x = torch.randn(rows, 4)
+        torch.testing.assert_close(jitted(x, rows / 2), forward(x, rows / 2))
+    assert thunder.cache_misses(jitted) == 1 and "calls: 3 natively" in fastexec.explain(jitted)

@@ -5,7 +5,8 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 
-from fastexec.entry.split import HostCall, Splits
+from fastexec.entry.host_calls import HostCall
+from fastexec.entry.split import Splits
 
 Location = tuple[str, int]
 

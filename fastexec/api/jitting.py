@@ -29,23 +29,25 @@ _CALL_ORIGINAL = "def call_original(*args, **kwargs):\n    return original(*args
 
 
 @dynamo.never_traced
-def jit(fn: Any = None, /, compile: bool = False, strict: bool = False, **options: Any) -> Any:
+def jit(fn: Any = None, /, compile: bool = False, strict: bool = False, dynamic: bool = False, **options: Any) -> Any:
     """Shorthand for `thunder.jit(fn, executors=[fastexec.executor])`; also a decorator, with or without arguments.
 
     Args:
         fn: a function or a module.
         compile: use `compile_executor`.
         strict: raise `FallbackError` where a call would otherwise run the original function.
+        dynamic: make the sizes and numbers in the arguments inputs of the trace from the first call on.
         options: those of `thunder.jit`. Ours is added after any `executors`.
     """
     if fn is None:
-        return functools.partial(jit, compile=compile, strict=strict, **options)
+        return functools.partial(jit, compile=compile, strict=strict, dynamic=dynamic, **options)
     executors = list(options.pop("executors", None) or ())
     if ours_among(executors) is None:
         executors.append(compile_executor if compile else executor)
     elif compile and ours_among(executors) is not compile_executor:
         raise ValueError("compile=True means compile_executor, but executors= lists fastexec.executor. Drop one.")
-    return make_jitted(fn, executors=executors, **({"fastexec_strict": strict} if strict else {}) | options)
+    shorthands = {name: value for name, value in (("fastexec_strict", strict), ("fastexec_dynamic", dynamic)) if value}
+    return make_jitted(fn, executors=executors, **shorthands | options)
 
 
 @dynamo.never_traced

@@ -144,9 +144,19 @@ class Flow:
         return frozenset(found)
 
     @functools.cached_property
+    def _loops(self) -> list[range]:
+        """The offsets of each loop, from its head to the last jump back to that."""
+        jumps = (each for each in self.operations.values() if each.target is not None and each.target <= each.offset)
+        ends = {each.target or 0: each.offset for each in jumps}
+        return [range(head, end + 1) for head, end in ends.items()]
+
+    def loop_around(self, offset: int) -> range | None:
+        """The offsets of the innermost loop that has this operation."""
+        return min((loop for loop in self._loops if offset in loop), key=len, default=None)
+
+    @functools.cached_property
     def _operations_in_loops(self) -> list[Operation]:
-        loops = [range(each.target, each.offset) for each in self.operations.values() if each.target is not None]
-        return [each for each in self.operations.values() if any(each.offset in loop for loop in loops)]
+        return [each for each in self.operations.values() if self.loop_around(each.offset)]
 
     @functools.cached_property
     def changed_in_loops(self) -> frozenset[int]:

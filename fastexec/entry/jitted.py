@@ -15,6 +15,7 @@ from fastexec.compat import thunder_core as core
 from fastexec.compat import thunder_jit, torch_state
 from fastexec.entry import native
 from fastexec.entry.entries import Entry, fallback_entry
+from fastexec.entry.function import JittedFunction
 from fastexec.entry.maker import EntryMaker, Made, Splitter
 from fastexec.entry.miss import MISS, Handover, Miss
 from fastexec.entry.payoff import Payoff
@@ -95,6 +96,13 @@ class Jitted:
         names = {"jitted": self, "Miss": Miss, "Handover": Handover, **torch_state.UNUSUAL_TEST_NAMES}
         return define("call", _HOT_FUNCTION, names)
 
+    def new_front(self) -> JittedFunction:
+        """A callable that is served by this cache."""
+        front = JittedFunction(hot_function := self.hot_function())
+        front.__call__, self.front = hot_function, weakref.ref(front)  # type: ignore[method-assign]
+        self.install_door()
+        return front
+
     def install_door(self) -> None:
         """Give the front the native hot function."""
         front, flags, extension = self.front and self.front(), torch_state.usual_flags(), self.maker.native
@@ -114,6 +122,16 @@ class Jitted:
     def _may_exit(self) -> bool:
         """Host code would ignore a transform."""
         return not (self.options.strict or self.pipeline.changes_meaning)
+
+    def exit_rules(self) -> ExitRules:
+        return ExitRules(
+            is_known_exit=self.splitter.is_known_exit,
+            accepts=self.accepts_exit,
+            is_restless=self._payoff.is_restless,
+            most_branches=self._most_branches,
+            most_unrolled=self._payoff.most_unrolled,
+            long_loops=self.splitter.long_loops,
+        )
 
     def accepts_exit(self, failed: Failed) -> bool:
         """Whether to go on with a host call after this failure. A call that may be wrong is first tried in eager."""
@@ -222,17 +240,11 @@ class Jitted:
             self.leave_branches_to_python(table)
             known = ()
         self.before_tracing(fetch)
-        exits = ExitRules(
-            is_known_exit=self.splitter.is_known_exit,
-            accepts=self.accepts_exit,
-            is_restless=self._payoff.is_restless,
-            most_branches=self._most_branches,
-            most_unrolled=self._payoff.most_unrolled,
-            long_loops=self.splitter.long_loops,
-        )
+        self.maker.note_values(reason.guards, fetch)
+        exits = self.exit_rules() if self._may_exit else None
         language, varies = self.pipeline.language, self.maker.varies
         request = Request(self._start, args, kwargs, varies, device, language, assumed=known)
-        made = self.maker.make(request, exits if self._may_exit else None, table, self.slow_path, self.without_entry)
+        made = self.maker.make(request, exits, table, self.slow_path, self.without_entry)
         if isinstance(made.outcome, Entry):
             self._add(table, made.outcome, fetch)
             self._payoff.note_trace(made.outcome, made.operations, reason.guard)

@@ -19,7 +19,7 @@ from fastexec.entry.entries import Entry, traced_entry
 from fastexec.entry.miss import Handover
 from fastexec.entry.pipeline import Pipeline
 from fastexec.entry.sizes import LONGEST_TO_SETTLE, Sizes, sampler
-from fastexec.entry.stats import Stats
+from fastexec.entry.stats import Report, Stats
 from fastexec.entry.table import Table
 from fastexec.errors import CompileError, Untraceable
 from fastexec.frontend.python.call import ExitRules, Failed, Request, Traced, capture
@@ -29,11 +29,11 @@ from fastexec.graph.differentiation import is_backward_pass
 from fastexec.graph.scalars import NUMBER_TYPES
 from fastexec.guards import records
 from fastexec.guards.epilogue import Action, Epilogue, Output, build_tuple
-from fastexec.guards.sources import Call, Fetch, Fixed, Source
+from fastexec.guards.sources import BROKEN_PATH, Call, Fetch, Fixed, Source
 from fastexec.progress import LEAST_STACK, collecting_once, compiling, stack_bytes
 
-#: A number from outside becomes an input of the trace once this many entries hold different values for it.
-VALUES_BEFORE_VARYING = 4
+#: A number from outside becomes an input of the trace once it has had this many values.
+VALUES_BEFORE_VARYING = 2
 
 
 class Splitter(Protocol):
@@ -67,12 +67,14 @@ class EntryMaker:
     """Makes the entries of one Jitted. From those it learns which numbers and sizes are to be inputs of the next."""
 
     def __init__(self, pipeline: Pipeline, stats: Stats, splitter: Splitter, name: str) -> None:
-        self.values_before_varying = VALUES_BEFORE_VARYING
-        self.numbers_seen: dict[Source, set[Hashable]] = defaultdict(set)
+        self._numbers_seen: dict[Source, set[Hashable]] = defaultdict(set)
         #: Whether a trace has had one. An exit before it would make torch's autograd join the two passes.
         self.has_backward_pass = False
+        #: Whether each of its traces is only a part of the user's call, even if it has no exit.
+        self.makes_parts = False
         self._pipeline, self._stats, self._splitter, self._name = pipeline, stats, splitter, name
-        self._sizes = Sizes(at_once=thunder_jit.is_symbolic(pipeline.data))
+        self._is_dynamic = pipeline.settings.options.dynamic or thunder_jit.is_symbolic(pipeline.data)
+        self._sizes = Sizes(at_once=self._is_dynamic)
         self.counters: set[Source] = set()  # numbers that the function itself changes
 
     @property
@@ -80,18 +82,40 @@ class EntryMaker:
         return native.extension() if self._pipeline.settings.options.native else None
 
     def varies(self, source: Source) -> bool:
-        if source in self.counters or (thunder_jit.is_symbolic(self._pipeline.data) and source.from_arguments):
+        if source in self.counters or (self._is_dynamic and source.from_arguments):
             return True
-        return len(self.numbers_seen.get(source, ())) >= self.values_before_varying
+        return len(self._numbers_seen.get(source, ())) >= VALUES_BEFORE_VARYING
 
     def note_numbers(self, guards: Iterable[records.Guard]) -> None:
         for guard in guards:
             if type(guard) is records.Equals:
-                self.note_number(guard.source, guard.expected)
+                self._note_number(guard.source, guard.expected)
 
-    def note_number(self, source: Source, value: Any) -> None:
+    def note_values(self, guards: Iterable[records.Guard], fetch: Fetch) -> None:
+        """Before a call is traced: which numbers and sizes it has where the nearest entry has `guards` on others.
+
+        A path is safe to follow only while the guards on types and structure hold.
+        """
+        has_differed = False
+        for guard in guards:
+            if has_differed and _calls_a_cache(guard.source):
+                return
+            if guard.failure(fetch) is None:
+                continue
+            is_number = type(guard) is records.Equals and type(guard.expected) in NUMBER_TYPES
+            if not (is_number or type(guard) is records.TensorIs):
+                return
+            try:
+                value = fetch(guard.source)
+            except BROKEN_PATH:
+                return
+            note = self._note_number if is_number else self._sizes.note_tensor
+            note(guard.source, value)
+            has_differed |= is_number
+
+    def _note_number(self, source: Source, value: Any) -> None:
         if type(value) in NUMBER_TYPES and not self.varies(source):
-            self.numbers_seen[source].add(records.exactly(value))
+            self._numbers_seen[source].add(records.exactly(value))
 
     def note_on_sizes(self) -> str:
         """What to add to the reason for a miss."""
@@ -175,7 +199,7 @@ class EntryMaker:
                     settle = functools.partial(_settle, weakref.ref(self), weakref.ref(table), captured, slow_path)
                     sample = sampler(self._sizes, tuple(guards), settle)
             any_size = traced.fits_any_size and not traced.admission and pipeline.can_serve_any_size(traced.trace)
-            report, returns_result = pipeline.run(traced.trace, [fetch(each) for each in traced.inputs], any_size)
+            report, returns_result = self._run_pipeline(traced, fetch, any_size)
         if report.built.backward_traces:  # its stages look up their sizes anyway, so settling would gain nothing
             sample = None
         if returns_result:
@@ -196,10 +220,14 @@ class EntryMaker:
         """Give one set of sizes of a trace with symbols an entry of its own. That is no miss: nothing is traced."""
         traced, counters, stage = captured.traced, self._stats.counters, self._pipeline.settings.stage
         with compiling(self._name), interrupts.held(), self._as_thunder_compiles(), stage("building callables"):
-            report, _ = self._pipeline.run(traced.trace, [fetch(each) for each in traced.inputs], any_size=False)
+            report, _ = self._run_pipeline(traced, fetch, any_size=False)
             report.departure, guards, cell = traced.departure, self._completed(guards), counters.new_cell(True)
             entry = traced_entry(guards, fetch, traced, report, cell, counters, slow_path, self.native)
             table.add(entry, fetch, self.native)
+
+    def _run_pipeline(self, traced: Traced, fetch: Fetch, any_size: bool) -> tuple[Report, bool]:
+        is_part = self.makes_parts or traced.departure is not None
+        return self._pipeline.run(traced.trace, [fetch(each) for each in traced.inputs], any_size, is_part)
 
     def _completed(self, guards: list[records.Guard]) -> list[records.Guard]:
         pipeline = self._pipeline
@@ -208,6 +236,16 @@ class EntryMaker:
             skips_sync = passes.get_skip_data_parallel_grad_sync
             guards.append(records.Is(Call(skips_sync, label="no_sync()"), skips_sync()))
         return guards
+
+
+def _calls_a_cache(source: Source) -> bool:
+    """Such a function may have effects, so it must get only the arguments that the call would give it."""
+    seen: set[Source] = set()
+    for each in source.lineage(seen.__contains__):
+        seen.add(each)
+        if type(each) is Call and hasattr(getattr(each.function, "func", each.function), "cache_info"):
+            return True
+    return False
 
 
 def _handing_over(epilogue: Epilogue, split: Any) -> Epilogue:

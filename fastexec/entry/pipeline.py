@@ -72,8 +72,11 @@ class Pipeline:
     def obstacle_to_symbols(self, trace: core.TraceCtx) -> str:
         return "" if self._is_ours_alone(trace) else "another executor's operator needs them"
 
-    def run(self, trace: core.TraceCtx, values: Sequence[Any], any_size: bool) -> tuple[Report, bool]:
-        """Returns the report, and whether its callable returns the final result instead of the trace's outputs."""
+    def run(self, trace: core.TraceCtx, values: Sequence[Any], any_size: bool, is_part: bool) -> tuple[Report, bool]:
+        """Returns the report, and whether its callable returns the final result instead of the trace's outputs.
+
+        `is_part` says that other traces or Python make the rest of the user's call.
+        """
         ambient, settings, traces = Modes.current(), self.settings, [trace]
         prologue, twins = self._prologue(trace, values)
         if any_size:
@@ -82,7 +85,7 @@ class Pipeline:
                 [prologue],
             ), False
         if self._is_ours_alone(trace):
-            return Report(build(trace, ambient, settings, values), [prologue]), False
+            return Report(build(trace, ambient, settings, values, is_part), [prologue]), False
         trace, lifted = guests.lift(
             core.assemble(trace, "computation", (*trace.args, *twins), core.body_of(trace), trace.output, "fastexec")
         )
@@ -97,7 +100,7 @@ class Pipeline:
         trace, backward_traces = guests.settle(
             traces[-1], lifted, self.guests, executors, settings.post_optimise, ambient.grad
         )
-        built = build(trace, ambient, settings)
+        built = build(trace, ambient, settings, is_part=is_part)
         before = None
         if twins or any(self.overrides) or str(prologue) != untouched:
             before = passes.prologue_callable(prologue, self.data)

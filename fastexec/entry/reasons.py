@@ -1,5 +1,6 @@
 """Puts into words why a call missed the cache, and where its function is."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fastexec.entry.table import Decisions, Table
@@ -13,6 +14,7 @@ _COMPARED = 8
 class MissReason(NamedTuple):
     text: str
     guard: records.Guard | None = None  # the one that failed
+    guards: Sequence[records.Guard] = ()  # all those of the nearest entry
 
 
 def why_missed(table: Table, known: Decisions, fetch: Fetch) -> MissReason:
@@ -26,7 +28,7 @@ def why_missed(table: Table, known: Decisions, fetch: Fetch) -> MissReason:
     entry, held, text = max(reversed(failures), key=lambda failure: failure[1])
     if entry.report is None and entry.decisions and held > len(entry.guards):
         return MissReason("one path through its branches on data fell back, and this call might take another")
-    return MissReason(text, entry.guards[held] if held < len(entry.guards) else None)
+    return MissReason(text, entry.guards[held] if held < len(entry.guards) else None, entry.guards)
 
 
 def definition_of(function: Any) -> tuple[str, int]:

@@ -14,8 +14,8 @@ from fastexec.guards.records import Guard
 from fastexec.guards.sources import Call, Fetch, Source
 from fastexec.thunder.shapes import admission_test
 
-#: A size or a stride varies once entries hold this many values for it.
-SIZES_BEFORE_VARYING = 3
+#: A size or a stride varies once it has had this many values.
+SIZES_BEFORE_VARYING = 2
 #: A size stops varying once this many traces have needed its very value.
 _MOST_PINS = 2
 #: A short trace spends much of a call on working out its sizes, so those that come often get an entry of their own.
@@ -54,24 +54,31 @@ class Sizes:
     def note(self, guards: Iterable[Guard]) -> None:
         for guard in guards:
             if type(guard) is records.TensorIs:
-                facts, tensor = guard.expected, (_tensor_at(guard.source), len(guard.expected.shape))
-                if (first := self._first.setdefault(tensor, facts)) != facts:
-                    before = _numbers(first.shape, first.strides)
-                    for dim, number in _numbers(facts.shape, facts.strides).items():
-                        self._seen[*tensor, dim] |= dict.fromkeys((before[dim], number))
+                self._note_facts(guard.source, guard.expected)
+
+    def note_tensor(self, source: Source, value: Any) -> None:
+        if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested:
+            self._note_facts(source, records.TensorFacts.of(value))
+
+    def _note_facts(self, source: Source, facts: records.TensorFacts) -> None:
+        tensor = _tensor_at(source), len(facts.shape)
+        if (first := self._first.setdefault(tensor, facts)) != facts:
+            before = _numbers(first.shape, first.strides)
+            for dim, number in _numbers(facts.shape, facts.strides).items():
+                self._seen[*tensor, dim] |= dict.fromkeys((before[dim], number))
 
     def varying(self, source: Source, tensor: torch.Tensor) -> dict[Hashable, Hashable]:
         """As `SizedRecorder.add_input` takes them. Sizes that have had the same values share a symbol."""
         if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
             return {}
         keys: dict[Hashable, Hashable] = {}
-        for dim in _numbers(tensor.shape, tensor.stride()):
+        for dim, number in _numbers(tensor.shape, tensor.stride()).items():
             place = _tensor_at(source), tensor.dim(), dim
-            if self._pins[place] >= _MOST_PINS:
+            if number < 2 or self._pins[place] >= _MOST_PINS:  # torch treats the sizes 0 and 1 apart
                 continue
             if len(self._seen.get(place, ())) >= SIZES_BEFORE_VARYING:
                 keys[dim] = tuple(self._seen[place])
-            elif self._at_once and source.from_arguments and type(dim) is int:
+            elif self._at_once and source.from_arguments and type(dim) is int and type(tensor) is torch.Tensor:
                 keys[dim] = place
         return keys
 

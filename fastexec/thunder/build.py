@@ -32,6 +32,7 @@ class Built:
     #: Set if `function` only calls this region, with the inputs at these positions, so that a caller can do so itself.
     sole_region: tuple[Region, list[int]] | None = None
     inner_functions: list[Callable[..., Any]] = field(default_factory=list)  # for `explain`
+    copies_inputs: bool = False  # in each call, so that it can undo its writes
 
     @functools.cached_property
     def profiled(self) -> Callable[..., Any]:
@@ -39,15 +40,20 @@ class Built:
         return self.make_profiled() if self.make_profiled else self.function
 
 
-def build(trace: core.TraceCtx, ambient: Modes, settings: Settings, values: Sequence[Any] = ()) -> Built:
-    """Call it in the modes `ambient`, which the callable is for. A trace with symbols needs a call's `values`."""
+def build(
+    trace: core.TraceCtx, ambient: Modes, settings: Settings, values: Sequence[Any] = (), is_part: bool = False
+) -> Built:
+    """Call it in the modes `ambient`, which the callable is for. A trace with symbols needs a call's `values`.
+
+    `is_part` says that more of the user's call may follow it.
+    """
     recorded, traces = trace, [trace]
     body = without_dead_code(core.body_of(trace), names_in(leaves(trace.output)))
     trace = without_needless_autograd(core.with_body(trace, body, "fastexec, without dead code"), ambient)
     traces.append(trace)
     trains = any(facts.uses_grad and not facts.is_view for facts in map(facts_of, core.body_of(trace)))
     links = trains and ambient.grad and settings.options.trace_backward
-    stages = Stages(trace, values, ambient, settings) if links else None
+    stages = Stages(trace, values, ambient, settings, is_part) if links else None
     note = _RECORDED if trains else ""
     if trains and settings.options.trace_backward:
         obstacles = stages.obstacles if stages else {"it switches grad mode on": "call it with grad mode on"}
@@ -61,7 +67,7 @@ def build(trace: core.TraceCtx, ambient: Modes, settings: Settings, values: Sequ
     fused = fuse(core.with_body(trace, stages.body, "fastexec, in stages") if stages else trace, ambient, settings)
     cheaper = without_costly_commit(recorded, [fused.args[at] for at in _undone(fused).written])
     if cheaper is not recorded:
-        return build(cheaper, ambient, settings, values)
+        return build(cheaper, ambient, settings, values, is_part)
     traces += [fused, *settings.post_optimise(fused)]
     make_profiled = functools.partial(callable_of, last := traces[-1], ambient, name_regions=True)
     built = Built(callable_of(last, ambient), traces, [], make_profiled, note, sole_region(last))
@@ -84,4 +90,4 @@ def _undoing(built: Built, trace: core.TraceCtx) -> Built:
         return built
     inner = [built.function, *built.inner_functions]
     changes: Any = {"make_profiled": lambda: wrap(built.profiled), "sole_region": None, "inner_functions": inner}
-    return dataclasses.replace(built, function=function, **changes)
+    return dataclasses.replace(built, function=function, copies_inputs=bool(_undone(trace).written), **changes)

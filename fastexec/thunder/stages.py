@@ -52,7 +52,9 @@ class Stages:
     `values` are the inputs of the call that is being built for. They are read only if sizes are symbols.
     """
 
-    def __init__(self, trace: core.TraceCtx, values: Sequence[Any], ambient: Modes, settings: Settings) -> None:
+    def __init__(
+        self, trace: core.TraceCtx, values: Sequence[Any], ambient: Modes, settings: Settings, is_part: bool
+    ) -> None:
         self._trace, self._ambient, self._settings = trace, ambient, settings
         self._calls = core.body_of(trace)
         self._histories = Histories(self._calls)
@@ -68,7 +70,7 @@ class Stages:
         cuts = self._joints()
         while more := self._shared_functions(pieces := self._pieces(cuts)) - cuts:
             cuts |= more
-        if not settings.executor.compiles and self._reorders_sums(pieces):
+        if not settings.executor.compiles and self._reorders_sums(pieces, is_part):
             self.obstacles["its stages would add up a gradient in another order"] = "use compile=True"
             return
         needed, reversed_body = names_in(leaves(trace.output)), list[core.BoundSymbol]()
@@ -164,7 +166,7 @@ class Stages:
                 outside |= given if made & outside else set()
         return cuts
 
-    def _reorders_sums(self, pieces: Sequence[tuple[range, bool]]) -> bool:
+    def _reorders_sums(self, pieces: Sequence[tuple[range, bool]], is_part: bool) -> bool:
         """Autograd adds the gradients of a tensor's uses from the last one on, and a stage adds up its own first."""
         uses: dict[str, list[int]] = defaultdict(list)
         for piece, _ in pieces:
@@ -172,6 +174,8 @@ class Stages:
             given = (each for bsym in calls for each in tensors_in(leaves((bsym.args, bsym.kwargs))))
             for name, count in Counter(each.name for each in given if each.requires_grad).items():
                 uses[name].append(count)
+        for each in self._trace.args if is_part else ():
+            uses[each.name].append(1)  # the rest of the call may use it again
         return any(count > 1 for counts in uses.values() for count in counts[:-1])
 
     def _linked(self, piece: range, needed: set[str]) -> list[core.BoundSymbol]:

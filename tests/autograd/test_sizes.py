@@ -84,13 +84,13 @@ def test_one_trace_and_one_recording_serve_all_sizes(name, recordings):
     assert not any(each.is_fixed for each in recordings)
 
 
-def test_sizes_vary_from_the_fourth_on(jit):
+def test_sizes_vary_from_the_second_on(jit):
     model = nn.Linear(2, 2)
     jitted = jit(model, strict=True)
     for size in range(2, 9):
         x = torch.randn(size, 2, requires_grad=True) * 2
         assert_close(*(torch.autograd.grad(each(x).square().mean(), model.weight) for each in (jitted, model)))
-    assert thunder.cache_misses(jitted) == 4
+    assert thunder.cache_misses(jitted) == 2
     assert_native(jitted)
 
 

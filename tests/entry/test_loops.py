@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fastexec
-from fastexec.entry import payoff
+from fastexec.entry import chunks, payoff
 from tests.entry.harness import caches_of, compare, program_runs, traces_of
 from tests.step_harness import BOTH, assert_one_program, raised
 
@@ -22,6 +22,7 @@ TRIPS = 60
 @pytest.fixture(autouse=True)
 def short_limit(monkeypatch):
     monkeypatch.setattr(payoff, "MOST_UNROLLED", 50)
+    monkeypatch.setattr(chunks, "TRIPS_BEFORE_CHUNKS", 0)  # which means never
 
 
 def rolled(story=None, most_traces=8, least_runs=TRIPS):

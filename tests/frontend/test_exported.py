@@ -45,7 +45,7 @@ def test_an_exported_module_runs_natively_for_the_sizes_that_it_allows(form):
         for args, kwargs in map(inputs, range(3, 13)):
             assert_close(jitted(*args, **kwargs), module(*args, **kwargs))
         report = str(fastexec.explain(jitted))
-        assert "10 natively" in report and "entries: 4," in report
+        assert "10 natively" in report and "entries: 2," in report
         for args, kwargs in (inputs(13), inputs(2), inputs(5, mask_rows=1), inputs(5, power=3)):
             expected = outcome(lambda args=args, kwargs=kwargs: module(*args, **kwargs))
             assert expected in (RuntimeError, AssertionError)

@@ -45,7 +45,7 @@ FUNCTIONS = {
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_each_length_gives_eagers_result_or_error(name):
-    """The backends have symbols from their second call on, and jit from its fourth."""
+    """All routes have symbols from their second call on."""
     for lengths, routes in (
         ((9, 10, 11, 12, 4, 3, 2, 13), EXECUTORS + BACKENDS[1:]),
         ((9, 10, 11, 4, 3, 12), EXECUTORS[1:]),
@@ -64,7 +64,7 @@ def test_short_inputs_cost_a_trace_each_and_leave_the_length_varying(jit):
     jitted, lengths = jit(function, strict=True), (6, 7, 8, 5, 4, 3, 2, *range(9, 20), 5, 4, 3)
     for x in (torch.randn(length, 3) for length in lengths):
         torch.testing.assert_close(jitted(x), function(x), equal_nan=True)
-    assert thunder.cache_misses(jitted) == 8
+    assert thunder.cache_misses(jitted) == 6
     assert f"calls: {len(lengths)} natively" in fastexec.explain(jitted)
 
 

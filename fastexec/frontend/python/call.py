@@ -14,6 +14,7 @@ from fastexec.compat import thunder_core as core
 from fastexec.compat.probe import TRACING
 from fastexec.compat.torch_autograd import private_saved_tensors
 from fastexec.errors import LongLoop, NeedsThunder, Pervasive, Untraceable
+from fastexec.frontend.python.chunks import Chunk, ChunkFrame
 from fastexec.frontend.python.exits import Departure, Leaving, OuterFrame, Place, Retreat
 from fastexec.frontend.python.hooks import HookOutlivesTrace
 from fastexec.frontend.python.loops import LoopHead, LoopWatch
@@ -86,6 +87,8 @@ class ExitRules:
     #: How many operations one loop may be unrolled to. Python runs a longer one.
     most_unrolled: int
     long_loops: set[LoopHead]
+    #: Set if the trace is to make several trips of the loop in which it starts.
+    chunk: Chunk | None = None
 
 
 @dataclass(frozen=True)
@@ -141,6 +144,9 @@ class _Attempt:
             tracer.outer_frame = OuterFrame(tracer, request.exits.is_known_exit, request.exits.is_restless, retreat)
             tracer.recorder.path.most_branches = request.exits.most_branches
             tracer.loops = LoopWatch(tracer, request.exits.most_unrolled, request.exits.long_loops)
+            if request.exits.chunk and isinstance(request.start, Place):
+                tracer.outer_frame = ChunkFrame(tracer, request.exits.is_known_exit, request.exits.chunk)
+                tracer.loops.start_of_chunk = request.start.offset
             if retreat and retreat.moment == 0:
                 tracer.reads.only_passes_on = request.exits.is_restless
         #: Set once the function has returned.
@@ -241,7 +247,7 @@ class _Attempt:
         recorder.inputs = [recorder.inputs[at] for at in order]
         trace = recorder.finish(results.outputs, "fastexec, with Thunder's interpreter")
         if commit:
-            trace = restarts.with_commit(trace, commit, is_required=tracer.catches_errors)
+            trace = restarts.with_commit(trace, commit, is_required=self._must_restart)
         return Traced(
             trace,
             [recorder.sources[at] for at in order],
@@ -256,6 +262,11 @@ class _Attempt:
             departure=result.departure if type(result) is Leaving else None,
         )
 
+    @property
+    def _must_restart(self) -> bool:
+        """An error in a chunk would lose the writes of earlier trips."""
+        return self._tracer.catches_errors or isinstance(self._tracer.outer_frame, ChunkFrame)
+
     def _is_repeatable(self) -> bool:
         """Whether the computation leaves no mark, so that the original function can simply run after it."""
         recorder = self._tracer.recorder
@@ -267,7 +278,7 @@ class _Attempt:
         recorder, catches_errors = self._tracer.recorder, self._tracer.catches_errors
         end = len(recorder.body) if catches_errors else restarts.end_of_risks(recorder.body, recorder.torchs_numbers)
         where = recorder.path.obstacle() if end else None
-        if where and catches_errors:
+        if where and self._must_restart:
             raise Untraceable(f"it catches exceptions of torch calls, and would have to start again {where}")
         return 0 if where else end
 

@@ -3,6 +3,7 @@
 import dis
 import operator
 import types
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,9 @@ import torch
 
 from fastexec.bytecode.flow import flow_of
 from fastexec.compat import interpreter
+from fastexec.compat.thunder_core import BoundSymbol
 from fastexec.errors import LongLoop
+from fastexec.frontend.python import protocols
 from fastexec.graph import differentiation
 from fastexec.graph.calls import facts_of
 
@@ -28,7 +31,7 @@ _WEIGHT_WITH_GRADIENT = 3
 _WEIGHT_OF_TRAINING = 3
 #: Rolling a loop traces its body again, so one with fewer trips is unrolled however long its body.
 _FEWEST_TRIPS = 4
-_KNOW_THEIR_LENGTH: tuple[type, ...] = (type(iter(range(0))), type(iter([])), type(iter(())), type(reversed([])))
+SEQUENCE_ITERATORS: tuple[type, ...] = (type(iter(range(0))), type(iter([])), type(iter(())), type(reversed([])))
 
 
 @dataclass
@@ -52,13 +55,18 @@ class LoopWatch:
         """It adds to `long_loops`, so that later traces need not measure those again."""
         self._tracer, self._most_operations, self._long_loops = tracer, most_operations, long_loops
         self._loops: dict[tuple[int, int, int], _Loop] = {}
+        #: In the trace of a chunk, the offset at which it starts. The loops around that are not its to measure.
+        self.start_of_chunk = -1
 
     def before(self, instruction: dis.Instruction, frame: interpreter.Frame) -> None:
         """Takes one of LOOP_OPCODES. Raises LongLoop as soon as a loop can be seen to exceed the limit."""
+        head = instruction.offset if instruction.opname == "FOR_ITER" else instruction.argval
+        if interpreter.is_outermost(frame) and head <= self.start_of_chunk:
+            return
         if instruction.opname == "FOR_ITER":
-            self._before_trip(frame, instruction.offset, frame.interpreter_stack[-1])
-        elif flow_of(frame.code).operations[instruction.argval].name != "FOR_ITER":  # a `while`
-            self._before_trip(frame, instruction.argval, None)
+            self._before_trip(frame, head, frame.interpreter_stack[-1])
+        elif flow_of(frame.code).operations[head].name != "FOR_ITER":  # a `while`
+            self._before_trip(frame, head, None)
 
     def _before_trip(self, frame: interpreter.Frame, head: int, iterator: Any) -> None:
         key, remaining = (id(frame), head, id(iterator)), _remaining_items(iterator)
@@ -83,7 +91,7 @@ class LoopWatch:
     def _count_trip(self, loop: _Loop) -> None:
         recorder, instructions = self._tracer.recorder, self._tracer.instructions
         calls = recorder.body[loop.operations :]
-        work = sum(_WEIGHT_WITH_GRADIENT if facts_of(call).uses_grad else 1 for call in calls)
+        work = work_of(calls)
         loop.trains |= any(getattr(call.sym, "function", None) is differentiation.backward for call in calls)
         work_of_trip = work + (instructions - loop.instructions) / _INSTRUCTIONS_PER_OPERATION
         loop.work += work_of_trip * (_WEIGHT_OF_TRAINING if loop.trains else 1)
@@ -94,11 +102,16 @@ class LoopWatch:
         loop.trips, loop.operations, loop.instructions = loop.trips + 1, len(recorder.body), instructions
 
 
+def work_of(calls: Iterable[BoundSymbol]) -> int:
+    """What tracing and building these calls costs, in operations."""
+    return sum(_WEIGHT_WITH_GRADIENT if facts_of(call).uses_grad else 1 for call in calls)
+
+
 def _remaining_items(iterator: Any) -> int | None:
     """None if only running it would tell."""
-    if type(iterator) in _KNOW_THEIR_LENGTH:
+    if type(iterator) in SEQUENCE_ITERATORS:
         return operator.length_hint(iterator)
     if type(iterator) not in (enumerate, zip):
-        return None
+        return protocols.unread_items(iterator)
     known = [count for count in map(_remaining_items, iterator.__reduce__()[1]) if count is not None]
     return min(known, default=None)

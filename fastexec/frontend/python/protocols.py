@@ -1,5 +1,6 @@
 """Python's built-in protocols, dispatched so that special methods written in Python are interpreted."""
 
+import inspect
 import operator
 import types
 from collections.abc import Callable, Iterator
@@ -98,7 +99,7 @@ def length(tracer: "Tracer", value: Any) -> Any:
     result = tracer.special(value, "__len__")
     if tracer.type_of(result) is not int:
         result = int(tracer.call(operator.index, result))
-    if type(result) is int and result < 0:
+    if type(value) not in kinds.CONTAINERS and result < 0:
         raise ValueError("__len__() should return >= 0")
     return result
 
@@ -126,6 +127,15 @@ def _stored_items(tracer: "Tracer", sequence: Any) -> Iterator[Any]:
     while index < kinds.container_base(sequence).__len__(sequence):
         yield tracer.reads.read_index(sequence, index)
         index += 1
+
+
+def unread_items(iterator: Any) -> int | None:
+    """How many items are left, if `iterate` has made this iterator for a sequence from outside."""
+    if type(iterator) is not types.GeneratorType or iterator.gi_code is not _stored_items.__code__:
+        return None
+    variables = inspect.getgeneratorlocals(iterator)
+    sequence = variables.get("sequence", ())
+    return int(kinds.container_base(sequence).__len__(sequence) - variables.get("index", -1) - 1)
 
 
 def _by_index(tracer: "Tracer", sequence: Any, start: int = 0, step: int = 1) -> Iterator[Any]:

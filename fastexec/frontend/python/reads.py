@@ -291,8 +291,7 @@ class Reads:
 
     def holds_floats(self, value: Any) -> bool:
         """Whether it is a list from outside whose items are best read one by one, so that they can vary."""
-        is_readable = type(value) is list and id(value) in self._known and id(value) not in self.growing
-        return is_readable and any(isinstance(each, float) for each in value)
+        return type(value) is list and id(value) in self._known and any(isinstance(each, float) for each in value)
 
     def read_slice(self, items: list[Any], part: slice) -> list[Any]:
         start, stop, step = map(concrete, (part.start, part.stop, part.step))
@@ -310,8 +309,6 @@ class Reads:
         self.reads_of_writes += id(container) in self.originals
         if base is None or known is None or id(container) in self._read_whole:
             return
-        if id(container) in self.growing:
-            raise Untraceable(f"it reads all of {known[1].label}, which a loop has filled")
         self._read_whole.add(id(container))
         self.read_outline(container)
         contents = self._contents(container)
@@ -320,6 +317,8 @@ class Reads:
 
     def read_outline(self, container: Any) -> None:
         """Guard the length that a sequence had, or the keys that a mapping or set had, before any write."""
+        if id(container) in self.growing:
+            raise Untraceable(f"it reads all of {self.source_of(container)}, which a loop has filled")
         base, source = kinds.container_base(container), self.source_of(container)
         if source is None:
             return

@@ -96,6 +96,12 @@ class Writes:
         """Whether it has written to anything but the attributes of tensors."""
         return any(args and not isinstance(args[0], (torch.Tensor, str)) for _, args in self.effects)
 
+    @property
+    def rearranges_a_list(self) -> bool:
+        """Whether it changes a list from outside in any other way than at its end."""
+        names = (getattr(call, "__name__", "") for call, args in self.effects if args and isinstance(args[0], list))
+        return any(name not in ("append", "extend") for name in names)
+
     def written_numbers(self) -> dict[Source, Any]:
         """The places in objects from outside at which the trace has stored a number, each with the last such."""
         found: dict[Source, Any] = {}
