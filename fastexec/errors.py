@@ -15,6 +15,18 @@ class FallbackError(RuntimeError):
     """Raised under `strict=True` where a call would otherwise fall back."""
 
 
+class ExportError(RuntimeError):
+    """A function cannot be exported. The message has the cause, the user's line if it is known, and the way out."""
+
+
+class ExportWarning(UserWarning):
+    """An exported program needs torch, or serves fewer sizes than its examples ask for."""
+
+
+class LoadError(ValueError):
+    """A file is no exported program, or is cut, damaged, too large or too new."""
+
+
 class Untraceable(Exception):
     """Ends a trace. `cause` says what was met and `remedy` how to avoid it."""
 

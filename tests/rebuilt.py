@@ -11,8 +11,8 @@ import tempfile
 
 from tests.processes import ROOT
 
-#: Those of the runtime, the kernels and the entry.
-TESTS = ("tests/test_programs.py", "tests/test_mutation.py", "tests/test_jobs.py", "tests/kernels")
+#: Those of the runtime, the kernels, the entry and exported files.
+TESTS = ("tests/test_programs.py", "tests/test_mutation.py", "tests/test_jobs.py", "tests/kernels", "tests/export")
 
 
 def run_tests_on_a_copy(pytest_arguments, **variables):

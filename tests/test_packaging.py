@@ -23,6 +23,7 @@ MAIN_JOB = """
     torch.testing.assert_close(jitted(x), model(x))
     report = fastexec.explain(jitted, source=True)
     assert "checked natively" in report and "calls: 1 natively" in report
+    torch.testing.assert_close(fastexec.export(model, [(x,)])(x), model(x))
     print(pathlib.Path(fastexec.__file__).parent)
 """
 SDIST = "import setuptools.build_meta, sys; setuptools.build_meta.build_sdist(sys.argv[1])"

@@ -1,11 +1,8 @@
-"""Where derived files go, and how they are named."""
+"""Where derived files go, and how they are named. `fastexec.load` waits for the imports here, so they are few."""
 
 import hashlib
 import os
-import tempfile
 from pathlib import Path
-
-import platformdirs
 
 
 def digest(data: str | bytes) -> str:
@@ -28,6 +25,8 @@ def cache_folder(name: str) -> Path:
 
 def _cache_in_home() -> Path | None:
     """None if the user has no home directory, or one in which we can neither read a cache nor make one."""
+    import platformdirs
+
     try:
         folder = Path(platformdirs.user_cache_dir("fastexec"))
     except RuntimeError:  # other versions of platformdirs leave a "~" in the path
@@ -38,6 +37,8 @@ def _cache_in_home() -> Path | None:
 
 def temporary_cache_folder(name: str) -> Path:
     """Like `cache_folder`, among the system's temporary files. Raises OSError."""
+    import tempfile
+
     user = os.geteuid() if hasattr(os, "geteuid") else "cache"  # on Windows, each user has a temporary folder
     root = Path(tempfile.gettempdir(), f"fastexec-{user}")
     # Anyone could take that name, and swap what is under it later. So we make it now, and follow no link.

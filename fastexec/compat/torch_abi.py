@@ -20,6 +20,11 @@ def _impl_offset() -> int:
     raise CompileError("this torch lays out its Tensor objects in an unknown way")
 
 
+def builds() -> list[str]:
+    """What tells this torch and this Python from any with another binary interface."""
+    return [torch.__version__, torch.version.git_version, sysconfig.get_config_var("SOABI")]
+
+
 def build_flags() -> tuple[list[str], list[str]]:
     """The flags for compiling and for linking. torch has loaded its libraries by then, so no path is stored."""
     from torch.utils import cpp_extension  # it imports setuptools, which only a build should wait for

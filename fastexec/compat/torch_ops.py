@@ -5,7 +5,7 @@ import contextvars
 import functools
 import logging
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
 
@@ -233,6 +233,13 @@ def all_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tup
 @functools.cache
 def _defaults(op: Any) -> list[tuple[str, Any]]:
     return [(each.name, each.default_value) for each in op._schema.arguments]
+
+
+def call_with_all(op: Any, args: Sequence[Any]) -> Any:
+    """Call an operator with what `all_arguments` gives."""
+    pairs = list(zip(schema_of(op).arguments, args, strict=True))
+    keywords = {parameter.name: given for parameter, given in pairs if parameter.kwarg_only}
+    return op(*[given for parameter, given in pairs if not parameter.kwarg_only], **keywords)
 
 
 @functools.cache

@@ -51,7 +51,7 @@ class Facts:
     obstacle: str = "is not a call of torch"
     #: The layouts of its proxies, arguments first, for which `nodes` hold. A transform may swap a proxy for another.
     layouts: tuple[Value | None, ...] = ()
-    location: tuple[str, int] | None = None  # the user's file and line, if there is an obstacle
+    location: tuple[str, int] | None = None  # the user's file and line, of a branch or an obstacle
 
     @property
     def must_run(self) -> bool:

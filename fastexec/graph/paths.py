@@ -81,6 +81,7 @@ class Path:
         except Untraceable as failure:
             raise recorder.fail(failure) from None
         nodes = (Check(layout_of(proxy), outcome, label),) if abs(outcome) < 2**63 else None
-        recorder.append(branches.expect, Facts(may_fail=True, nodes=nodes), (proxy, outcome, label), {}, None)
+        facts = Facts(may_fail=True, nodes=nodes, location=recorder.locate())
+        recorder.append(branches.expect, facts, (proxy, outcome, label), {}, None)
         self.decisions.append(outcome)
         return outcome

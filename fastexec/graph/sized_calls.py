@@ -31,9 +31,14 @@ def equivalent(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call
     if name == "max_pool1d" and not kwargs.get("return_indices") and len(args) < 7 and has_symbols(args):
         return _max_pool1d if args[0].is_floating_point() else None
     if re.fullmatch(r"upsample_\w+\dd", name) and len(args) in (3, 4) and not kwargs and has_symbols(args):
-        is_whole = args[-1] is None or (type(args[-1]) is list and all(each % 1 == 0 for each in args[-1]))
-        return functools.partial(_upsample, getattr(aten, name).default) if is_whole else None
+        is_known = args[-1] is None or (type(args[-1]) in (list, tuple) and _can_scale(args[0].shape[2:], args[-1]))
+        return functools.partial(_upsample, getattr(aten, name).default) if is_known else None
     return None
+
+
+def _can_scale(sizes: Any, scales: Any) -> bool:
+    """A size that varies stays a formula of integers only under a whole factor."""
+    return all(type(size) is int or scale % 1 == 0 for size, scale in zip(sizes, scales, strict=False))
 
 
 def _takes_one_dimension(part: Any) -> bool:
@@ -64,5 +69,6 @@ def _upsample(op: Any, tensor: torch.Tensor, sizes: Any, *rest: Any) -> torch.Te
     *align_corners, scales = rest
     if scales is None:
         return op(tensor, sizes, *align_corners)
-    sizes = [size * int(scale) for size, scale in zip(tensor.shape[2:], scales, strict=True)]
+    pairs = zip(tensor.shape[2:], scales, strict=True)
+    sizes = [int(size * scale) if type(size) is int else size * int(scale) for size, scale in pairs]
     return op(tensor, sizes, *align_corners, *scales)

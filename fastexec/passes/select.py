@@ -16,8 +16,10 @@ from fastexec.passes.table import MOST_DIMENSIONS, RULES, Declined, require
 class Emitter:
     """What a rule writes its instructions with."""
 
-    def __init__(self, call: AtenCall, exact: bool) -> None:
+    def __init__(self, call: AtenCall, exact: bool, has_rival: bool = True) -> None:
         self.call, self.exact = call, exact
+        #: Whether ATen is there to take the sizes at which it is faster. For an exported program it is not.
+        self.has_rival = has_rival
         self.nodes: list[Node] = []
 
     @property
@@ -53,7 +55,8 @@ class Emitter:
         """Another operator, by its rules or else the dispatcher. `out` is on a new buffer, unless `op` is in place."""
         results = (out,) if isinstance(out, Value) else tuple(out)
         written = tuple(torch_ops.written_arguments(op, args, kwargs))
-        self.nodes += lowered(AtenCall(op, torch_ops.all_arguments(op, args, kwargs), results, written), self.exact)
+        call = AtenCall(op, torch_ops.all_arguments(op, args, kwargs), results, written)
+        self.nodes += lowered(call, self.exact, self.has_rival)
 
     def scalar(self, number: Any, dtype: torch.dtype, *, checked: bool = True) -> Any:
         """A Python number, a `Number` or a size, as an operand of `dtype`: a Python number or a 0-dim value.
@@ -86,13 +89,13 @@ def _is_plain(call: AtenCall) -> bool:
     return all(each.ndim <= MOST_DIMENSIONS and not each.is_lazy for each in (*call.reads, *call.writes))
 
 
-def lowered(call: AtenCall, exact: bool) -> list[Node]:
+def lowered(call: AtenCall, exact: bool, has_rival: bool = True) -> list[Node]:
     rules = RULES.get(torch_ops.overload_name(call.op), ())
     if rules and _is_plain(call):
         dtypes = {each.dtype for each in (*call.reads, *call.writes) if not isinstance(each, Number)}
         for rule in rules:
             if (rule.exact or not exact) and dtypes.issubset(rule.dtypes):
-                emit = Emitter(call, exact)
+                emit = Emitter(call, exact, has_rival)
                 try:
                     rule.lower(emit, *call.args)
                 except Declined:
@@ -101,6 +104,6 @@ def lowered(call: AtenCall, exact: bool) -> list[Node]:
     return [call]
 
 
-def select_kernels(graph: Graph, exact: bool) -> Graph:
-    nodes = [new for node in graph.nodes for new in (lowered(node, exact) if type(node) is AtenCall else (node,))]
-    return replace(graph, nodes=nodes)
+def select_kernels(graph: Graph, exact: bool, has_rival: bool = True) -> Graph:
+    parts = (lowered(node, exact, has_rival) if type(node) is AtenCall else (node,) for node in graph.nodes)
+    return replace(graph, nodes=[new for part in parts for new in part])

@@ -1,6 +1,5 @@
 """Builds the native library ahead of its first use: for this processor, or with a folder, into it for all of them."""
 
-import platform
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,9 +7,9 @@ from pathlib import Path
 
 from fastexec.runtime import build, library
 
-every_set = list(build.INSTRUCTION_SETS) if platform.machine() == "x86_64" else ["portable"]
+sets = build.machines_sets() if sys.argv[1:] else [library.instruction_set()]
 with ThreadPoolExecutor() as workers:
-    paths = list(workers.map(build.path_of, build.parts(every_set if sys.argv[1:] else [library.instruction_set()])))
+    paths = list(workers.map(build.path_of, build.parts(sets)))
 # Loading builds a part again if the one that was found does not load here.
 library.extension("entry")
 library.runtime()

@@ -2,6 +2,8 @@
 
 A file's name has a digest of all that decides its code, and one of its content. So a part that was built for another
 torch or from other sources is not found, and one that is damaged or does not load is built again.
+
+`fastexec.load` comes here too. So torch, and what only a build needs, are imported where they are used.
 """
 
 import contextlib
@@ -9,21 +11,13 @@ import functools
 import os
 import platform
 import shlex
-import shutil
-import subprocess
 import sys
-import sysconfig
-import tempfile
 from collections.abc import Callable, Container, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import TypeVar
 
-import filelock
-import torch
-
-from fastexec import interrupts
 from fastexec.cache.folder import (
     cache_folder,
     can_write_in,
@@ -32,7 +26,6 @@ from fastexec.cache.folder import (
     require_private,
     temporary_cache_folder,
 )
-from fastexec.compat import torch_abi
 from fastexec.errors import CompileError
 
 T = TypeVar("T")
@@ -63,11 +56,23 @@ class Part:
     @functools.cached_property
     def stem(self) -> str:
         shared = [_RUNTIME / "tensor.h", _RUNTIME / "kernels" / "kernel.h"] if self.uses_torch else []
+        shared += [_RUNTIME / "kernels" / "kernel.h"] if self.uses_core and not self.uses_torch else []
         shared += sorted((_RUNTIME / "core").glob("*.h")) if self.uses_core else []
         files = [*sorted(self.folder.glob("*.cpp")), *sorted(self.folder.glob("*.h")), *shared]
-        builds = [torch.__version__, torch.version.git_version, sysconfig.get_config_var("SOABI")] * self.uses_torch
+        builds = _torch_abi().builds() if self.uses_torch else []
         identity = [_FLAGS, self.flags, sys.platform, platform.machine(), builds, [each.read_text() for each in files]]
         return f"{self.name}-{digest(repr(identity))[:16]}"
+
+
+def _torch_abi() -> ModuleType:
+    from fastexec.compat import torch_abi
+
+    return torch_abi
+
+
+def machines_sets() -> list[str]:
+    """The instruction sets of this kind of machine."""
+    return list(INSTRUCTION_SETS) if platform.machine() == "x86_64" else ["portable"]
 
 
 def kernels(instruction_set: str) -> Part:
@@ -81,8 +86,13 @@ def extension(room: str) -> Part:
     return Part(f"fastexec_{room}", _RUNTIME.with_name(room), flags, uses_torch=True, uses_core=room == "runtime")
 
 
+def standalone() -> Part:
+    """The C library that runs exported files."""
+    return Part("standalone", _RUNTIME.with_name("standalone"), ("-std=c++20", "-DNDEBUG", "-pthread"), uses_core=True)
+
+
 def parts(instruction_sets: Sequence[str]) -> list[Part]:
-    return [extension("entry"), extension("runtime"), *map(kernels, instruction_sets)]
+    return [extension("entry"), extension("runtime"), standalone(), *map(kernels, instruction_sets)]
 
 
 def loaded(part: Part, load: Callable[[Path], T]) -> T:
@@ -194,6 +204,14 @@ def _compiler() -> list[str]:
 
 
 def _build(part: Part, folder: Path, rejected: Container[Path]) -> Path:
+    import shutil
+    import tempfile
+    from concurrent.futures import ThreadPoolExecutor
+
+    import filelock
+
+    from fastexec import interrupts
+
     compiler = _compiler()
     if not shutil.which(compiler[0]):
         raise CompileError(
@@ -204,7 +222,7 @@ def _build(part: Part, folder: Path, rejected: Container[Path]) -> Path:
         if found := [each for each in _files_in(folder, part) if each not in rejected]:
             return found[0]  # another process has just built it
         print(f"fastexec: building {part.name} for this machine, once ...", file=sys.stderr, flush=True)
-        flags, libraries = torch_abi.build_flags() if part.uses_torch else ((), ())
+        flags, libraries = _torch_abi().build_flags() if part.uses_torch else ((), ())
         command = [*compiler, *_FLAGS, *part.flags, *flags, f"-I{_RUNTIME}"]
         with tempfile.TemporaryDirectory(dir=folder) as scratch, ThreadPoolExecutor(os.cpu_count()) as workers:
             sources = sorted(part.folder.glob("*.cpp"), key=lambda each: -each.stat().st_size)
@@ -217,6 +235,8 @@ def _build(part: Part, folder: Path, rejected: Container[Path]) -> Path:
 
 
 def _run(command: Sequence[str]) -> None:
+    import subprocess
+
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise CompileError(f"its native library failed to build. It needs C++20 and Python.h:\n{done.stderr[:4000]}")

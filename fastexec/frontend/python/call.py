@@ -27,7 +27,7 @@ from fastexec.graph.evaluation import FailsOnData
 from fastexec.graph.items import NeedsViews
 from fastexec.graph.nodes import Graph
 from fastexec.guards import records
-from fastexec.guards.epilogue import Epilogue, Operand, build_tuple
+from fastexec.guards.epilogue import Action, Epilogue, Operand, build_tuple
 from fastexec.guards.sources import ARGS, KWARGS, Call, Fixed, Item, Source
 from fastexec.state import Snapshot
 
@@ -60,6 +60,7 @@ class Traced:
     counters: list[Source]  # the numbers that it reads and then changes, so that the next call has others
     admission: Admission | None = None
     departure: Departure | None = None  # None if it runs the function to its end
+    writes: tuple[tuple[Action, Location], ...] = ()  # the actions of the epilogue that change objects from outside
 
 
 @dataclass
@@ -260,6 +261,7 @@ class _Attempt:
             counters=list(tracer.writes.counters()),
             admission=Admission(recorder.admission(), varying, pinned) if varying else None,
             departure=result.departure if type(result) is Leaving else None,
+            writes=tuple(results.writes),
         )
 
     @property

@@ -31,6 +31,8 @@ class EpilogueWriter:
         self.outputs: list[Any] = []  # what the computation must return
         #: The ids of the objects that are being rebuilt, outermost first. After a failure, the last is its cause.
         self.under_way: list[int] = []
+        #: The actions that change objects from outside, each with the user's line.
+        self.writes: list[tuple[Action, tuple[str, int] | None]] = []
         self._tracer = tracer
         self._actions: list[Action] = []
         self._made: dict[int, Operand] = {}
@@ -41,7 +43,7 @@ class EpilogueWriter:
         return Epilogue((*self._counts.values(), *self._actions), result)
 
     def replay(self, step: Step) -> None:
-        self.call(step[0], *step[1])
+        self.writes.append((self.call(step[0], *step[1]), self._tracer.location))
 
     def call(self, function: Callable[..., Any], *args: Any) -> Action:
         return self.act(function, *map(self.operand, args))

@@ -115,7 +115,8 @@ def group_norm(
     _require_groups(x, batch, channels, groups)
     _require_parameters(x, [channels], weight, bias)
     require(isinstance(eps, (int, float)))
-    _require_few(x, 16)
+    if emit.has_rival:
+        _require_few(x, 16)
     out, mean, scale = results_of(emit)
     plain = Value.fresh((batch, channels, area), torch.float32 if x.dtype in HALVES else x.dtype)
     grouped = (batch, groups, simplified(channels // groups * area))
@@ -160,7 +161,8 @@ def batch_norm(emit: Emitter, x: Value, *args: Any) -> None:
     *parameters, training, momentum, eps = args
     dims, (weight, bias, running_mean, running_var) = _by_channel(x, *parameters)
     require(isinstance(eps, (int, float)) and eps > 0 and bool(running_mean) == bool(running_var))
-    _require_few(x, 128 if training else 4)
+    if emit.has_rival:
+        _require_few(x, 128 if training else 4)
     out, saved_mean, saved_scale = results_of(emit)
     wide, count = Quantity.of(emit, x), count_of(x, dims)
     if training:

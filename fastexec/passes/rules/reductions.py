@@ -29,7 +29,7 @@ def _total(kernel: str, emit: Emitter, x: Value, *args: Any) -> None:
     out, dims = emit.out, axes(args[0] if len(args) > 1 else None, x.ndim)
     require(out.dtype in (REALS if kernel == "mean" else _COMPUTED))
     require(kernel != "mean" or x.dtype is out.dtype or out.dtype in FLOATS)
-    require(x.dtype not in HALVES or may_be_within(x, _MOST_WIDENED))
+    require(x.dtype not in HALVES or not emit.has_rival or may_be_within(x, _MOST_WIDENED))
     # Two terms have one order.
     require(not emit.exact or out.dtype is torch.int64 or (out.dtype in FLOATS and count_of(x, dims) in (1, 2)))
     emit.kernel(kernel, [kept(out, x, dims)], [_readable(emit, x, out.dtype)])
@@ -52,7 +52,7 @@ def trace(emit: Emitter, x: Value) -> None:
 
 
 def _extreme(kernel: str, emit: Emitter, x: Value, dim: Any = None, keepdim: bool = False) -> None:
-    require(0 not in x.sizes and (x.dtype not in HALVES or may_be_within(x, _MOST_WIDENED)))
+    require(0 not in x.sizes and (x.dtype not in HALVES or not emit.has_rival or may_be_within(x, _MOST_WIDENED)))
     avoids_ties = emit.exact and x.dtype.is_floating_point
     out = kept(emit.out, x, axes(dim, x.ndim))
     emit.kernel(f"exact_{kernel}" if avoids_ties else kernel, [out], [x], may_decline=avoids_ties)
@@ -147,7 +147,7 @@ def _scan(kernel: str, emit: Emitter, x: Value, dim: int, dtype: torch.dtype | N
     out, dims = emit.out, axes(dim, x.ndim)
     require(out.dtype in _COMPUTED and x.ndim and (not emit.call.written or dtype in (None, x.dtype)))
     lines = as_lines(_readable(emit, x, out.dtype) if x.dtype is torch.bool else converted(emit, x, out.dtype), dims)
-    require(lines.strides[-1] != 1 or may_be_within(x, _MOST_WIDENED // 8))
+    require(lines.strides[-1] != 1 or not emit.has_rival or may_be_within(x, _MOST_WIDENED // 8))
     on_lines(emit, kernel, [as_lines(out, dims)], [lines])
 
 

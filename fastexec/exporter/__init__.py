@@ -1,0 +1,1 @@
+"""`fastexec.export`: from a function and its examples to the content of a file."""

@@ -1,0 +1,1 @@
+"""Runs exported files without torch: the C library, and its Python front."""
