@@ -4,10 +4,18 @@ import re
 
 import fastexec
 from examples import control_loop, ppo
+from tests.entry.harness import program_runs
 
 
 def test_ppo_learns(capsys):
-    lengths, seconds = ppo.train(fastexec.jit(compile=True, strict=True), rollouts=20)
+    made = []
+
+    def jit(function):
+        made.append(fastexec.jit(function, compile=True))
+        return made[0]
+
+    lengths, seconds = ppo.train(jit, iterations=20)
+    assert program_runs(made[0]) > 20 * ppo.ROLLOUT
     ppo.report("fastexec", lengths, seconds)
     assert "steps a second" in capsys.readouterr().out
     assert sum(lengths[:10]) / 10 < 40 and sum(lengths[-10:]) / 10 > 120

@@ -12,7 +12,7 @@ from fastexec.api.graphs import GRAPHS, Graph
 from fastexec.compat import dynamo
 from fastexec.compat.thunder_core import thunder
 from fastexec.entry.stats import Stats
-from fastexec.graph.calls import HANDS_OVER, LINKED, TorchCall, facts_of
+from fastexec.graph.calls import FROM_NUMPY, HANDS_OVER, LINKED, WITH_NUMPY, TorchCall, facts_of, tensors_in
 from fastexec.source import source_of
 from fastexec.thunder.build import Built
 from fastexec.thunder.fusion import regions_in
@@ -101,7 +101,9 @@ def _with_parts(subject: _Subject, jitted: Any) -> _Subject:
     later = [(f"{part.name}: {entry.describe()}", entry.report.built) for part in parts for entry in _entries_of(part)]
     builds = [*(entry.report.built for entry in leaving), *(built for _, built in later)]
     has_programs = any(region.program for built in builds for region in regions_in(built.traces))
-    is_native = has_programs and not host_report.computes_in_python(jitted.splitter)
+    is_native = has_programs and not (
+        any(map(_computes_lean, builds)) or host_report.computes_in_python(jitted.splitter)
+    )
     misses = [f"{part.name}: {reason}" for part in parts for reason in list(part.stats.miss_reasons)[1:]]
     return replace(
         subject,
@@ -176,14 +178,25 @@ def _regions(built: Built) -> list[Region]:
     return regions_in([*built.traces, *built.backward_traces])
 
 
+def _computes_lean(built: Built) -> bool:
+    """Whether Python makes a call that computes a tensor. Views, conversions and autograd's bookkeeping do not."""
+    calls = (bsym for region in regions_in(built.traces) if not region.is_compiled for bsym in region.calls)
+    for bsym, facts in ((bsym, facts_of(bsym)) for bsym in calls):
+        is_plumbing = facts.is_view or facts.obstacle in (LINKED, HANDS_OVER, FROM_NUMPY, WITH_NUMPY)
+        if not is_plumbing and (facts.writes or tensors_in(bsym.flat_proxy_outs)):
+            return True
+    return False
+
+
 def _calls(subject: _Subject) -> str:
-    """A call counts as served by the first of these that ran any of its regions."""
+    """A call is native if programs did all of its tensor work, and else counts for the next kind that did any."""
     native, compiled = subject.native_split_calls, 0
     for _, built in subject.builds:
         if any(built is each for each in subject.split_builds):
             continue
         regions = regions_in(built.traces)
         by_programs = max((each.program.calls for each in regions if each.program), default=0)
+        by_programs = 0 if _computes_lean(built) else by_programs
         native += by_programs
         compiled += 0 if by_programs else max((each.compiled_calls for each in regions), default=0)
     lean = max(subject.served - native - compiled, 0)

@@ -16,8 +16,8 @@ from fastexec.entry.jitted import Jitted
 from fastexec.entry.miss import MISS
 from fastexec.entry.pipeline import Pipeline
 from fastexec.entry.stats import Counters, Stats
-from fastexec.frontend.python.call import ExitRules, Traced
-from fastexec.frontend.python.chunks import Chunk, upcoming
+from fastexec.frontend.python.call import ExitRules, Failed, Traced
+from fastexec.frontend.python.chunks import Chunk, LoopEnds, upcoming
 from fastexec.frontend.python.exits import Place
 from fastexec.frontend.python.loops import work_of
 from fastexec.graph.calls import facts_of
@@ -112,9 +112,12 @@ class Chunks(Jitted):
         if stack_bytes() < AMPLE_STACK or not self._has_enough_items(args):
             return
         with compiling(self.name), interrupts.held():
-            entry = self._trace(self.table, None, (), args, {}).outcome
-            if isinstance(entry, Entry) and entry.report and entry.report.built.copies_inputs:
-                self.table.remove({entry})
+            outcome = self._trace(self.table, None, (), args, {}).outcome
+            self.stats.miss_reasons.clear()  # no call has waited for a reason that the user could change
+            if isinstance(outcome, Entry) and outcome.report and outcome.report.built.copies_inputs:
+                self.table.remove({outcome})
+                self._traces_left = 0
+            if isinstance(outcome, Failed) and not isinstance(outcome.error, LoopEnds):
                 self._traces_left = 0
 
 

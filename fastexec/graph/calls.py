@@ -60,6 +60,8 @@ class Facts:
 
 #: The obstacles of calls that are fastexec's own, and nothing for a user to change.
 LINKED, HANDS_OVER = "is linked to autograd", "tells autograd of a result"
+#: The obstacles of calls that hand a tensor to NumPy or compute with it, and of those that make a tensor of an array.
+WITH_NUMPY, FROM_NUMPY = "computes with NumPy", "takes a NumPy array"
 UNKNOWN = Facts(opaque=True, irregular=True)
 
 

@@ -11,6 +11,7 @@ from fastexec.compat import thunder_core as core
 from fastexec.compat import torch_tensors
 from fastexec.errors import Untraceable
 from fastexec.graph.calls import (
+    WITH_NUMPY,
     Facts,
     layout_of,
     layouts_in,
@@ -155,7 +156,7 @@ class Draft:
 
     def call_python(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         """Record a call that may read the memory of any tensor, and changes nothing. `result` stands for its result."""
-        facts = Facts(Modes.current(), irregular=True, may_fail=True, obstacle="computes with NumPy")
+        facts = Facts(Modes.current(), irregular=True, may_fail=True, obstacle=WITH_NUMPY)
         args, kwargs = map_leaves(self.proxy, (args, kwargs))
         self.append(function, facts, args, kwargs, self._number_proxy(result))
         self.read_sizes = True

@@ -16,6 +16,7 @@ from fastexec.compat import thunder_core as core
 from fastexec.errors import DATA_DEPENDENT_REMEDY, Untraceable
 from fastexec.graph import equivalents, items
 from fastexec.graph.calls import (
+    FROM_NUMPY,
     Facts,
     known_layout,
     layout_of,
@@ -234,7 +235,7 @@ class Recorder(Draft):
         fake = self._fake_like(function(*args, **kwargs))
         self._record(
             function,
-            Facts(Modes.current(), irregular=True, obstacle="takes a NumPy array"),
+            Facts(Modes.current(), irregular=True, obstacle=FROM_NUMPY),
             args,
             kwargs,
             fake,

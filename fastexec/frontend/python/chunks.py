@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     from fastexec.frontend.python.tracer import Tracer
 
 
+class LoopEnds(Untraceable):
+    """No chunk can start at this trip, but one may at another."""
+
+
 class Chunk(NamedTuple):
     """How far a chunk goes."""
 
@@ -33,7 +37,7 @@ class ChunkFrame(OuterFrame):
 
     def _must_exit(self, place: Place, frame: interpreter.Frame) -> bool:
         if place.offset not in self._chunk.loop:
-            raise Untraceable("the loop ends within the chunk")
+            raise LoopEnds("the loop ends within the chunk")
         self._trips += place.offset == self._chunk.end
         if self._trips == self._chunk.trips:
             self._advance_iterators(frame.interpreter_stack)
@@ -53,7 +57,7 @@ class ChunkFrame(OuterFrame):
         except TypeError as error:
             raise Untraceable(str(error)) from None
         if len(items) < count or self._iterators:
-            raise Untraceable("the loop ends within the chunk")
+            raise LoopEnds("the loop ends within the chunk")
         self._iterators[len(stack) - 1] = iterator
         stack[-1] = iter(reads.read(items, Call(upcoming, source, Fixed(count), label="the next items"), True))
 
