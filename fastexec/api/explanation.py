@@ -100,6 +100,7 @@ def _with_parts(subject: _Subject, jitted: Any) -> _Subject:
     leaving = [entry for entry in first_entries if entry.report.departure]
     later = [(f"{part.name}: {entry.describe()}", entry.report.built) for part in parts for entry in _entries_of(part)]
     builds = [*(entry.report.built for entry in leaving), *(built for _, built in later)]
+    leaving += jitted.table.fallbacks if jitted.splitter.generator_starter(jitted.pipeline.traced_function) else []
     has_programs = any(region.program for built in builds for region in regions_in(built.traces))
     is_native = has_programs and not (
         any(map(_computes_lean, builds)) or host_report.computes_in_python(jitted.splitter)
@@ -110,7 +111,7 @@ def _with_parts(subject: _Subject, jitted: Any) -> _Subject:
         later_builds=later,
         host_lines=list(host_report.host_lines(jitted.splitter)),
         native_split_calls=sum(entry.calls for entry in leaving) if is_native else 0,
-        split_builds=[entry.report.built for entry in leaving],
+        split_builds=[entry.report.built for entry in leaving if entry.report],
         misses=[*subject.misses, *misses],
         fallback_reasons=[*subject.fallback_reasons, *(each for part in parts for each in part.stats.fallback_reasons)],
     )

@@ -147,11 +147,12 @@ class _Rewriter:
     def _write_entrance(self) -> None:
         out = self._out
         *setup, resume = (each for each in self._flow.operations.values() if each.offset < self._flow.start)
-        if self._flow.is_suspendable:  # a generator expression, whose first slot is no cell
-            for operation in (*setup, resume):
+        if self._flow.is_suspendable:  # its state is always a Moved, which brings the cells
+            for operation in (each for each in (*setup, resume) if each.name != "MAKE_CELL"):
                 out.positions = operation.instruction.positions
                 self._write_as_it_is(operation)
             out.emit("LOAD_FAST", 0)
+            out.emit("DELETE_FAST", 0)
             return
         for operation in (each for each in setup if each.name == "COPY_FREE_VARS"):
             self._write_as_it_is(operation)

@@ -66,7 +66,8 @@ class Chunks(Jitted):
         self._reviews = self._calls_at_review = 0
         self._traces_left = _MOST_TRACES
         fetch, review = Fetch((), {}), functools.partial(_review, weakref.ref(self))
-        self._add(self.table, fallback_entry([], (), fetch, Counters(), single_trip, self.maker.native, review), fetch)
+        count = Counters().new_fallback_cell()  # of no account, since a single trip is no fallback
+        self._add(self.table, fallback_entry([], (), fetch, count, single_trip, self.maker.native, review), fetch)
         callables[place] = self.new_front()
 
     def unusual(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -170,13 +170,12 @@ def fallback_entry(
     guards: Sequence[Guard],
     decisions: tuple[Any, ...],
     fetch: Fetch,
-    counters: Counters,
+    count: "array[int]",
     original: Callable[..., Any],
     extension: native.Native,
     sampler: Serve | None = None,
 ) -> Entry:
     """An entry that calls `original`. It shows some of its calls to `sampler`."""
-    count = counters.new_fallback_cell()
     if extension:
         check = native.evaluator(extension, guards, (), fetch)
         runner = native.runner(extension, check, count, original, sampler=sampler)

@@ -6,6 +6,7 @@
 // Python.h must come first.
 #include <algorithm>
 #include <chrono>
+#include <utility>
 
 namespace fastexec {
 
@@ -23,10 +24,11 @@ class OperationCount {
 
 class HostCall {
  public:
-  // (a list that holds the call's replacement or None, what is told the callee, its operations and its seconds, the
-  // value that stands below a callable that is no method); see split.py
+  // (a list that holds the call's replacement or None, what is shown the first callee before it is called, what is
+  // told a callee, its operations and its seconds, the value that stands below a callable that is no method); see
+  // host_calls.py
   explicit HostCall(PyObject* parts) {
-    require(PyArg_ParseTuple(parts, "O!OO", &PyList_Type, &replacement_, &note_work_, &no_self_));
+    require(PyArg_ParseTuple(parts, "O!OOO", &PyList_Type, &replacement_, &meet_, &note_work_, &no_self_));
   }
 
   // The first argument is the callee.
@@ -34,6 +36,7 @@ class HostCall {
     c10::ArrayRef<PyObject*> items = items_of(args);
     if (items.size() > 1 && items[0] == no_self_) items = items.slice(1);
     if (items.empty()) throw std::invalid_argument("expected a callee");
+    if (!std::exchange(has_met_callee_, true)) Py_DECREF(require(PyObject_CallOneArg(meet_, items[0])));
     const Owned replacement(Py_NewRef(require(PyList_GetItem(replacement_, 0))));
     // A built-in, such as eval, may need the very frame that calls it.
     if (replacement.get() != Py_None && !PyCFunction_Check(items[0])) {
@@ -66,7 +69,8 @@ class HostCall {
     return result.release();
   }
 
-  PyObject *replacement_, *note_work_, *no_self_;
+  PyObject *replacement_, *meet_, *note_work_, *no_self_;
+  bool has_met_callee_ = false;
   long calls_until_watch_ = 0, pause_ = 0;
 };
 

@@ -8,15 +8,15 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from fastexec.bytecode.rewrite import exit_to
 from fastexec.entry import generators, native
 from fastexec.entry.jitted import Jitted
 from fastexec.entry.stats import Stats
 from fastexec.frontend.python.call import Failed
-from fastexec.frontend.python.exits import OPERATIONS_WORTH_TRACING, Place
+from fastexec.frontend.python.exits import OPERATIONS_WORTH_TRACING
+from fastexec.frontend.python.tracer import is_own_code
 
 if TYPE_CHECKING:
-    from fastexec.entry.split import SplitFunction, Splits
+    from fastexec.entry.split import Splits
 
 #: A host call with this many operations on tensors gets a warning if no part of it can be traced.
 _OPERATIONS_WORTH_A_WARNING = 32
@@ -43,7 +43,9 @@ class HostCall:
 
     def make_caller(self) -> Callable[..., Any]:
         extension = native.extension()
-        return extension.HostCall(self.replacement, self._note_work, operator.call) if extension else operator.call
+        if extension is None:
+            return operator.call
+        return extension.HostCall(self.replacement, self._meet, self._note_work, operator.call)
 
     def _note_work(self, callee: Any, operations: int, seconds: float) -> None:
         self.operations = max(self.operations, operations)
@@ -51,23 +53,17 @@ class HostCall:
         if operations >= OPERATIONS_WORTH_TRACING and not isinstance(callee, types.BuiltinFunctionType):
             self.trace_callee()
 
-    def split_expression(self, start: Place) -> None:
-        """For the call that starts a generator expression."""
-        split = self._splits.function_of(start)
-        split.give_to_python([start.offset], exit_to(start.offset))
-        self.replacement[0] = functools.partial(_start_expression, weakref.proxy(split), weakref.proxy(self))
+    def _meet(self, callee: Any) -> None:
+        """The generator functions of libraries, such as `parameters()`, hardly ever compute."""
+        if generators.can_split(callee) and (
+            callee.__name__ == "<genexpr>" or is_own_code(callee.__code__.co_filename)
+        ):
+            self.replacement[0] = functools.partial(generators.start, self._splits)
 
     def trace_callee(self) -> None:
         if self.callee is None:
             self.callee = Callee(self._splits, weakref.proxy(self))
             self.replacement[0] = self.callee.new_front()
-
-
-def _start_expression(split: "SplitFunction", call: HostCall, function: types.FunctionType, iterator: Any) -> Any:
-    if split.is_all_host_code:
-        call.replacement[0] = None
-        return function(iterator)
-    return generators.resumed(split.function, generators.first_frame(split.flow, function, iterator))
 
 
 class Callee(Jitted):

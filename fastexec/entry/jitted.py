@@ -189,6 +189,8 @@ class Jitted:
     ) -> Any:
         """Serve a call that fits no entry: by a new trace, unless something speaks against one."""
         table = self.tables[device]
+        if self._may_exit and (starter := self.splitter.generator_starter(self._start)):
+            return self._serve_all_by(starter, table, args, kwargs)
         if cause := self._reason_to_stop():
             return self._stop(cause, table, args, kwargs)
         if known and not table.on_path(known) and self._other_paths + 1 >= MOST_PATHS:
@@ -209,6 +211,12 @@ class Jitted:
             return trace()
         cause = Untraceable("this thread's stack is too small for tracing", "make the first call in another thread")
         return self._fall_back(cause, args, kwargs)
+
+    def _serve_all_by(self, function: Callable[..., Any], table: Table, args: tuple[Any, ...], kwargs: Any) -> Any:
+        fetch, count = Fetch(args, kwargs), self.stats.counters.new_cell(True)
+        with compiling(self.name):
+            self._add(table, entry := fallback_entry([], (), fetch, count, function, self.maker.native), fetch)
+        return entry.serve(args, kwargs)
 
     def _trace_and_serve(
         self, additions: int, device: torch.device | None, known: Decisions, args: tuple[Any, ...], kwargs: Any
@@ -284,7 +292,8 @@ class Jitted:
             self.has_stopped = True
             self._last_resort = self._last_resort or self.stop_tracing()
             table.remove(set(filter(table.slows_look_up, self._payoff.wasted_entries())))
-            entry = fallback_entry([], (), fetch, self.stats.counters, self._last_resort, self.maker.native, sampler)
+            count = self.stats.counters.new_fallback_cell()
+            entry = fallback_entry([], (), fetch, count, self._last_resort, self.maker.native, sampler)
             self._add(table, entry, fetch)
         return entry.serve(args, kwargs)
 
@@ -349,7 +358,8 @@ class Jitted:
         self, guards: Sequence[records.Guard], failed: Failed, fetch: Fetch, counters: Counters, slow_path: Any
     ) -> Entry:
         with compiling(self.name), torch_state.without_function_modes():
-            return fallback_entry(guards, failed.decisions, fetch, counters, slow_path, self.maker.native)
+            count = counters.new_fallback_cell()
+            return fallback_entry(guards, failed.decisions, fetch, count, slow_path, self.maker.native)
 
     def _fall_back(self, cause: Untraceable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.report(Failed(cause, None, False))

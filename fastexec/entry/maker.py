@@ -43,6 +43,9 @@ class Splitter(Protocol):
 
     def is_known_exit(self, place: Place) -> bool: ...
 
+    def generator_starter(self, function: Any) -> Callable[..., Any] | None:
+        """If it is a generator function that can be split, what makes its generators."""
+
     def split_at(self, departure: Departure) -> Any:
         """Note the exit, and return the split function that takes calls on from it."""
 

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from fastexec.bytecode.flow import RETURNS, Flow, flow_of
+from fastexec.bytecode.flow import RETURNS, Flow
 from fastexec.bytecode.rewrite import Exit, Moved, exit_to, rewrite
 from fastexec.entry import generators
 from fastexec.entry.chunks import Chunks
@@ -37,6 +37,13 @@ class Splits:
         self.pipeline = pipeline
         self.functions: dict[tuple[int, int], SplitFunction] = {}
         self.long_loops: set[LoopHead] = set()
+
+    def keeper(self) -> "Splits":
+        """Gives a strong reference to whoever has a weak proxy."""
+        return self
+
+    def generator_starter(self, function: Any) -> Callable[..., Any] | None:
+        return functools.partial(generators.start, self, function) if generators.can_split(function) else None
 
     def is_known_exit(self, place: Place) -> bool:
         split = self.functions.get(_key(place))
@@ -120,7 +127,7 @@ class SplitFunction:
     @property
     def is_all_host_code(self) -> bool:
         """Whether tracing has found nothing in it that is worth a segment."""
-        has_callees = any(call.callee for call in self.host_calls.values())
+        has_callees = any(call.replacement[0] for call in self.host_calls.values())
         return not has_callees and all(self.segment_at(offset) is None for offset in list(self.segments))
 
     def segment_at(self, offset: int) -> int | None:
@@ -145,8 +152,6 @@ class SplitFunction:
         if offset not in self.host_calls:
             call = self.host_calls[offset] = HostCall(self.splits, self.flow.location(offset), len(self._owned))
             self._owned.append(call.make_caller())
-            if code := generators.expression_called_at(self.flow, offset):
-                call.split_expression(Place(flow := flow_of(code), self.scope, flow.start))
         return self.host_calls[offset]
 
 

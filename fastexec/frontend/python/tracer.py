@@ -137,7 +137,7 @@ class Tracer:
         frames = [each for each in frames if each.globals is not interpreter.INTERNAL_GLOBALS]
         users = [at for at, each in enumerate(frames) if _is_users(each.code.co_filename)]
         users = [at for at in users if frames[at].code.co_filename != "<string>"] or users
-        users = [at for at in users if "-packages" not in frames[at].code.co_filename] or users
+        users = [at for at in users if is_own_code(frames[at].code.co_filename)] or users
         if not users:
             return
         self._note_location(frames[users[-1]])
@@ -366,6 +366,11 @@ def _is_plumbing(qualname: str) -> bool:
 @functools.lru_cache(maxsize=256)
 def _may_swallow(exit_method: types.CodeType) -> bool:
     return not exit_method.co_filename.startswith(_LIBRARIES) and interpreter.may_return_true(exit_method)
+
+
+def is_own_code(filename: str) -> bool:
+    """Whether the file is the user's, and no installed package's."""
+    return _is_users(filename) and "-packages" not in filename
 
 
 @functools.lru_cache(maxsize=256)
