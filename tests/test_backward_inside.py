@@ -457,7 +457,7 @@ def test_a_pass_that_autograd_must_run_is_reported():
     weight = leaf(4)
 
     def step(mask):
-        weight[mask].sum().backward()
+        weight[mask.long().unique_consecutive()].sum().backward()
 
     with pytest.raises(fastexec.FallbackError, match="backward"):
         fastexec.jit(step, compile=True, strict=True)(torch.arange(4) > 1)

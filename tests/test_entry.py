@@ -121,7 +121,7 @@ def test_bad_options():
 
 def branch_on_data(x, log):
     log.append(x * 2)
-    if len(x[x > 0]):
+    if range(len(x[x > 0])):
         return x + 1
     return x - 1
 
@@ -130,7 +130,7 @@ def test_python_takes_a_branch_on_a_size_that_depends_on_data():
     jitted, log = fastexec.jit(branch_on_data), []
     results = [jitted(torch.full((size,), value), log)[0].item() for size, value in ((1, 1.0), (1, -1.0), (2, 3.0))]
     assert (results, [each[0].item() for each in log]) == ([2, -2, 4], [2, -2, 6])
-    for part in ("depends on data", f"{__file__}:", "if len(x[x > 0]):"):
+    for part in ("depends on data", f"{__file__}:", "if range(len(x[x > 0])):"):
         assert part in fastexec.explain(jitted)
 
 

@@ -116,7 +116,8 @@ class Encoder:
             return ["commit"]
         if type(node) is Undo:
             return ["undo", self._instruction(node.call)]
-        assert type(node) is Bump
+        if type(node) is not Bump:
+            raise CompileError("one program cannot have a size that depends on data")
         return ["bump", self._buffer(node.value.buffer), node.times]
 
     def _argument(self, given: Any, kind: str) -> list[Any]:

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import sympy
 import torch
 
 from fastexec.compat.probe import Needs
@@ -13,6 +14,7 @@ VARYING = Needs("each set of sizes gets a program of its own")
 _Source = VARYING("torch._dynamo.source:ConstantSource")
 _DYNAMIC = VARYING("torch.fx.experimental.symbolic_shapes:DimDynamic.DYNAMIC")
 _python_dispatcher = VARYING("torch._dispatch.python:enable_python_dispatcher")
+_check = VARYING("torch:_check")
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 FIX_SIZES = ("pad", "constant_pad_nd", "lstm_cell", "gru_cell", "cell_by_cell")
 
@@ -69,7 +71,10 @@ def size_from(fake_mode: Any, expression: Any) -> Any:
 
 
 def hint_of(size: torch.SymInt) -> int:
-    return int(size.node.hint)
+    """Its value in the call that is being recorded. One that depends on data gets some value."""
+    if size.node.has_hint():
+        return int(size.node.hint)
+    return int(size.node.expr.xreplace(dict.fromkeys(size.node.expr.free_symbols, 3)))
 
 
 def copy_of(size: torch.SymInt) -> torch.SymInt:
@@ -109,3 +114,26 @@ def float_operation_of(number: Any) -> tuple[Callable[..., Any] | None, tuple[An
     functions: dict[str, Any] = {"ToFloat": float, "Add": operator.add, "Mul": operator.mul}
     functions |= dict.fromkeys(("FloatTrueDiv", "IntTrueDiv"), operator.truediv)
     return functions.get(type(number).__name__) if len(number.args) <= 2 else None, number.args
+
+
+def formula_of(number: Any) -> Any:
+    """The sympy expression of a symbolic number, even if it depends on data."""
+    return number.node.expr
+
+
+def data_symbols_of(formula: Any) -> set[Any]:
+    """Its symbols that depend on data."""
+    return {each for each in formula.free_symbols if each.name.startswith(("u", "zuf"))}
+
+
+def assume(*conditions: Any) -> None:
+    """Add conditions on sizes that depend on data to `assumptions_of`."""
+    for condition in conditions:
+        _check(condition)
+
+
+def assumptions_of(fake_mode: Any) -> list[Any]:
+    """All that torch's code has assumed of the symbols that depend on data."""
+    shapes = fake_mode.shape_env
+    asserted = [each.expr for assertions in shapes.deferred_runtime_asserts.values() for each in assertions]
+    return asserted + [sympy.Eq(old, new) for old, new in shapes.replacements.items() if data_symbols_of(old)]

@@ -33,7 +33,7 @@ from fastexec.thunder.regions import graph_of
 MOST_UNROLLED = 20_000
 #: For one set of sizes: the ways through the branches on data, and the branches on one way.
 MOST_PATHS, MOST_BRANCHES = 32, 64
-_LANGUAGE = Language(dict(methods.LOOKASIDES), lambda function: False, exact=False, native=True)
+_LANGUAGE = Language(dict(methods.LOOKASIDES), lambda function: False, exact=False, native=True, measures_sizes=False)
 
 
 def refusal(cause: str, location: Location, remedy: str) -> ExportError:

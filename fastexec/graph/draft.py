@@ -23,6 +23,7 @@ from fastexec.graph.calls import (
 )
 from fastexec.graph.facts import arithmetic
 from fastexec.graph.fakes import Memory, fake_like, non_leaf, obstacle
+from fastexec.graph.measures import with_assumptions
 from fastexec.graph.paths import Path
 from fastexec.graph.scalars import Scalar, TracedNumber
 from fastexec.graph.values import NUMBER_DTYPES, Number
@@ -144,6 +145,8 @@ class Draft:
         bound_name = self._names.bind(function, "torch_" + (name or name_of(function)))
         if facts.nodes is not None:
             facts = dataclasses.replace(facts, layouts=layouts_in(args, kwargs, output))
+            if self.memory.measured:
+                facts = with_assumptions(facts, self.memory.measured, self.fake_mode)
         else:
             facts = dataclasses.replace(facts, location=self.locate())
         self.body.append(make_call(bound_name, function, facts, args, kwargs, output))

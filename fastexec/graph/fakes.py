@@ -61,19 +61,33 @@ def size_of(number: Any) -> Size | None:
     return None if expression is None else simplified(expression)
 
 
+def has_known_sizes(fake: torch.Tensor) -> bool:
+    """Whether none of its sizes and strides depends on data."""
+    return all(size_of(each) is not None for each in (*fake.shape, *fake.stride()))
+
+
 class Memory:
     """The buffers behind the fakes of one trace."""
 
     def __init__(self) -> None:
         self.inputs: set[Buffer] = set()
         self.zeros: set[Buffer] = set()  # see known_zeros.py
+        #: The symbols that depend on data and that a Measure gives a value, or None if there are to be no Measures.
+        self.measured: set[Size] | None = None
         self._buffers: dict[int, tuple[Buffer, Any]] = {}  # with the storage, whose id must not be reused
+
+    def size_of(self, number: Any) -> Size | None:
+        """None if it depends on data in a way that no Measure follows."""
+        size = size_of(number)
+        if size is None and self.measured and symbols.data_symbols_of(symbols.formula_of(number)) <= self.measured:
+            return simplified(symbols.formula_of(number))
+        return size
 
     def buffer_of(self, fake: torch.Tensor) -> Buffer:
         key = torch_tensors.storage_id(fake := torch_func.unwrapped(fake))
         if key not in self._buffers:
             storage = fake.untyped_storage()
-            self._buffers[key] = Buffer(size_of(storage.nbytes()), fake.device), storage
+            self._buffers[key] = Buffer(self.size_of(storage.nbytes()), fake.device), storage
         return self._buffers[key][0]
 
     def place(self, fake: torch.Tensor, buffer: Buffer) -> None:
@@ -81,14 +95,14 @@ class Memory:
         self._buffers[torch_tensors.storage_id(fake)] = buffer, fake.untyped_storage()
 
     def value_of(self, fake: torch.Tensor) -> Value | None:
-        """None unless the tensor is just a window, of sizes that do not depend on data."""
+        """None unless the tensor is just a window, of sizes that a program can know."""
         fake = torch_func.unwrapped(fake)
         if fake.layout is not torch.strided or fake.is_nested or fake.is_quantized:
             return None
         buffer, rank = self.buffer_of(fake), fake.dim()
         numbers: tuple[Any, ...] = (*fake.shape, *fake.stride(), fake.storage_offset())
         if set(map(type, numbers)) != {int}:
-            numbers = tuple(map(size_of, numbers))
+            numbers = tuple(map(self.size_of, numbers))
             if any(each is None for each in numbers):
                 return None
         if buffer.nbytes is None:

@@ -13,6 +13,7 @@ import torch
 from fastexec.compat import thunder_core as core
 from fastexec.graph.branches import buffer_of, written_by
 from fastexec.graph.calls import facts_of, known_layout, leaves, make_call, map_leaves, name_of
+from fastexec.graph.fakes import has_known_sizes
 from fastexec.graph.scalars import Scalar, TracedNumber, concrete, example_of
 from fastexec.graph.values import Buffer
 
@@ -115,7 +116,7 @@ def _set(like: torch.Tensor, original: Any, tensor: torch.Tensor, index: Any, va
 
 
 def can_copy(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and 0 not in (*tensor.stride(), *tensor.shape)
+    return tensor.is_cpu and has_known_sizes(tensor) and 0 not in (*tensor.stride(), *tensor.shape)
 
 
 def equivalent(name: str, args: tuple[Any, ...]) -> Callable[..., Any]:

@@ -129,7 +129,31 @@ class Bump:
     reads = writes = ()
 
 
-Node = AtenCall | Step | Kernel | Arithmetic | Check | Commit | Undo | Bump
+@dataclass(eq=False, slots=True)
+class Measure:
+    """Gives a symbol, which stands for a size that depends on data, the value of a 0-dim tensor."""
+
+    count: Value
+    symbol: Size
+
+    @property
+    def reads(self) -> tuple[Value, ...]:
+        return (self.count,)
+
+    writes = ()
+
+
+@dataclass(eq=False, slots=True)
+class Assume:
+    """Marks a call whose sizes depend on data. It has all such symbols so far, and what torch has assumed of them."""
+
+    symbols: tuple[Size, ...]
+    conditions: tuple[Size, ...]
+
+    reads = writes = ()
+
+
+Node = AtenCall | Step | Kernel | Arithmetic | Check | Commit | Undo | Bump | Measure | Assume
 
 
 @dataclass

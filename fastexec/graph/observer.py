@@ -9,11 +9,11 @@ import torch
 from fastexec.compat import symbols, torch_ops
 from fastexec.compat.missing_fakes import FAKE_KERNELS
 from fastexec.compat.torch_tensors import FakeTensor, TorchDispatchMode
-from fastexec.graph import known_zeros
+from fastexec.graph import known_zeros, measures
 from fastexec.graph.calls import leaves, map_leaves, name_of
 from fastexec.graph.composites import as_in_eager, is_kept_whole
-from fastexec.graph.fakes import Memory, size_of
-from fastexec.graph.nodes import AtenCall, Node, values_in
+from fastexec.graph.fakes import Memory, has_known_sizes
+from fastexec.graph.nodes import AtenCall, Measure, Node, values_in
 from fastexec.graph.strides import with_eagers_strides
 from fastexec.graph.values import Buffer, Value
 
@@ -73,6 +73,8 @@ class Observer(TorchDispatchMode):
             args, kwargs = map_leaves(_example, (args, kwargs))
         result = torch_ops.quietly(FAKE_KERNELS.get(op.name()) or torch_ops.declared_view(op), args, kwargs)
         if op.namespace == "aten":
+            if self.memory.measured is not None and not self.obstacle:
+                self._measure(op, given, result)
             self._note(op, given, written)
             if not self.obstacle and torch_ops.makes_tensors(op) and all(map(self._has_layout, leaves(result))):
                 result = with_eagers_strides(op, args, kwargs, result, is_random(op, given))
@@ -80,6 +82,19 @@ class Observer(TorchDispatchMode):
         elif op.namespace != "prims" or not all(getattr(each, "is_meta", False) for each in leaves(result)):
             self.opaque = True
         return result
+
+    def _measure(self, op: Any, given: tuple[Any, ...], result: Any) -> None:
+        """If the operator makes a size that depends on data, compute that size before it."""
+        if op is aten.select.int and _data_symbols_in(given):  # fakes do not ask whether the index is in range
+            size, index = given[0].shape[given[1]], given[2]
+            symbols.assume(index < size, -size <= index)
+        counter = measures.counter_of(op, given, has_known_sizes)
+        new = _data_symbols_in(result) - _data_symbols_in(given) if counter else set()
+        if len(new) == 1 and self.memory.measured is not None:
+            with self:
+                count = self._operand(counter(*given))
+            self.memory.measured |= new
+            self.nodes.append(Measure(count, *new))
 
     def _has_layout(self, result: Any) -> bool:
         return result is None or self.memory.value_of(result) is not None
@@ -96,7 +111,7 @@ class Observer(TorchDispatchMode):
         if stand_in := symbols.stood_for(given):
             self.numbers.add(stand_in.meaning)
             return stand_in.meaning
-        if isinstance(given, torch.SymInt) and (size := size_of(given)) is not None:
+        if isinstance(given, torch.SymInt) and (size := self.memory.size_of(given)) is not None:
             return size
         if not isinstance(given, _LITERALS):
             self.refuse(f"takes a {type(given).__name__}")
@@ -147,6 +162,14 @@ class Observer(TorchDispatchMode):
         if len(set(made)) < len(made) or not set(made).isdisjoint(each.buffer for each in values_in(operands)):
             self.refuse("has results that may share memory")
         return self.nodes.append(AtenCall(op, operands, results, targets))
+
+
+def _data_symbols_in(values: Any) -> set[Any]:
+    sizes = leaves([each.shape if isinstance(each, torch.Tensor) else each for each in leaves(values)])
+    formulas = (
+        symbols.formula_of(each) for each in sizes if type(each) is torch.SymInt and not symbols.stood_for(each)
+    )
+    return {symbol for each in formulas for symbol in symbols.data_symbols_of(each)}
 
 
 def _example(given: Any) -> Any:

@@ -11,6 +11,7 @@ import torch
 
 from fastexec.compat import symbols, torch_func, torch_tensors
 from fastexec.compat import thunder_core as core
+from fastexec.errors import DATA_DEPENDENT_REMEDY, Untraceable
 from fastexec.graph import sized_calls
 from fastexec.graph.calls import Facts, layout_of, leaves, map_leaves, name_of, set_layout
 from fastexec.graph.fakes import Memory, fake_like, size_of
@@ -28,13 +29,19 @@ _OF_POSITIVES = (math.sqrt, math.log)
 
 
 class TracedSize(Scalar, torch.SymInt):
-    """A SymInt only so that a torch.Size may hold it. Comparing it, or taking its value, is a condition."""
+    """A SymInt only so that a torch.Size may hold it. Comparing it, or taking its value, is a condition.
+
+    If it depends on data, comparing it is a branch on data, and its value cannot be taken.
+    """
 
     def __init__(self, recorder: "SizedRecorder", symbol: torch.SymInt) -> None:
         self._recorder, self.symbol, self.node = recorder, symbol, symbol.node
         self.example = symbols.hint_of(symbol)
 
     def concrete(self) -> int:
+        if size_of(self.symbol) is None:
+            cause = "Python code needs the very value of a size that depends on data"
+            raise self._recorder.fail(Untraceable(cause, DATA_DEPENDENT_REMEDY))
         return int(self.symbol)
 
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
@@ -55,6 +62,8 @@ class TracedSize(Scalar, torch.SymInt):
         return super().compute_any(function, *operands)
 
     def compare(self, function: Callable[..., Any], *operands: Any) -> Any:
+        if any(type(each) is TracedSize and size_of(each.symbol) is None for each in operands):
+            return self._recorder.number(function, operands, bool)
         if _are_sizes(operands):
             return bool(function(*map(_symbol, operands)))
         return function(*[each.concrete() if each is self else each for each in operands])
@@ -95,6 +104,8 @@ class _SizedMemory(Memory):
         """The expression of `number` if it reaches the bound now, and else its value. Either adds a condition."""
         if type(number) is int:
             return number
+        if size_of(number) is None:  # it depends on data, and codegen/phases.py sees to its small values
+            return self.size_of(number)
         if symbols.hint_of(number) < bound:
             self.has_small_size = True
             return int(number)
@@ -183,7 +194,7 @@ class SizedRecorder(Recorder):
             if not isinstance(symbol, torch.SymInt):
                 traced.append(symbol)
                 return None
-            if (size := size_of(symbol)) is None:
+            if (size := self.memory.size_of(symbol)) is None:
                 return self._answer(name_of(function), symbol)
             proxy = core.value_proxy(self.trace)
             set_layout(proxy, Number.of_size(size))
@@ -199,7 +210,7 @@ class SizedRecorder(Recorder):
     def call(
         self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[..., Any] | None = None
     ) -> Any:
-        if not self._symbols:
+        if not (self._symbols or self.memory.measured):
             return super().call(function, args, kwargs, run)
         if name_of(function) in SIZE_QUERIES and run is None and args:
             with torch_tensors.DisableTorchFunction():
@@ -207,13 +218,26 @@ class SizedRecorder(Recorder):
                 result = (
                     args[0].size(0) if name_of(function).strip("_") == "len" else applier(function)(*args, **kwargs)
                 )
+            self.read_sizes = True
             is_symbolic = any(isinstance(each, torch.SymInt) for each in leaves(result))
             return self.size(function, args, kwargs, result) if is_symbolic else result
+        if self.memory.measured and name_of(function).strip("_") == "squeeze" and args:
+            self._require_no_size_of_one(*args, **kwargs)
         if function not in (torch.tensor, torch.as_tensor):  # which take a size as any number that changes
             args, kwargs = map_leaves(_symbol, (args, kwargs))
         with symbols.keeping_sizes(name_of(function)):
             return super().call(function, args, kwargs, run)
 
+    def _require_no_size_of_one(self, tensor: torch.Tensor, dim: Any = None, *more: Any) -> None:
+        """Before `squeeze`, which on fakes keeps a dimension whose size depends on data. Each is a branch."""
+        with torch_tensors.DisableTorchFunction():
+            shape = self.stand_in(tensor).shape
+        for at in range(len(shape)) if dim is None else map(concrete, leaves((dim, more))):
+            if shape and size_of(shape[at]) is None and self.call(torch.Tensor.size, (tensor, at), {}) == 1:
+                raise self.fail(Untraceable("squeeze() gives a rank that depends on data", DATA_DEPENDENT_REMEDY))
+
     def _on_fakes(self, function: Any, args: Any, kwargs: Any) -> Callable[..., Any]:
-        equivalent = sized_calls.equivalent(name_of(function), args, kwargs) if self._symbols else None
+        equivalent = (
+            sized_calls.equivalent(name_of(function), args, kwargs) if self._symbols or self.memory.measured else None
+        )
         return equivalent or super()._on_fakes(function, args, kwargs)

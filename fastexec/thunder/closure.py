@@ -20,6 +20,7 @@ from fastexec.graph.calls import (
     tensors_in,
 )
 from fastexec.graph.differentiation import BACKWARD_PASSES, set_requires_grad
+from fastexec.graph.measures import depends_on_data
 from fastexec.state import Modes
 from fastexec.thunder.partition import inputs_of, names_in, outputs_of, split_off_views
 
@@ -145,7 +146,8 @@ def _forward_pass_last(calls: list[core.BoundSymbol], inputs: Sequence[core.Prox
 
 def obstacle_of(bsym: core.BoundSymbol) -> str:
     facts, name = facts_of(bsym), name_of(getattr(bsym.sym, "function", bsym.sym))
-    return f"{name}() {facts.obstacle or 'has to run as it is'}" + (
+    cause = "has a size that depends on data" if depends_on_data(facts.nodes) else facts.obstacle
+    return f"{name}() {cause or 'has to run as it is'}" + (
         " at {}:{}".format(*facts.location) if facts.location else ""
     )
 

@@ -10,8 +10,11 @@ import torch
 from fastexec.codegen import inductor
 from fastexec.codegen.cheapen import cheapen
 from fastexec.codegen.lean import write_function
+from fastexec.codegen.phases import can_be_phased
 from fastexec.compat import thunder_core as core
 from fastexec.graph.calls import TorchCall, facts_of, known_layout, leaves, nodes_of
+from fastexec.graph.measures import depends_on_data
+from fastexec.graph.nodes import Node
 from fastexec.graph.size_formulas import origins_of_symbols, symbols_in
 from fastexec.graph.values import Number
 from fastexec.state import Modes
@@ -71,6 +74,8 @@ def fuse(trace: core.TraceCtx, ambient: Modes, settings: Settings) -> core.Trace
             used = symbols_in([*layouts, *(each for bsym in run.body for each in facts_of(bsym).layouts)])
             missing = used - set(origins_of_symbols(layouts))
             inputs += [trace.args[at] for at in sorted({origins[each].position for each in missing & set(origins)})]
+        if run.engine is Engine.NATIVE and depends_on_data(nodes := _nodes_in(run.body)):
+            run.engine = Engine.NATIVE if can_be_phased(list(map(known_layout, inputs)), nodes) else Engine.LEAN
         needed = (needed - names_in(outputs)) | names_in(inputs)
         if not isinstance(run.body[0].sym, TorchCall):
             fused.append(run.body[0])
@@ -80,6 +85,10 @@ def fuse(trace: core.TraceCtx, ambient: Modes, settings: Settings) -> core.Trace
         region_trace = core.assemble(trace, name, inputs, run.body, output, "fastexec")
         fused.append(bind_region(Region(region_trace, run.engine, ambient, settings), region_trace, settings.executor))
     return core.with_body(trace, reversed(fused), f"the {settings.executor.name} executor")
+
+
+def _nodes_in(body: Sequence[core.BoundSymbol]) -> list[Node]:
+    return [node for bsym in body for node in facts_of(bsym).nodes or ()]
 
 
 def regions_in(traces: Sequence[core.TraceCtx]) -> list[Region]:

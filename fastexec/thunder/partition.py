@@ -3,17 +3,18 @@
 import enum
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from fastexec.compat.thunder_core import BoundSymbol, Proxy
-from fastexec.graph.branches import is_commit
+from fastexec.graph.branches import buffer_of, is_commit
 from fastexec.graph.calls import TorchCall, facts_of, known_layout, leaves, tensors_in
-from fastexec.graph.nodes import AtenCall
+from fastexec.graph.nodes import AtenCall, Measure
 from fastexec.passes import rules  # noqa: F401  (fills the table)
 from fastexec.passes.select import lowered
 
 Engine = enum.Enum("Engine", "LEAN NATIVE INDUCTOR")
+_MOST_COPIED_BYTES = 2**16
 
 
 @dataclass
@@ -77,16 +78,32 @@ def split_off_views(
     return without_dead_code(body, needed), tail[::-1]
 
 
+def _stretches(body: Sequence[BoundSymbol]) -> Iterator[int]:
+    """Number the calls, with a new number where a region must end.
+
+    A region copies the inputs that it writes to before it measures a size, to undo that. Large ones are spared.
+    """
+    number, has_large_write, inputs = 0, False, set(map(buffer_of, inputs_of(body)))
+    for bsym in body:
+        facts = facts_of(bsym)
+        if has_large_write and any(type(node) is Measure for node in facts.nodes or ()):
+            number, has_large_write = number + 1, False
+        sizes = (buffer.nbytes for buffer, _ in facts.writes if buffer in inputs)
+        has_large_write |= any(type(each) is not int or each > _MOST_COPIED_BYTES for each in sizes)
+        yield number
+
+
 def partition(
     body: Sequence[BoundSymbol], output: object, engine_for: Callable[[BoundSymbol], Engine], keep_sole_views: bool
 ) -> list[Run]:
     """Runs of our own calls, compiled where possible; another executor's operation is a run by itself."""
     # Once shapes or memory are rearranged in place, what was recorded of a tensor no longer holds throughout.
     rearranged = any(facts.irregular and facts.writes and not facts.opaque for facts in map(facts_of, body))
-    grouped = itertools.groupby(body, (lambda bsym: Engine.LEAN) if rearranged else engine_for)
+    engines = [Engine.LEAN if rearranged else engine_for(bsym) for bsym in body]
+    grouped = itertools.groupby(zip(engines, _stretches(body), body, strict=True), lambda each: each[:2])
     needed = names_in(leaves(output))
     reversed_runs = []
-    for engine, calls in reversed([(engine, list(calls)) for engine, calls in grouped]):
+    for engine, calls in reversed([(engine, [each[2] for each in group]) for (engine, _), group in grouped]):
         core, tail = ([], calls) if engine is Engine.LEAN else split_off_views(calls, needed, keep_sole_views)
         if all(facts_of(bsym).is_view or is_commit(bsym) for bsym in core):
             core, tail = [], calls

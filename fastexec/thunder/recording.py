@@ -66,7 +66,7 @@ def _entry(built: Built, positions: Sequence[int], count: int) -> tuple[Program,
     if built.note or built.backward_traces or not regions or len(regions) != len(core.body_of(fused)):
         raise NoData("autograd")
     first, views = regions[0], [bsym for region in regions[1:] for bsym in region.calls]
-    if first.program is None or any(map(is_check, first.calls)):
+    if not isinstance(first.program, Program) or any(map(is_check, first.calls)):
         raise NoData("a region that is no plain program")
     numbers = {f"#{at}": at for at in set(range(count)) - set(positions)}
     numbers |= {proxy.name: at for proxy, at in zip(fused.args, positions, strict=True)}

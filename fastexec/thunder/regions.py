@@ -12,11 +12,13 @@ from fastexec.codegen.explicit_casts import with_explicit_casts
 from fastexec.codegen.lean import TraceWriter, write_function
 from fastexec.codegen.listing import listing
 from fastexec.codegen.packed import Program
+from fastexec.codegen.phases import PhasedProgram
 from fastexec.codegen.program import program_of
 from fastexec.compat import thunder_core as core
 from fastexec.errors import CompileError
 from fastexec.graph.branches import undoing, undone_by_python
 from fastexec.graph.calls import facts_of, layout_of, leaves, nodes_of
+from fastexec.graph.measures import depends_on_data
 from fastexec.graph.nodes import Bump, Graph
 from fastexec.source import source_of
 from fastexec.state import Modes
@@ -71,7 +73,7 @@ class Region:
     def __init__(self, trace: core.TraceCtx, engine: Engine, ambient: Modes | None, settings: Settings) -> None:
         self.trace, self.engine = trace, engine
         self.name: str = trace.siginfo().name
-        self.program: Program | None = None
+        self.program: Program | PhasedProgram | None = None
         self.failure = ""
         self.compiled_calls = 0
         self.declined = _Declined(trace, ambient, settings.executor.compiles)
@@ -124,9 +126,12 @@ class Region:
             except CompileError:
                 if self.engine is Engine.INDUCTOR:  # otherwise a program serves, as where there is no compiler
                     raise
-        with settings.stage("building programs"):
-            exact = not settings.executor.compiles
-            self.program = program_of(graph, exact=exact, disk_cache=settings.options.disk_cache)
+
+        def build(graph: Graph) -> Program:
+            with settings.stage("building programs"):
+                return program_of(graph, exact=not settings.executor.compiles, disk_cache=settings.options.disk_cache)
+
+        self.program = PhasedProgram(graph, build) if depends_on_data(graph.nodes) else build(graph)
         return self.program.bind(self.declined, single=isinstance(self.trace.output, core.Proxy))
 
     def _through_inductor(self, graph: Graph) -> Callable[..., Any]:
@@ -158,4 +163,6 @@ class Region:
     def source(self) -> str:
         """Its program, or what torch.compile was given."""
         names = [each.name for each in self.trace.args]
+        if isinstance(self.program, PhasedProgram):
+            return self.program.listing(self.name, names)
         return listing(self.name, self.program.data, names) if self.program else self._source

@@ -26,6 +26,7 @@ from fastexec.graph.calls import (
     set_layout,
     tensors_in,
 )
+from fastexec.graph.measures import depends_on_data
 from fastexec.graph.size_formulas import Origin, origins_of_symbols, size_in, symbols_in
 from fastexec.graph.values import Number, Size
 from fastexec.state import Modes
@@ -82,6 +83,8 @@ class Stages:
 
     def _runs_as_it_is(self, bsym: core.BoundSymbol) -> bool:
         facts, proxies = facts_of(bsym), (*bsym.flat_proxy_args, *bsym.flat_proxy_outs)
+        if depends_on_data(facts.nodes):
+            return True
         if facts.nodes is None or (facts.modes or self._ambient).inference != self._ambient.inference:
             return True
         function, numbers = bsym.sym.function, [each for each in proxies if not isinstance(each, core.TensorProxy)]

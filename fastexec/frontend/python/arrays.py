@@ -19,6 +19,7 @@ from fastexec.frontend.python.reads import VaryingNumber
 from fastexec.graph.branches import written_by
 from fastexec.graph.calls import leaves, map_leaves, name_of
 from fastexec.graph.draft import is_array
+from fastexec.graph.fakes import has_known_sizes
 from fastexec.graph.scalars import NUMBER_TYPES, Scalar, TracedNumber, concrete, example_of
 from fastexec.guards.sources import Call, Fixed, Source
 
@@ -105,7 +106,7 @@ class Arrays:
             tensor = call(torch.Tensor.cpu, call(torch.Tensor.detach, tensor))
         fake = self._recorder.stand_in(tensor)
         with torch_tensors.DisableTorchFunction():
-            if torch_tensors.is_lazy(fake) or not fake.is_cpu or self._recorder.memory.value_of(fake) is None:
+            if torch_tensors.is_lazy(fake) or not fake.is_cpu or not has_known_sizes(fake):
                 raise Untraceable("it calls numpy() on a tensor that is not plain CPU memory of a fixed size")
             like = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype).fill_(1)
             needs_grad = fake.requires_grad

@@ -63,6 +63,8 @@ class Language:
     #: Whether the executor promises eager's very bits, and whether it may use the native library.
     exact: bool = True
     native: bool = False
+    #: Whether a size that depends on data may be part of a graph. An exported file cannot have one.
+    measures_sizes: bool = True
 
 
 class Tracer:
@@ -74,6 +76,7 @@ class Tracer:
         self.reads = Reads(varies)
         self.writes = Writes(self.reads)
         self.recorder = self.reads.recorder = operators.GuardingRecorder(self, default_device)
+        self.recorder.memory.measured = set() if language.measures_sizes else None
         self.recorder.locate = lambda: self.location
         self.arrays = arrays.Arrays(self)
         self.gradients = gradients.Gradients(self)
