@@ -1,6 +1,10 @@
 """What fastexec warns about and raises."""
 
 DATA_DEPENDENT_REMEDY = "keep the value in a tensor (torch.where can replace a branch)"
+TORCHAO_REMEDY = (
+    "quantize with torchao instead: "
+    "torchao.quantization.quantize_(model, torchao.quantization.Int8DynamicActivationInt8WeightConfig())"
+)
 
 
 class FallbackWarning(UserWarning):

@@ -237,7 +237,6 @@ def test_a_wrapper_of_tensors_is_recorded_through_its_parts(backend):
         x, weight = torch.randn(rows, 4), Scaled(torch.randint(-9, 9, (5, 4), dtype=torch.int8), torch.rand(()))
         assert_close(compiled(x, weight), fn(x, weight))
     assert served(compiled) == (3, 0)
-    assert "Scaled has no kernels" in fastexec.explain(compiled)
     transposed = torch.compile(lambda weight: weight.t(), backend="fastexec")
     assert_close(transposed(weight).whole, weight.whole.t())
     assert "returns a tensor subclass" in fastexec.explain(transposed)

@@ -76,6 +76,11 @@ def is_operator(function: Any) -> bool:
     return isinstance(function, (OpOverload, OpOverloadPacket, _CustomOpDef))
 
 
+def is_dynamically_quantized(function: Any) -> bool:
+    """Whether it is the operator of a linear layer from `quantize_dynamic`, whose packed weight only it can read."""
+    return isinstance(function, (OpOverload, OpOverloadPacket)) and str(function).startswith("quantized.linear_dynamic")
+
+
 def is_masked(function: Any) -> bool:
     """The functions of torch.masked only compute, but define a class on the way, which no trace follows."""
     return getattr(function, "__module__", None) == "torch.masked._ops" and function.__name__ in torch.masked.__all__
@@ -146,12 +151,13 @@ def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 
 @functools.cache
-def composite_kernel(op: Any) -> Callable[..., Any] | None:
+def composite_kernel(op: Any, of_any_library: bool = False) -> Callable[..., Any] | None:
     """The C++ by which eager runs `op` as other operators, if it does. `op.decompose` would prefer a Python one."""
     if op.name() == "aten::_new_zeros_with_same_feature_meta":  # fakes would lose the offset of its result
         return functools.partial(op._op_dk, _EXPLICIT)
     keys = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CPU", "CUDA")
-    is_composite = op.namespace == "aten" and [_has_kernel(op.name(), key) for key in keys] == [True] + [False] * 3
+    is_eligible = of_any_library or op.namespace == "aten"
+    is_composite = is_eligible and [_has_kernel(op.name(), key) for key in keys] == [True] + [False] * 3
     return functools.partial(_run_composite, op) if is_composite else None
 
 

@@ -57,7 +57,7 @@ def specialise(
     """Record `generic` for inputs like these, but for the sizes in `varying`, which is by position.
 
     Returns the trace, the positions of the inputs that it takes, and the recorder, which knows its conditions.
-    The position of a part of a wrapper is a pair: the wrapper's, and the name of the attribute.
+    The position of a part of a wrapper is a pair: the wrapper's, and the path of the attribute.
     """
     recorder, before = RepeatingRecorder(default_device()), Snapshot()
     values: dict[str, Any] = {}
@@ -74,8 +74,10 @@ def specialise(
             values = {proxy.name: value for proxy, value in zip(generic.args, inputs, strict=True)}
             for at, (proxy, value) in enumerate(zip(generic.args, inputs, strict=True)):
                 if is_wrapper(value) and at not in varying:
-                    parts = values[proxy.name] = wrappers.Parts(recorder, value, proxy.name)
-                    positions += [(at, name) for name in parts.blueprint.names]
+                    parts = values[proxy.name] = wrappers.Parts.of(value)
+                    for path, tensor in zip(parts.blueprint.paths, parts.tensors, strict=True):
+                        recorder.add_input(tensor, f"{proxy.name}_{path}")
+                        positions.append((at, path))
                 elif isinstance(value, torch.Tensor) or (at in varying and type(value) is int):
                     values[proxy.name] = recorder.add_input(value, proxy.name, varying.get(at))
                     positions.append(at)

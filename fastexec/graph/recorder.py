@@ -130,7 +130,7 @@ class Recorder(Draft):
                 if facts.is_view and (name == "data" or name.startswith("unsafe_") or not counted):
                     self._unversioned.update(map(id, tensors))
                 self._record(function, facts, args, kwargs, result, renames=returns_operand and name == "contiguous")
-            return _map_result(self.original, result)
+            return map_result(self.original, result)
 
     def _observe_torch(
         self, function: Any, args: Any, kwargs: Any, operands: list[torch.Tensor], numbers: list[Scalar]
@@ -255,9 +255,9 @@ def _is_some(value: Any) -> bool:
     return value is not None
 
 
-def _map_result(function: Callable[[Any], Any], result: Any) -> Any:
+def map_result(function: Callable[[Any], Any], result: Any) -> Any:
     if type(result) in (tuple, list) or hasattr(type(result), "n_fields"):
-        return type(result)([_map_result(function, each) for each in result])
+        return type(result)([map_result(function, each) for each in result])
     return function(result)
 
 

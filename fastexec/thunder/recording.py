@@ -23,11 +23,6 @@ from fastexec.thunder.regions import Region
 from fastexec.thunder.settings import Settings
 from fastexec.thunder.stored import OWNERS, NoData, Shelf, Stored, as_data
 
-_NO_KERNELS = (
-    "{} has no kernels here, so it gains little: its own code, which may convert all of its data on each call, "
-    "is a part of the program. Plain float32 or bfloat16 weights are faster"
-)
-
 
 def trace_of(graph: Script | core.TraceCtx) -> core.TraceCtx:
     return from_fx(graph) if isinstance(graph, Script) else graph
@@ -54,8 +49,6 @@ def record(
     if shelf:
         shelf.add(lambda: _entry(built, positions, len(inputs)), admission)
     built.traces.insert(0, generic)
-    if wrapped := sorted({type(inputs[at[0]]).__name__ for at in positions if type(at) is tuple}):
-        built.note = _NO_KERNELS.format(" and ".join(wrapped))
     return built, positions, admission
 
 

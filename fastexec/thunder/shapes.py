@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import operator
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -72,7 +73,8 @@ class Variant:
 def _taker(positions: Sequence[Any], count: int) -> Callable[[Sequence[Any]], Any] | None:
     if all(type(at) is int for at in positions):
         return None if len(positions) == count else picker(positions)
-    return lambda inputs: [inputs[at] if type(at) is int else getattr(inputs[at[0]], at[1]) for at in positions]
+    getters = [(at, None) if type(at) is int else (at[0], operator.attrgetter(at[1])) for at in positions]
+    return lambda inputs: [inputs[at] if get is None else get(inputs[at]) for at, get in getters]
 
 
 def _signature(inputs: Sequence[Any]) -> tuple[Any, ...]:

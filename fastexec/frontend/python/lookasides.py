@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fastexec.compat import dynamo, state_functions, torch_modules, torch_state, torch_tensors
+from fastexec.compat.wrapper_tensors import is_wrapper
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import (
     attributes,
@@ -18,6 +19,8 @@ from fastexec.frontend.python import (
     generators,
     gradients,
     kinds,
+    operators,
+    subclasses,
     transforms,
 )
 from fastexec.frontend.python.reads import MISSING
@@ -77,10 +80,16 @@ def _module_member(tracer: "Tracer", module: torch.nn.Module, name: str) -> Any:
 
 def _has_torch_function(tracer: "Tracer", *values: Any) -> bool:
     """Modes never get this far, so torch's Python wrappers can be traced through unless a class takes them over."""
-    for cls in map(tracer.type_of, values):
+    if any(is_wrapper(each) and subclasses.overrides_functions(tracer, each) for each in values):
+        return True
+    for cls in (tracer.type_of(each) for each in values if not is_wrapper(each)):
         if cls not in _PLAIN_TENSORS and tracer.class_attribute(cls, "__torch_function__") is not MISSING:
             raise Untraceable(f"a {cls.__name__} overrides torch's functions", "pass plain tensors")
     return False
+
+
+def _handle_torch_function(tracer: "Tracer", function: Any, overriders: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return operators.record(tracer, function, args, kwargs)
 
 
 def query(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -189,6 +198,7 @@ LOOKASIDES: dict[Any, Callable[..., Any]] = {
     _MODULE_CALL: _call_module,
     _MODULE_MEMBER: _module_member,
     torch.overrides.has_torch_function: lambda tracer, values: _has_torch_function(tracer, *tracer.items(values)),
+    torch.overrides.handle_torch_function: _handle_torch_function,
     torch.overrides.has_torch_function_unary: _has_torch_function,
     torch.overrides.has_torch_function_variadic: _has_torch_function,
     **{each: query(each) for each in (*_DEVICE_QUERIES, *state_functions.STATE_QUERIES)},

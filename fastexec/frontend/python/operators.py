@@ -12,9 +12,10 @@ import torch
 from fastexec import ops
 from fastexec.compat import symbols, torch_autograd, torch_ops, torch_tensors
 from fastexec.compat import thunder_core as core
-from fastexec.errors import NeedsThunder, Untraceable
+from fastexec.compat.wrapper_tensors import is_wrapper
+from fastexec.errors import TORCHAO_REMEDY, NeedsThunder, Pervasive, Untraceable
 from fastexec.frontend import recurrent
-from fastexec.frontend.python import kinds, versions
+from fastexec.frontend.python import kinds, subclasses, versions
 from fastexec.frontend.python.reads import VaryingNumber
 from fastexec.graph import differentiation
 from fastexec.graph.calls import Facts, facts_of, leaves, map_leaves, name_of
@@ -157,6 +158,8 @@ def record(
         return versions.version_of(tracer, args[0])
     if name in _UNKNOWN_INSIDE and args and kinds.is_tensor(args[0]):
         return ask_outside(tracer, function, name, args[0])
+    if torch_ops.is_dynamically_quantized(function):
+        raise Pervasive("it has a layer from torch.ao.quantization.quantize_dynamic", TORCHAO_REMEDY)
     if function is torch.Tensor.grad:
         return tracer.gradients.grad_of(tracer.recorder.original(args[0]))
     reads.read_deep((args, tuple(kwargs.values())))
@@ -174,6 +177,8 @@ def record(
     with failing_on_fakes(tracer, name_of(function)):
         if torch_ops.is_recurrent_layer(function) and run is None:
             return recurrent.record(tracer.recorder, function, args, kwargs, tracer.language.exact)
+        if run is None and any(map(is_wrapper, leaves((args, kwargs)))):
+            return subclasses.record(tracer, function, args, kwargs)
         return tracer.recorder.call(function, args, kwargs, run)
 
 

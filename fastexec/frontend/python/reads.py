@@ -91,6 +91,8 @@ class Reads:
         self.only_passes_on: Callable[[Guard], bool] | None = None
         #: The values that the trace has replaced in slots and cells of objects from outside.
         self.overwritten_in_slots: list[Any] = []
+        #: Where the tensor subclasses are whose shapes have a guard.
+        self.guarded_wrappers: set[Source] = set()
         #: What each container held before the trace first wrote to it.
         self.originals: dict[int, tuple[Any, list[Any]]] = {}
 
