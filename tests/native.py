@@ -12,8 +12,12 @@ from fastexec.graph.observer import Observer
 from fastexec.graph.recorder import Recorder
 from fastexec.runtime import build, library
 
-# AVX-512's width on AVX2's instructions, which runs all of its logic but the few intrinsics.
-build.INSTRUCTION_SETS["wide"] = ("-DFASTEXEC_VECTOR_BYTES=64", *build.INSTRUCTION_SETS["avx2"][1:])
+# AVX-512's width on AVX2's instructions, which runs all of its logic and that of VNNI, but for the few intrinsics.
+build.INSTRUCTION_SETS["wide"] = (
+    "-DFASTEXEC_VECTOR_BYTES=64",
+    "-DFASTEXEC_EMULATES_VNNI",
+    *build.INSTRUCTION_SETS["avx2"][1:],
+)
 
 
 @functools.cache

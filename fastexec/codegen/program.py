@@ -14,6 +14,7 @@ from fastexec.passes import rules  # noqa: F401  (fills the table)
 from fastexec.passes.dead_code import without_dead_code
 from fastexec.passes.fuse import fuse
 from fastexec.passes.journal import with_journals
+from fastexec.passes.layers import with_layers
 from fastexec.passes.select import select_kernels
 from fastexec.runtime import library
 
@@ -21,6 +22,8 @@ logger = logging.getLogger("fastexec")
 
 
 def optimised(graph: Graph, exact: bool) -> Graph:
+    if not exact:
+        graph = with_layers(graph)
     return fuse(without_dead_code(select_kernels(with_journals(graph), exact)))
 
 

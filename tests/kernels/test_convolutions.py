@@ -5,8 +5,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fastexec.passes import planar
 from tests.kernels.product_cases import DTYPES, check, strided
 from tests.native import instruction_sets, run_natively
+
+
+@pytest.fixture(autouse=True)
+def without_planar_kernels(monkeypatch):
+    """They would take many of these cases. test_planar.py has theirs."""
+    monkeypatch.setattr(planar, "FINDERS", {})
 
 
 def forward(x, weight, bias=None, *, settings):

@@ -14,7 +14,9 @@ from fastexec.passes.windows import as_lines, may_be_within, results_of
 _ADAPTIVE = (0, 1, 0, 1) * 2
 
 
-def _windows(size: Sequence[int], stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]) -> list[int]:
+def window_settings(
+    size: Sequence[int], stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]
+) -> list[int]:
     settings = size, stride or size, padding, dilation
     require(all(len(each) in (1, 2) and is_static(*each) for each in settings))
     rows, columns = ([each[place] for each in settings] for place in (0, -1))
@@ -30,7 +32,7 @@ def _pool(emit: Emitter, kernel: str, x: Value, *ints: Size) -> None:
 
 @rule("max_pool2d_with_indices", dtypes=REALS | {torch.int64}, exact=True)
 def max_pool(emit: Emitter, x: Value, *settings: Any) -> None:
-    _pool(emit, "max_pool", x, *_windows(*settings[:4]), 0, 0)
+    _pool(emit, "max_pool", x, *window_settings(*settings[:4]), 0, 0)
 
 
 @rule("max_pool2d_with_indices_backward", dtypes=FLOATS | {torch.int64}, exact=True)
@@ -46,7 +48,7 @@ def max_pool_backward(emit: Emitter, grad: Value, x: Value, *settings: Any) -> N
 def _mean_pool(emit: Emitter, kernel: str, x: Value, *settings: Any) -> None:
     size, stride, padding, _, counts_padding, divisor = settings
     require(divisor != 0)
-    _pool(emit, kernel, x, *_windows(size, stride, padding, [1]), int(counts_padding), divisor or 0)
+    _pool(emit, kernel, x, *window_settings(size, stride, padding, [1]), int(counts_padding), divisor or 0)
 
 
 @rule("avg_pool2d", dtypes=REALS)
