@@ -11,15 +11,19 @@ from transformers import AutoModelForCausalLM
 MINILM_ONNX = "Xenova/all-MiniLM-L6-v2"
 
 
-def minilm_on_onnx_runtime():
-    """A function from the tokenizer's tensors to the last hidden state."""
+def minilm_as_onnx():
+    return huggingface_hub.hf_hub_download(MINILM_ONNX, "onnx/model.onnx")
+
+
+def minilm_on_onnx_runtime(path=None):
+    """A function from the tokenizer's tensors to the last hidden state. `path` names another file of the model."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads = torch.get_num_threads(), 1
     # Its idle threads would otherwise spin through the turns of the other contenders.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(huggingface_hub.hf_hub_download(MINILM_ONNX, "onnx/model.onnx"), options)
+    session = onnxruntime.InferenceSession(path or minilm_as_onnx(), options)
     names = [each.name for each in session.get_inputs()]
     return lambda **given: torch.from_numpy(session.run(None, {name: given[name].numpy() for name in names})[0])
 
@@ -51,8 +55,8 @@ def _save_as_gguf(name, path):
     file.close()
 
 
-def llama_cpp_steps(name):
-    """A function that runs so many bare decoding steps of a Llama-style model in bfloat16, and ticks after each.
+def llama_cpp_steps(name, kind="BF16"):
+    """A function that runs so many bare decoding steps of a Llama-style model in that format, and ticks after each.
 
     It has no prompt, tokenizer or sampler, and its rotary weights are not permuted, so it serves for timing only.
     """
@@ -60,10 +64,10 @@ def llama_cpp_steps(name):
 
     llama.llama_backend_init()
     with tempfile.TemporaryDirectory() as folder:
-        wide, narrow = f"{folder}/float32.gguf", f"{folder}/bfloat16.gguf"
+        wide, narrow = f"{folder}/float32.gguf", f"{folder}/narrow.gguf"
         _save_as_gguf(name, wide)
         conversion = llama.llama_model_quantize_default_params()
-        conversion.ftype = llama.LLAMA_FTYPE_MOSTLY_BF16
+        conversion.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{kind}")
         assert llama.llama_model_quantize(wide.encode(), narrow.encode(), ctypes.byref(conversion)) == 0
         model = llama.llama_model_load_from_file(narrow.encode(), llama.llama_model_default_params())
     settings = llama.llama_context_default_params()
