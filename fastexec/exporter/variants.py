@@ -1,5 +1,6 @@
 """Makes a trace into a variant of the file: a program whose inputs are the arguments and then the file's tensors."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +20,7 @@ from fastexec.graph.nodes import Arithmetic, AtenCall, Graph, Kernel, Node
 from fastexec.graph.values import NUMBER_DTYPES, Buffer, Number, Size, Value
 from fastexec.passes.dead_code import without_dead_code
 from fastexec.passes.fuse import fuse
+from fastexec.passes.layers import with_int8_layers, with_planar_layers
 from fastexec.passes.select import select_kernels
 from fastexec.passes.table import DTYPES, MOST_DIMENSIONS
 from fastexec.standalone.structures import Structure, structure_of
@@ -116,7 +118,9 @@ class Variant:
         arguments, memory = self._trace.graph.inputs, dict(self._memory)
         graph = Graph(arguments, self._nodes, list(self.outputs.values()), self._trace.graph.conditions)
         _take_constants(graph, memory)
-        graph = with_rewrites(with_batch_norms_folded(with_constants_folded(graph, memory), memory), memory)
+        graph = _with_layers(with_int8_layers, graph, memory)  # first, or folding would convert their weights
+        graph = with_batch_norms_folded(with_constants_folded(graph, memory), memory)
+        graph = with_rewrites(_with_layers(with_planar_layers, graph, memory), memory)
         graph = select_kernels(replace(graph, inputs=[*arguments, *map(_whole, memory)]), exact=False, has_rival=False)
         graph = fuse(without_dead_code(replace(graph, nodes=list(map(self._for_the_file, graph.nodes)))))
         used = _take_constants(graph, memory)
@@ -177,6 +181,11 @@ class Variant:
 
 def _whole(buffer: Buffer) -> Value:
     return Value(buffer, torch.uint8, (buffer.nbytes,), (1,))
+
+
+def _with_layers(find: Callable[[Graph], Graph], graph: Graph, memory: Memory) -> Graph:
+    """The pass must know that writes to the file's tensors are seen."""
+    return replace(find(replace(graph, inputs=[*graph.inputs, *map(_whole, memory)])), inputs=graph.inputs)
 
 
 def _take_constants(graph: Graph, memory: Memory) -> list[Buffer]:

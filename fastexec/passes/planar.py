@@ -108,13 +108,7 @@ def _with_next(flow: Flow, layer: _Layer) -> _Layer:
     return replace(longer, norm=(mean, variance, gain, offset), eps=eps)
 
 
-def _require_wide_vectors() -> None:
-    """On other processors, ATen's libraries have kernels of their own, against which ours are not measured."""
-    require(torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"))
-
-
 def _find_convolution(flow: Flow, call: AtenCall) -> None:
-    _require_wide_vectors()
     found = [_convolution_of(call)]
     with contextlib.suppress(Declined):
         while True:

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 import fastexec
 from tests.export.helpers import exported_like_eager
+from tests.kernels.test_int8 import dynamic, weight_only
 
 
 def in_evaluation(*layers):
@@ -38,6 +39,14 @@ def test_a_convolutional_policy_at_sizes_that_jit_leaves_to_aten(tmp_path):
     program = exported_like_eager(model, images[:2], images[2:], threads=2)
     statistics = [name for name in tensors_in_file(program, tmp_path) if "running_mean" in name]
     assert len(statistics) == 1  # the other two are folded into their convolutions
+
+
+@pytest.mark.parametrize("layer", [weight_only, dynamic])
+def test_int8_weights_stay_int8(layer, tmp_path):
+    weight, scales, bias = torch.randint(-128, 128, (24, 64), dtype=torch.int8), torch.rand(24, 1) / 99, torch.randn(24)
+    inputs = [(torch.randn(1, length, 64),) for length in (2, 3, 9)]
+    program = exported_like_eager(lambda x: layer(x, weight, scales, bias), inputs[:2], inputs[2:])
+    assert max(tensors_in_file(program, tmp_path).values(), key=lambda each: each.size).dtype == "int8"
 
 
 def test_large_products_and_attention():

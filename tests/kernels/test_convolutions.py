@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fastexec.passes import planar
+from fastexec.passes import layers
 from tests.kernels.product_cases import DTYPES, check, strided
 from tests.native import instruction_sets, run_natively
 
@@ -13,7 +13,7 @@ from tests.native import instruction_sets, run_natively
 @pytest.fixture(autouse=True)
 def without_planar_kernels(monkeypatch):
     """They would take many of these cases. test_planar.py has theirs."""
-    monkeypatch.setattr(planar, "FINDERS", {})
+    monkeypatch.setattr(layers, "planar_kernels_rival_aten", lambda: False)
 
 
 def forward(x, weight, bias=None, *, settings):

@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 
 from fastexec.graph.calls import map_leaves
-from fastexec.passes import planar
+from fastexec.passes import layers, planar
 from tests.native import run_natively
 
 
 @pytest.fixture(autouse=True)
 def every_size_on_every_processor(monkeypatch):
     monkeypatch.setattr(planar, "_FEWEST_POSITIONS", 1)
-    monkeypatch.setattr(planar, "_require_wide_vectors", lambda: None)
+    monkeypatch.setattr(layers, "planar_kernels_rival_aten", lambda: True)
 
 
 def check(cases, instruction_set=None, kernels=("planar_convolution",), tolerance=3e-6, threads=1):
