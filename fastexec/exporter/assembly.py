@@ -141,7 +141,7 @@ def _notes_on(program: Program, traces: list[Trace]) -> Iterator[str]:
     if program.torch_operators:
         yield (
             f"The exported program needs torch for {', '.join(program.torch_operators)}, so loading it imports torch, "
-            "and it cannot run from C. Call eval() on a model first, and pass random numbers in as arguments."
+            "and it cannot run from C. For dropout, call eval() first; other random numbers can be arguments."
         )
     for name, cause in {name: cause for each in traces for name, cause in each.fixed.items()}.items():
         yield f"The size {name} of {program!r} differs between the examples, but is served only at theirs. {cause}"

@@ -13,6 +13,7 @@ import torch
 from fastexec.errors import ExportError
 from fastexec.exporter.tracing import Trace, refusal
 from fastexec.frontend.python.call import Location
+from fastexec.frontend.python.standard_library import is_warning
 from fastexec.graph.values import Value
 from fastexec.guards import records
 from fastexec.guards.epilogue import Action, Operand, Output
@@ -101,6 +102,8 @@ def outcome_of(trace: Trace, reads: Reads) -> tuple[Any, list[Update]]:
             made[action] = (
                 operands[0] if action.function in (torch.Tensor.numpy, torch.Size) else action.function(*operands)
             )
+        elif is_warning(action.function):  # it is given now, and not by each call
+            action.function(*operands)
         elif store := _store_of(action, operands, locations[action]):
             stores[id(store.owner), store.key] = store
     updates: list[Update] = []

@@ -21,13 +21,15 @@ from fastexec.passes.table import Declined, require
 from fastexec.passes.windows import unsqueezed
 
 aten = torch.ops.aten
+#: The most elements of a square table that a rewrite makes.
+_LARGEST_TABLE = 1 << 24
 
 
 class _Writer:
     """Collects the calls that replace one."""
 
-    def __init__(self, out: Value, memory: Memory) -> None:
-        self.out, self.memory = out, memory
+    def __init__(self, replaced: AtenCall, memory: Memory) -> None:
+        self.results, self.out, self.memory = replaced.results, replaced.writes[0], memory
         self.nodes: list[Node] = []
 
     def call(self, op: Any, sizes: Sequence[Size], *args: Any) -> Value:
@@ -122,6 +124,7 @@ def _resampled(op: Any, write: _Writer, x: Value, sizes: Sequence[Size], *settin
     require(is_static(*x.sizes[2:], *sizes) and x.dtype.is_floating_point)
     rank = x.ndim - 2
     for dim, size, scale in zip(range(2, x.ndim), sizes, settings[-rank:], strict=True):
+        require(x.sizes[dim] * max(x.sizes[dim], size) <= _LARGEST_TABLE)
         wide = torch.float64 if x.dtype is torch.float64 else torch.float32
         identity = torch.eye(x.sizes[dim], dtype=wide, device="cpu")[None]
         shares, places = op(identity, [size], *settings[:-rank], scale)[0].T.topk(min(2, x.sizes[dim]))
@@ -146,9 +149,42 @@ def _pixel_shuffle(write: _Writer, x: Value, factor: int) -> None:
     write.copy(_split(_split(write.out, 3, width, factor), 2, height, factor), source)
 
 
+def _adaptive_max_pool(write: _Writer, x: Value, sizes: Sequence[Size]) -> None:
+    """Where its windows are all alike."""
+    require(
+        is_static(*x.sizes[-2:], *sizes)
+        and not any(have % want for have, want in zip(x.sizes[-2:], sizes, strict=True))
+    )
+    window = [have // want for have, want in zip(x.sizes[-2:], sizes, strict=True)]
+    arguments = x, window, window, [0, 0], [1, 1], False
+    write.nodes.append(AtenCall(aten.max_pool2d_with_indices.default, arguments, write.results))
+
+
+def _one_hot(write: _Writer, x: Value, classes: Size) -> None:
+    """Looking each class up in a range first refuses those that eager does."""
+    require(is_static(classes) and classes > 0 and x.dtype is torch.int64)
+    numbers = add_constant(torch.arange(classes, device="cpu")[:, None], write.memory)
+    checked = write.call(aten.embedding.default, (*x.sizes, 1), numbers, x)
+    is_hot = Value.fresh(write.out.sizes, torch.bool)
+    write.nodes.append(AtenCall(aten.eq.Tensor, (checked, numbers.permuted([0])), (is_hot,)))
+    write.copy(write.out, is_hot)
+
+
+def _copy_within(write: _Writer, target: Value, source: Value, non_blocking: bool) -> None:
+    """Between windows of one buffer that may overlap, as circular padding has them."""
+    require(isinstance(source, Value) and source.buffer is target.buffer and not target.repeats_elements)
+    require(not (source.is_contiguous and target.is_contiguous))  # for those, eager refuses an overlap
+    aside = Value.fresh(source.sizes, source.dtype)
+    write.copy(aside, source)
+    write.copy(target, aside)
+
+
 #: By operator. The first that does not decline has the call.
 _REWRITES: dict[str, list[Callable[..., None]]] = {
     "convolution": [_convolution],
+    "adaptive_max_pool2d": [_adaptive_max_pool],
+    "copy_": [_copy_within],
+    "one_hot": [_one_hot],
     "pixel_shuffle": [_pixel_shuffle],
     **{f"reflection_pad{rank}d": [partial(_pad, True)] for rank in (1, 2, 3)},
     **{f"replication_pad{rank}d": [partial(_pad, False)] for rank in (1, 2, 3)},
@@ -163,7 +199,7 @@ def _rewritten(node: Node, memory: Memory) -> list[Node]:
     if lowered(node, exact=False, has_rival=False) != [node] or 0 in node.writes[0].sizes:
         return [node]
     for rewrite in rewrites:
-        write = _Writer(node.writes[0], memory)
+        write = _Writer(node, memory)
         try:
             rewrite(write, *node.args)
         except Declined:

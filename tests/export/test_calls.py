@@ -3,6 +3,7 @@
 import copy
 import pickle
 import re
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
@@ -183,6 +184,17 @@ def test_an_operator_of_torch_raises_its_own_error():
     with pytest.raises(RuntimeError, match="probability"):
         program(-torch.ones(3))
     assert program(torch.tensor([0.0, 1.0, 0.0])).tolist() == [1]
+
+
+def test_a_warning_of_the_function_is_given_at_the_export():
+    def fn(x):
+        warnings.warn("old", FutureWarning, stacklevel=1)
+        return x + 1
+
+    with pytest.warns(FutureWarning, match="old"):
+        program = fastexec.export(fn, [(torch.ones(1),)])
+    with warnings.catch_warnings(action="error"):
+        assert program(torch.ones(1)) == 2
 
 
 def host_call(x):

@@ -119,12 +119,35 @@ def test_transposed_convolutions(taps, stride):
         lambda x: F.interpolate(x, scale_factor=1.7, mode="bilinear"),
         lambda x: F.interpolate(x, (9, 3), mode="bilinear", align_corners=True),
         lambda x: F.pixel_shuffle(x, 2),
+        lambda x: F.pad(x, (1, 2, 1, 1), mode="circular"),
+        lambda x: F.adaptive_max_pool2d(x, (1, 3), return_indices=True),
+        lambda x: F.one_hot(x.argmax(-1), 7),
         lambda x: x.flatten(1).topk(20).values,
     ],
 )
 def test_neighbours_of_convolutions(fn):
     calls = [(torch.randn(count, 8, 5, 6).round(decimals=1),) for count in (2, 3, 1, 4)]
     exported_like_eager(fn, calls[:2], calls[2:])
+
+
+@pytest.mark.one_version
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_decoder_keeps_its_cache():
+    from transformers import LlamaConfig, LlamaForCausalLM, StaticCache
+
+    config = LlamaConfig(
+        vocab_size=99, hidden_size=32, intermediate_size=48, num_attention_heads=2, num_hidden_layers=1
+    )
+    model, cache = LlamaForCausalLM(config).eval(), StaticCache(config=config, max_cache_len=16)
+
+    @torch.no_grad()
+    def step(tokens):
+        return model(tokens, past_key_values=cache).logits
+
+    step(torch.tensor([[1]]))  # which allocates the cache
+    program = fastexec.export(step, [(torch.tensor([[3]]),), (torch.tensor([[3, 4]]),)])
+    for tokens in ([[5, 6, 7]], [[8]], [[9]]):
+        torch.testing.assert_close(program(torch.tensor(tokens)), step(torch.tensor(tokens)))
 
 
 def test_a_jitted_module_can_be_exported():

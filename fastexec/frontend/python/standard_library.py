@@ -47,6 +47,11 @@ def _warn_at(scope: dict[str, Any], message: str, category: type[Warning], filen
     warnings.warn_explicit(message, category, filename, line, scope.get("__name__", "<string>"), registry)
 
 
+def is_warning(replayed: Any) -> bool:
+    """Whether this function of an epilogue only gives a warning."""
+    return type(replayed) is functools.partial and replayed.func is _warn_at
+
+
 def _call_partial(tracer: "Tracer", partial: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The call uses what `partial` itself stores, whatever a subclass has under these names."""
     function, first, keywords = (
