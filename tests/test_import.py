@@ -31,6 +31,26 @@ def test_import_is_light_and_silent_and_leaves_torch_as_it_was():
     assert (done.stdout, done.stderr) == ("", "")
 
 
+def test_the_versions_are_checked_when_torch_is_first_needed():
+    run_code("""
+        import sys, fastexec
+        assert "torch" not in sys.modules
+        from fastexec.compat import versions
+        supported, versions.SUPPORTED["torch"] = versions.SUPPORTED["torch"], "<1"
+        for use in ("fastexec.no_autocast", "fastexec.jit", "fastexec.export(abs, [(1,)])", "import thunder"):
+            try:
+                exec(use)
+            except ImportError as error:
+                assert "fastexec needs torch<1" in str(error)
+            else:
+                raise AssertionError(use)
+        versions.SUPPORTED["torch"] = supported
+        import torch
+        assert fastexec.jit(lambda x: x + 1, strict=True)(torch.ones(1)).item() == 2
+        assert torch.compile(lambda x: x + 1, backend="fastexec")(torch.ones(1)).item() == 2
+    """)
+
+
 def test_a_failed_import_of_thunder_does_no_harm():
     run_code("""
         import contextlib, torch

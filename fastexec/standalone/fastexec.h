@@ -72,7 +72,7 @@ FASTEXEC_API int fastexec_writes_input(const fastexec_program* program, int inde
 /* Runs the program, fills in `outputs`, and returns a fastexec_status.
  *
  * The outputs' data belongs to the program. It lasts until the next run has succeeded, so it can be an input of that
- * run. A run allocates nothing if an earlier one has had its sizes and has taken its branches.
+ * run. A run allocates nothing if a recent one has had its sizes and has taken its branches.
  */
 FASTEXEC_API int fastexec_run(fastexec_program* program, const fastexec_tensor* inputs, int input_count,
                               fastexec_tensor* outputs, int output_count);
