@@ -23,6 +23,8 @@ from fastexec.standalone.structures import CONSTANTS
 #: The id of an object, and one of its keys or attributes.
 Place = tuple[int, Hashable]
 _MISSING, _ANY_KEY = object(), object()
+#: The functions in guards that see nothing of what a container holds.
+_BLIND = (type, id, len, records.all_distinct)
 
 
 class Update(NamedTuple):
@@ -41,6 +43,7 @@ class Reads:
         self.found: set[Place] = set()
         self.missed: set[Place] = set()  # looked for, and not there
         self.holders: dict[int, set[Place]] = defaultdict(set)  # by the id of what is there
+        self._whole: set[int] = set()  # the ids of the containers whose content is read all at once
         for trace in traces:
             self._add(trace)
 
@@ -52,27 +55,45 @@ class Reads:
                 self.missed.add((id(fetch(guard.source)), guard.key))
             elif type(guard) is records.Length:
                 self.missed.add((id(fetch(guard.source)), _ANY_KEY))
+            elif type(guard) is records.Equals:
+                self._add_whole(fetch(guard.source))
         seen: set[int] = set()
         for source in (each for last in sources for each in last.lineage(lambda each: id(each) in seen)):
             seen.add(id(source))
             if type(source) is Call and source.function is records.keys_of:
                 self.missed.add((id(fetch(source.parents[0])), _ANY_KEY))
+            elif type(source) is Call and source.function not in _BLIND and _key_of(source) is _MISSING:
+                for parent in source.parents:
+                    self._add_whole(fetch(parent))
             if (key := _key_of(source)) is _MISSING:
                 continue
-            place = id(fetch(source.parents[0])), key
+            owner = fetch(source.parents[0])
+            place = id(_holder_of(owner, key) if type(source) is Attribute else owner), key
             self.found.add(place)
             try:
                 self.holders[id(fetch(source))].add(place)
             except BROKEN_PATH:
                 self.missed.add(place)
 
+    def _add_whole(self, value: Any) -> None:
+        if isinstance(value, (list, dict)):
+            self._whole.add(id(value))
+
     def has_read(self, owner: Any, key: Hashable, is_there: bool) -> bool:
+        if id(owner) in self._whole:
+            return True
         if isinstance(owner, list) and is_there and isinstance(key, int):
             return not self.found.isdisjoint(
                 {(id(owner), key % len(owner)), (id(owner), key % len(owner) - len(owner))}
             )
         was_missed = not self.missed.isdisjoint({(id(owner), key), (id(owner), _ANY_KEY)})
         return (id(owner), key) in self.found or (was_missed and not is_there)
+
+
+def _holder_of(owner: Any, name: Any) -> Any:
+    """An attribute is one place, whether it is reached through its object or through the object's dict."""
+    attributes = getattr(owner, "__dict__", None) if type(owner).__dictoffset__ else None
+    return attributes if type(attributes) is dict and name in attributes else owner
 
 
 def _key_of(source: Source) -> Any:
@@ -82,7 +103,7 @@ def _key_of(source: Source) -> Any:
     if type(source) is Attribute:
         return source.name
     if type(source) is Call and len(source.parents) == 2 and isinstance(key := source.parents[1], Fixed):
-        return key.value if isinstance(key.value, Hashable) else _MISSING
+        return key.value if isinstance(key.value, Hashable) and type(key.value) is not slice else _MISSING
     return _MISSING
 
 
@@ -133,7 +154,7 @@ def _store_of(action: Action, operands: list[Any], location: Location) -> _Store
         return _Store(owner, operands[1], old, operands[2], location)
     if name in ("__set__", "setattr") and not isinstance(operands[0], (torch.Tensor, Value, type)):
         key = function.__self__.__name__ if name == "__set__" else operands[1]
-        return _Store(operands[0], key, getattr(operands[0], key, _MISSING), operands[-1], location)
+        return _Store(_holder_of(operands[0], key), key, getattr(operands[0], key, _MISSING), operands[-1], location)
     # A module does this whenever a buffer is set.
     if function in (set.add, set.discard) and (operands[1] in operands[0]) == (function is set.add):
         return None

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import operator
 import os
 import sys
 import threading
@@ -110,6 +111,8 @@ class Program:
         leaves = args if self._is_flat and len(args) == self._input_count else self._leaves_of(args)
         with self._lock:
             dense, has_tensors = self._enter_inputs(leaves)
+            if self._written and any(map(operator.is_not, leaves, dense)):  # the library sees only the copies
+                self._require_apart(leaves)
             status = self._library.fastexec_run(
                 self._handle, self._inputs, self._input_count, self._outputs, self._output_count
             )
@@ -151,6 +154,13 @@ class Program:
             )
             dense.append(leaf)
         return dense, has_tensors
+
+    def _require_apart(self, leaves: Sequence[Any]) -> None:
+        spans = list(map(_span, leaves))
+        for written in self._written:
+            (start, end), name = spans[written], f"input {written} of {self._signature}"
+            if any(max(start, a) < min(end, b) for at, (a, b) in enumerate(spans) if at != written):
+                raise ValueError(f"the program writes to {name}, which shares memory with another. Pass a copy.")
 
     def _dense_tensor(self, given: Any, at: int) -> Any:
         torch: Any = sys.modules.get("torch")
@@ -203,6 +213,17 @@ class _Memory:
 
     def __init__(self, interface: dict[str, Any]) -> None:
         self.__array_interface__ = interface
+
+
+def _span(given: Any) -> tuple[int, int]:
+    """The first address of an array or a tensor, and the one after its last."""
+    if isinstance(given, (numpy.ndarray, numpy.generic)):
+        address, strides = numpy.asarray(given).ctypes.data, given.strides
+    else:
+        address, strides = given.data_ptr(), tuple(stride * given.itemsize for stride in given.stride())
+    reaches = [(size - 1) * stride for size, stride in zip(given.shape, strides, strict=True)]
+    start = address + sum(min(reach, 0) for reach in reaches)
+    return start, start + (0 if 0 in given.shape else sum(map(abs, reaches)) + given.itemsize)
 
 
 def _write_back(given: Any, dense: Any) -> None:

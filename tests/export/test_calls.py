@@ -140,6 +140,8 @@ def test_writes_to_arguments_reach_the_caller():
     cache = torch.zeros(3, 2)
     with pytest.raises(ValueError, match="writes to cache, which shares memory with x"):
         program(cache, cache[1])
+    with pytest.raises(ValueError, match="shares memory with another"):
+        program(cache.view(2, 3).T, cache[1])
     with pytest.raises(ValueError, match="read-only"):
         program(numpy.frombuffer(bytes(24), "float32").reshape(3, 2), torch.ones(2))
 

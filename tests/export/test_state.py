@@ -1,6 +1,8 @@
 """State between calls, loops, and branches on data."""
 
+import itertools
 import re
+import types
 
 import pytest
 import torch
@@ -56,6 +58,65 @@ def test_state_in_a_closure():
 
     program = fastexec.export(accumulate, [(torch.ones(2),)])
     assert [program(torch.ones(2)).tolist() for _ in range(3)] == [[1, 1], [2, 2], [3, 3]]
+
+
+class Plain:
+    pass
+
+
+class Slotted:
+    __slots__ = ("total",)
+
+
+def in_attribute(holder, x):
+    holder.total = holder.total + x
+    return holder.total
+
+
+def in_item(holder, x):
+    holder[-1] = holder[len(holder) - 1 if isinstance(holder, list) else -1] + x
+    return holder[-1]
+
+
+def read_by_iteration(holder, x):
+    holder[-1] = sum(holder.values() if isinstance(holder, dict) else holder[:]) + x
+    return holder[-1]
+
+
+@pytest.mark.parametrize(
+    ("make", "step"),
+    [
+        *((make, in_attribute) for make in (Plain, Slotted, types.SimpleNamespace, lambda: types.ModuleType("name"))),
+        *itertools.product((lambda: [torch.zeros(1)], lambda: {-1: torch.zeros(1)}), (in_item, read_by_iteration)),
+    ],
+)
+def test_state_in_any_object(make, step):
+    holder = make()
+    if step is in_attribute:
+        holder.total = torch.zeros(1)
+    program = fastexec.export(lambda x: step(holder, x), [(torch.ones(1),)])
+    assert [program(torch.ones(1)).item() for _ in range(3)] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("read", [sum, max, lambda items: torch.tensor(items), lambda items: items[:1][0]])
+def test_a_number_that_is_read_with_its_whole_list_is_no_state(read):
+    numbers = [0.5]
+
+    def step(x):
+        result = x * read(numbers)
+        numbers[0] = 2.0
+        return result
+
+    with pytest.raises(fastexec.ExportError, match="keep state in tensors"):
+        fastexec.export(step, [(torch.ones(1),)])
+
+
+def test_a_tensor_that_the_function_makes_is_no_state():
+    def fn(x):
+        literal, folded = torch.tensor([1.0, 2.0]), torch.ones(2) * 3
+        return literal.add_(x) + folded.mul_(x)
+
+    exported_like_eager(fn, calls(1, 2), calls(3, 2))
 
 
 def test_a_weight_that_one_branch_writes_is_not_folded_in_another():
