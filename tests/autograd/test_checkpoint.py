@@ -115,3 +115,21 @@ def test_functions_that_a_second_run_shows(inside, kind):
             yield results, list(norm.buffers()), calls
 
     right(story)()
+
+
+@both_places
+@pytest.mark.parametrize("kind", ["an unused result", "a hook on a shared weight"])
+def test_where_the_reentrant_forms_own_backward_pass_shows(inside, kind):
+    def story(jit):
+        first, second = nn.Linear(4, 4), nn.Linear(4, 4)
+
+        def forward(x):
+            if kind == "an unused result":
+                return checkpoint(lambda x: (x.cos(), second(x)), first(x), use_reentrant=True)[0]
+            return checkpoint(second, second(first(x)), use_reentrant=True)
+
+        if kind != "an unused result":
+            second.weight.register_hook(lambda grad: grad.clamp(-0.1, 0.1))
+        yield from training(forward, [first.weight, second.weight], inside, jit)
+
+    right(story)()

@@ -15,6 +15,7 @@ from fastexec.compat import torch_autograd, torch_func, torch_ops, torch_state, 
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import kinds, operators
 from fastexec.frontend.python.excerpts import excerpt_of
+from fastexec.frontend.python.leaf_guards import table_of
 from fastexec.frontend.python.transforms import with_stand_ins
 from fastexec.graph.calls import facts_of, map_leaves, name_of
 from fastexec.graph.observer import is_random
@@ -136,6 +137,8 @@ def _checkpoint(tracer: "Tracer", function: Any, *args: Any, use_reentrant: Any 
         taken = {recorder.memory.buffer_of(each) for each in excerpt.captured if kinds.is_tensor(each)}
         if len(set(buffers) - taken) < len(buffers):
             raise Untraceable(f"{_WHAT} returns a view of an argument, or of another result")
+    if use_reentrant:
+        _require_one_pass_to_do(tracer, args, excerpt.captured, made)
     draws = any(facts_of(each).random for each in scratch.calls)
     if draws and not preserves_draws:
         raise Untraceable(f"{_WHAT} draws other random numbers in the backward pass", "pass preserve_rng_state=True")
@@ -159,6 +162,23 @@ def _require_flat_and_differentiable(result: Any) -> None:
         is_float = kinds.is_tensor(each) and (each.is_floating_point() or each.is_complex())
         if not (each.grad_fn if is_float else kinds.is_tensor(each) or kinds.is_constant(each)):
             raise Untraceable(f"{_WHAT} returns a constant or a container", "pass use_reentrant=False")
+
+
+def _require_one_pass_to_do(
+    tracer: "Tracer", args: Sequence[Any], captured: Sequence[Any], made: Sequence[Any]
+) -> None:
+    """The reentrant form starts a backward pass of its own, with zeros for unused results. That must not show."""
+    with torch_tensors.DisableTorchFunction():
+        if sum(each.requires_grad for each in made) > 1:
+            raise Untraceable(f"{_WHAT} has several results with gradients", "pass use_reentrant=False")
+        for fake in captured:
+            if not kinds.is_tensor(fake) or not fake.requires_grad or any(fake is each for each in args):
+                continue
+            tensor = tracer.recorder.original(fake)
+            is_leaf = operators.ask_outside(tracer, torch.Tensor.is_leaf, "is_leaf", tensor)
+            if not is_leaf or any(table_of(tracer.reads, tensor, name) for name in torch_autograd.HOOK_TABLES):
+                cause = f"{_WHAT} uses a tensor that is no argument, and has a history or a hook"
+                raise Untraceable(cause, "pass use_reentrant=False")
 
 
 LOOKASIDES: dict[Any, Callable[..., Any]] = {torch.utils.checkpoint.checkpoint: _checkpoint}
