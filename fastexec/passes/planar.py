@@ -19,7 +19,9 @@ from fastexec.passes.table import Declined, require
 from fastexec.passes.windows import left_out
 
 #: The kernel's lanes run along the outputs of an image. For fewer than these, the kernel "convolution" is faster.
-_FEWEST_POSITIONS = 16
+_FEWEST_POSITIONS = 48
+#: The same where it also saves a pass over the outputs, as for BatchNorm or for pooling's positions.
+_FEWEST_IF_SAVING = 16
 _NORMS = ("native_batch_norm", "_native_batch_norm_legit_no_training")
 _CLAMPS = ("relu", "hardtanh", "clamp", "clamp_min")
 _UNBOUNDED = -math.inf, math.inf
@@ -60,8 +62,6 @@ def _convolution_of(call: AtenCall) -> _Layer:
     require(all(map(_is_image, (x, weight, out))) and is_dense(out) and weight.narrowed(0, 0, 1).is_contiguous)
     require(is_static(*settings, *weight.sizes) and _is_for_each_channel(bias, out))
     require(min(*settings[:2], *settings[4:]) > 0 and min(settings[2:4]) >= 0)
-    positions = math.prod((x if transposed else out).sizes[2:])
-    require(not is_static(positions) or positions >= _FEWEST_POSITIONS)
     if transposed:
         require(settings == [*in_two_dimensions(weight).sizes[2:], 0, 0, 1, 1, 1] and x.sizes[1] == weight.sizes[0])
     else:
@@ -113,7 +113,11 @@ def _find_convolution(flow: Flow, call: AtenCall) -> None:
     with contextlib.suppress(Declined):
         while True:
             found.append(_with_next(flow, found[-1]))
+    x, is_transposed = call.args[0], found[0].settings[-1]
+    positions = math.prod((x if is_transposed else result_of(call)).sizes[2:])
     for layer in reversed(found):
+        saves = is_transposed or any(layer.norm)
+        require(not is_static(positions) or positions >= (_FEWEST_IF_SAVING if saves else _FEWEST_POSITIONS))
         if flow.replace(layer.calls, layer.kernel()):
             return
 
@@ -122,7 +126,7 @@ def _find_max_pool(flow: Flow, call: AtenCall) -> None:
     """Only a backward pass needs the positions of the largest elements. `replace` sees whether anything reads them."""
     x, out = call.args[0], result_of(call)
     require(_is_image(x) and is_dense(out))
-    require(not is_static(out.numel) or math.prod(out.sizes[-2:]) >= _FEWEST_POSITIONS)
+    require(not is_static(out.numel) or math.prod(out.sizes[-2:]) >= _FEWEST_IF_SAVING)
     settings = window_settings(*call.args[1:5])
     require(min(settings[1::4] + settings[3::4]) > 0 and min(settings[2::4]) >= 0)
     out, x = (each.expanded((1, *each.sizes)[-4:]) for each in (out, x))

@@ -14,6 +14,7 @@ from tests.native import run_natively
 @pytest.fixture(autouse=True)
 def every_size_on_every_processor(monkeypatch):
     monkeypatch.setattr(planar, "_FEWEST_POSITIONS", 1)
+    monkeypatch.setattr(planar, "_FEWEST_IF_SAVING", 1)
     monkeypatch.setattr(layers, "planar_kernels_rival_aten", lambda: True)
 
 
