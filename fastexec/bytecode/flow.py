@@ -145,8 +145,12 @@ class Flow:
 
     @functools.cached_property
     def _loops(self) -> list[range]:
-        """The offsets of each loop, from its head to the last jump back to that."""
-        jumps = (each for each in self.operations.values() if each.target is not None and each.target <= each.offset)
+        """The offsets of each loop, from its head to the last jump back to that.
+
+        From Python 3.12 on, a handler lies at the end of the code and jumps back too, which makes no loop.
+        """
+        operations = (each for each in self.operations.values() if each.offset in self.seams)
+        jumps = (each for each in operations if each.target is not None and each.target <= each.offset)
         ends = {each.target or 0: each.offset for each in jumps}
         return [range(head, end + 1) for head, end in ends.items()]
 

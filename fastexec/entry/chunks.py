@@ -10,6 +10,7 @@ import weakref
 from typing import Any
 
 from fastexec import interrupts
+from fastexec.bytecode.flow import RETURNS
 from fastexec.compat import thunder_core as core
 from fastexec.entry.entries import Entry, fallback_entry
 from fastexec.entry.jitted import Jitted
@@ -37,6 +38,8 @@ def chunk_for(start: Place, trip: Traced, pipeline: Pipeline) -> Chunk | None:
     assert trip.departure is not None
     loop, end, body = start.flow.loop_around(start.offset), trip.departure.place.offset, core.body_of(trip.trace)
     if loop is None or end not in loop or not body or pipeline.is_shared or any(facts_of(each).opaque for each in body):
+        return None
+    if start.flow.operations[end].name in (*RETURNS, "YIELD_VALUE"):
         return None
     # A node for several trips adds up a weight's gradient in another order than eager does.
     keeps_graph = any(facts_of(each).uses_grad for each in body) and not any(map(is_backward_pass, body))

@@ -134,6 +134,20 @@ def test_a_weight_that_each_trip_uses_twice_gets_eagers_very_gradient():
     compare(story, compile=False)
 
 
+def test_a_generator_makes_no_trip_ahead():
+    def story(jit):
+        total = torch.zeros(())
+
+        @jit
+        def count():
+            for _ in range(TRIPS):
+                yield total.add_(1) * 2
+
+        yield from ((item, total) for item in count())
+
+    assert chunks_run(*compare(story, compile=False)) == 0
+
+
 @pytest.mark.parametrize("obstacle", ["generator", "changed list", "host call"])
 def test_loops_that_go_trip_by_trip(obstacle):
     def story(jit):
