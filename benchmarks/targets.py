@@ -69,6 +69,11 @@ def host_call_cost(results):
     return times["at the end"] - times["none"] - times["the call alone"]
 
 
+def cost_after_stopping(results):
+    (times,) = results["tracing stopped"].values()
+    return times[OURS] - times["eager"]
+
+
 def without_fallback(results):
     rows = [*results["library jobs"].values(), *results["other library jobs"].values()]
     return sum(not each["fallbacks"] for each in rows) / len(rows)
@@ -195,6 +200,7 @@ HOST_CALL_TARGETS = [
     Target("Stable-Baselines3's SAC `train`, unchanged", 7, row("library jobs", "sb3_sac_train", EAGER, OURS)),
     Target("`np.clip` between torch calls", 4, row("other library jobs", "numpy_between", EAGER, OURS)),
     Target("A host call at the end of a step, µs beyond its own time", 1, host_call_cost, at_most=True),
+    Target("A call after tracing has stopped, µs beyond eager", 2, cost_after_stopping, at_most=True),
 ]
 LOOP_TARGETS = [
     Target("Loops against `jax.jit`", 2, mean("loops", JAX, OURS)),

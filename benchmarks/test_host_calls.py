@@ -50,6 +50,19 @@ def test_a_job(mean_times, table, job):
     mean_times(f"{table}/{job.__name__}", {"eager": eager, "compile_executor": ours}, fallbacks=fallbacks)
 
 
+def test_after_tracing_has_stopped(race):
+    """Each call has a rank of its own, so no trace is ever used again."""
+
+    def add_one(x):
+        return x + 1
+
+    jitted, unseen = fastexec.jit(add_one, compile=True), torch.ones(3, dtype=torch.int16)
+    with pytest.warns(fastexec.FallbackWarning, match="does not pay"):
+        for rank in range(60):
+            jitted(torch.ones((1,) * rank))
+    race("tracing stopped/add_one", {"eager": lambda: add_one(unseen), "compile_executor": lambda: jitted(unseen)})
+
+
 def test_the_cost_of_a_host_call(race):
     """A call at the end adds only the way out of the program. One in the middle adds a second program too."""
     x, clock = torch.ones(4), itertools.count().__next__
