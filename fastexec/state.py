@@ -47,6 +47,8 @@ def _switch_off_and_call(fn: Callable[..., R], args: tuple[Any, ...], kwargs: di
 
 
 class Modes(NamedTuple):
+    """The thread's grad mode, inference mode and autocast."""
+
     grad: bool
     inference: bool
     autocast: tuple[tuple[str, torch.dtype], ...]  # the device types that have it on

@@ -136,7 +136,7 @@ def _of_graphs(graphs: Sequence[Graph]) -> _Subject:
         f"entries: {len(builds)}, hits: {calls - misses}, misses: {misses}",
     ]
     codes, limit = Counter(graph.code for graph in graphs), dynamo.recompile_limit()
-    reasons = ["nothing was cached yet"] * bool(graphs)
+    reasons = ["nothing was cached yet"] if graphs else []
     reasons += [each for code in codes for each in dynamo.recompile_reasons(code)]
     reasons += [f"specialised for {each}" for graph in graphs for each, _ in graph.specialised if each]
     advice = [_GRAPH_BREAK.format(graph.graph_break) for graph in graphs if graph.graph_break]
@@ -148,7 +148,7 @@ def _report(subject: _Subject, in_full: bool) -> list[str]:
     def section(title: str, items: Iterable[str]) -> list[str]:
         shown = [each.rstrip() for each in dict.fromkeys(items)]
         if not in_full:
-            hidden = [f"({len(shown) - _MOST_ITEMS} more)"] * (len(shown) > _MOST_ITEMS)
+            hidden = [f"({len(shown) - _MOST_ITEMS} more)"] if len(shown) > _MOST_ITEMS else []
             shown = hidden + [textwrap.shorten(each, _LONGEST_ITEM) for each in shown[-_MOST_ITEMS:]]
         return ["", f"{title}:", *(textwrap.indent(each, "  ") for each in shown)] if shown else []
 
@@ -163,7 +163,7 @@ def _report(subject: _Subject, in_full: bool) -> list[str]:
     lines += section("Host calls", subject.host_lines)
     lines += section("Regions", map(_describe, regions))
     counted = ", ".join(f"{name} ({count})" for name, count in dispatched.most_common())
-    lines += section("Dispatcher calls inside programs", [counted] * bool(counted))
+    lines += section("Dispatcher calls inside programs", [counted] if counted else [])
     lines += section("Misses", subject.misses)
     lines += section("Compile time", (f"{stage}: {value:.3f} s" for stage, value in seconds.items()))
     if not in_full:
@@ -207,7 +207,7 @@ def _calls(subject: _Subject) -> str:
 def _describe(region: Region) -> str:
     text = f"region {region.name}: {len(region.calls)} operations, {region.status}"
     reasons = region.declined.reasons
-    return text + f"; calls that ran lean: {reasons.total()} ({'; '.join(reasons)})" * bool(reasons)
+    return f"{text}; calls that ran lean: {reasons.total()} ({'; '.join(reasons)})" if reasons else text
 
 
 def _advice(settings: Sequence[Settings], builds: Sequence[Built], regions: Sequence[Region]) -> Iterator[str]:
@@ -218,4 +218,4 @@ def _advice(settings: Sequence[Settings], builds: Sequence[Built], regions: Sequ
             yield f"{bsym.sym.name.removeprefix('torch_')}() runs from Python, since it {facts.obstacle}{place}"
     yield from (built.note for built in builds if built.note)
     for cause, remedy in (item for each in settings for item in each.slow_paths.items()):
-        yield cause + f". To avoid this, {remedy}" * bool(remedy)
+        yield f"{cause}. To avoid this, {remedy}" if remedy else cause

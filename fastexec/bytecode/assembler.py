@@ -25,6 +25,8 @@ class Catch(NamedTuple):
 
 @dataclass
 class _Instruction:
+    """One instruction that is yet to be encoded."""
+
     name: str
     argument: int
     label: Hashable  # that it jumps to, or None

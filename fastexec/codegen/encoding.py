@@ -30,6 +30,8 @@ Data = dict[str, list[Any]]
 
 
 class _Sizes:
+    """Writes a program's table of sizes. Calling it with a size gives that size's row."""
+
     def __init__(self, inputs: list[Value]) -> None:
         self.rows: list[list[Any]] = []
         self._places: dict[Any, int] = {}
@@ -62,6 +64,8 @@ class _Sizes:
 
 
 class Encoder:
+    """Writes one graph as `data`. The cache's key and the runtime's loader both read that."""
+
     def __init__(self, graph: Graph) -> None:
         self._sizes = _Sizes(graph.inputs)
         self._buffers: dict[Buffer, int] = {}

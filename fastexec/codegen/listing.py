@@ -7,6 +7,8 @@ from fastexec.codegen.encoding import Data
 
 
 class _Printer:
+    """Turns the rows of one program into text, and names each buffer where it first appears."""
+
     def __init__(self, data: Data, input_names: Sequence[str]) -> None:
         self._data, self._inputs = data, input_names
         self._stem = "u" if any(name[0] == "t" and name[1:].isdigit() for name in input_names) else "t"
@@ -18,7 +20,7 @@ class _Printer:
         if kind == "constant":
             return str(operands[0])
         if kind in ("size", "stride", "number"):
-            return self._inputs[operands[0]] + f".{kind}({operands[1]})" * (kind != "number")
+            return self._inputs[operands[0]] + ("" if kind == "number" else f".{kind}({operands[1]})")
         first, second = map(self.size, operands)
         return f"{kind}({first}, {second})" if kind.isalpha() else f"({first} {kind} {second})"
 
@@ -30,10 +32,10 @@ class _Printer:
         if buffer not in self._names:
             stem = self._stem if self._data["buffers"][buffer][1] is None else "constant"
             self._names[buffer], self._whole[buffer] = name or f"{stem}{buffer - len(self._inputs)}", place
-            return f"{self._names[buffer]}: {dtype}" + f"[{self.sizes(sizes)}]" * (not is_number)
+            return f"{self._names[buffer]}: {dtype}" + ("" if is_number else f"[{self.sizes(sizes)}]")
         if self._whole[buffer] == place:
             return self._names[buffer]
-        start = f" from {self.size(offset)}" * (self.size(offset) != "0")
+        start = "" if self.size(offset) == "0" else f" from {self.size(offset)}"
         marks = (", conjugated" if is_conj else "") + (", negated" if is_neg else "")
         return f"{self._names[buffer]}[{self.sizes(sizes)} by {self.sizes(strides)}{start}{marks}]"
 
@@ -54,10 +56,11 @@ class _Printer:
         if kind == "kernel":
             name, writes, reads, *_, remark = parts
             call = f"{name}({self.windows(reads)})"
-            return f"{self.windows(writes) or '_'} = {call}" + f"  # {remark}" * bool(remark)
+            return f"{self.windows(writes) or '_'} = {call}" + (f"  # {remark}" if remark else "")
         if kind == "aten":
             name, overload, arguments, results, written, _ = parts
-            call = f"aten.{name}{'.' * bool(overload)}{overload}({', '.join(map(self.argument, arguments))})"
+            operator = f"{name}.{overload}" if overload else name
+            call = f"aten.{operator}({', '.join(map(self.argument, arguments))})"
             return f"{self.windows([*written, *results]) or '_'} = {call}"
         if kind == "arithmetic":
             call = f"{parts[0]}({', '.join(map(self.argument, parts[2]))})"

@@ -138,7 +138,8 @@ def apply_transforms(
         prologue, computation, epilogue = transform.transform_traces_pre_prologue(
             prologue, traces[-1], epilogue, executors_list=executors
         )
-        traces += [computation] * (computation is not traces[-1])
+        if computation is not traces[-1]:
+            traces.append(computation)
     traces.append(transform_common.unwrap_return_value(traces[-1]))
     return prologue, traces, None if epilogue is unchanged else epilogue
 

@@ -63,6 +63,8 @@ def _answers(entry: Entry, fetch: Fetch, native: Native) -> Answers:
 
 
 class Tree:
+    """Sorts entries by the values in which they differ, so that a look-up tries few. A Table owns two."""
+
     def __init__(self) -> None:
         self.root: Node = None
         self._answers: dict[Entry, Answers] = {}

@@ -127,6 +127,8 @@ def _key_of(source: Source) -> Fixed | None:
 
 
 class _Program:
+    """Turns guards into the steps and tensor checks that steps.h runs."""
+
     def __init__(self, fetch: Fetch) -> None:
         self.steps: list[tuple[int, tuple[int, ...], Any, int, Any]] = []
         self.tensors: list[tuple[tuple[int, ...], list[torch.Tensor], bool]] = []

@@ -154,7 +154,8 @@ def _post_optimise(transforms: Sequence[Any], executors: Sequence[Any], trace: c
     traces = [trace]
     for transform in transforms:
         new = transform.transform_trace_post_optimization(traces[-1], executors_list=executors)
-        traces += [new] * (new is not traces[-1])
+        if new is not traces[-1]:
+            traces.append(new)
     return traces[1:]
 
 

@@ -62,6 +62,8 @@ class Counters:
 
 
 class Stats(CompileStats):
+    """Thunder's statistics of one jitted function, read from the cells that its entries count in."""
+
     counters: Counters
     jitted: Any  # a weak reference
     first_calls: int  # served by an entry that was built for them

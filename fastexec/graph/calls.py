@@ -38,6 +38,8 @@ def layout_of(proxy: Proxy) -> Value:
 
 @dataclass(frozen=True)
 class Facts:
+    """What the passes need to know of one call in a trace."""
+
     modes: Modes | None = None  # None: whatever the caller's are
     writes: tuple[tuple[Buffer, int], ...] = ()  # with the version bumps
     is_view: bool = False

@@ -40,6 +40,8 @@ class Scratch:
 
 
 class Draft:
+    """Owns the inputs and the calls of a trace while it is recorded. Recorder adds the calls of torch."""
+
     def __init__(self) -> None:
         self.trace = core.TraceCtx()
         self.body: list[core.BoundSymbol] = []

@@ -32,6 +32,8 @@ _LITERALS = (
 
 
 class Observer(TorchDispatchMode):
+    """Watches one call on fakes. The Recorder turns what it has seen into that call's Facts."""
+
     def __init__(self, memory: Memory, operands: Sequence[torch.Tensor]) -> None:
         super().__init__()
         self.supports_higher_order_operators = True

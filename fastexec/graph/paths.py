@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 
 class Path:
+    """Decides each branch on data of one trace, and records the check of its outcome."""
+
     def __init__(self, recorder: "Draft") -> None:
         self.decisions: list[int] = []
         #: The outcomes of the first branches, whatever the data. None if no caller would handle a Mismatch.

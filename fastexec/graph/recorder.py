@@ -63,6 +63,8 @@ _FROM_NUMPY = (torch.from_numpy, torch.as_tensor, torch.tensor, torch.asarray)
 
 
 class Recorder(Draft):
+    """Records the calls of torch that a front end hands it, by running each on fakes."""
+
     def __init__(self, default_device: torch.device | None = None) -> None:
         super().__init__()
         self.default_device = default_device

@@ -44,6 +44,8 @@ def own_methods(*tensors: torch.Tensor) -> tuple[str, ...]:
 
 
 class TensorFacts(NamedTuple):
+    """All that a trace assumes of a tensor, which is everything but its values."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
@@ -75,6 +77,8 @@ class TensorFacts(NamedTuple):
 
 
 class GlobalState(NamedTuple):
+    """The modes and settings of torch that a trace assumes."""
+
     grad_enabled: bool
     inference_mode: bool
     autocast: tuple[tuple[str, torch.dtype], ...]

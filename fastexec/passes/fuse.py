@@ -49,6 +49,8 @@ def _may_clash(first: Value, second: Value) -> bool:
 
 
 class _Schedule:
+    """Takes a graph's nodes in order, and puts each elementwise one into a group that runs as one kernel."""
+
     def __init__(self, graph: Graph) -> None:
         self.inputs = {each.buffer for each in graph.inputs}
         self.done: list[Node | _Loop] = []

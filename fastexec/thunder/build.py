@@ -24,6 +24,8 @@ _RECORDED = "torch's autograd records each operation"
 
 @dataclass
 class Built:
+    """The callable of a trace, with the traces that led to it, which `explain` and Thunder's tools show."""
+
     function: Callable[..., Any]
     traces: list[core.TraceCtx]
     backward_traces: list[core.TraceCtx] = field(default_factory=list)

@@ -7,6 +7,8 @@ from fastexec.options import COMPILING, LEAN
 
 
 class FastExecutor(core.FusionExecutor):
+    """One of our two executors, as Thunder knows it."""
+
     def __init__(self, name: str, compiles: bool) -> None:
         super().__init__(name, version="0.1.0")
         self.compiles = compiles

@@ -152,12 +152,11 @@ class Region:
     @property
     def status(self) -> str:
         if not self.is_compiled:
-            return "lean" + f", because {self.failure}" * bool(self.failure)
+            return f"lean, because {self.failure}" if self.failure else "lean"
         if self.program is None:
             return "compiled by torch.compile" if self._source else "not built yet"
-        return "compiled to a native program" + f", from the {self.program.origin} cache" * (
-            self.program.origin != "built"
-        )
+        origin = "" if self.program.origin == "built" else f", from the {self.program.origin} cache"
+        return f"compiled to a native program{origin}"
 
     @property
     def source(self) -> str:

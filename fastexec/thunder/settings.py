@@ -20,6 +20,8 @@ _reported_causes: set[str] = set()
 
 @dataclass
 class Settings:
+    """The executor and options of one jitted function or backend, with its compile times and warnings."""
+
     executor: Any  # one of ours, or its Policy
     options: Options
     seconds: dict[str, float] = field(default_factory=dict)

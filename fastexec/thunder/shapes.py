@@ -142,7 +142,8 @@ class ShapeCache:
 
     @property
     def variants(self) -> list[Variant]:
-        return [*self.symbolic, *self.specialised.values(), *[self.generic] * bool(self.generic.calls)]
+        generic = [self.generic] if self.generic.calls else []
+        return [*self.symbolic, *self.specialised.values(), *generic]
 
     @property
     def calls(self) -> int:

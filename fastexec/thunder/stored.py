@@ -59,7 +59,7 @@ class Stored:
 
     def _statement(self, function: Any, args: Any, kwargs: Any, output: Any) -> str:
         callee = function.__get__ if isinstance(function, types.GetSetDescriptorType) else function
-        keywords = f", **{self._text(kwargs)}" * bool(kwargs)
+        keywords = f", **{self._text(kwargs)}" if kwargs else ""
         return f"{self._text(output)} = {self._names.bind(callee, function.__name__)}(*{self._text(args)}{keywords})"
 
     def _text(self, data: Any) -> str:

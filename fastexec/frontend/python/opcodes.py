@@ -165,7 +165,7 @@ def _match_class(tracer: "Tracer", instruction: dis.Instruction, frame: Frame) -
     if tracer.call(isinstance, subject, cls):
         positional = tracer.call(getattr, cls, "__match_args__", None)
         names = (*(positional or ())[: instruction.arg], *keywords)
-        found = [subject] * (positional is None and instruction.arg == 1)
+        found = [subject] if positional is None and instruction.arg == 1 else []
         found += [tracer.call(getattr, subject, name, MISSING) for name in names]
     frame.interpreter_stack.append(None if found is None or any(each is MISSING for each in found) else tuple(found))
 
