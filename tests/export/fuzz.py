@@ -1,6 +1,8 @@
 """Loads and runs changed copies of an exported file. Each must work or raise an ordinary error. It needs no torch.
 
-python -m tests.export.fuzz [ROUNDS [SEED]]
+python -m tests.export.fuzz [ROUNDS [SEED [FILE]]]
+
+The file is an export of the model in version_1.py, by default the stored one.
 """
 
 import json
@@ -142,8 +144,8 @@ def outcome_of(changed, draw):
     return outcome
 
 
-def fuzz(rounds, seed):
-    data, outcomes = VERSION_1.read_bytes(), Counter()
+def fuzz(rounds=10_000, seed=0, file=VERSION_1):
+    data, outcomes = Path(file).read_bytes(), Counter()
     for turn in range(seed * rounds, (seed + 1) * rounds):
         os.write(2, f"\r{turn}".encode())  # after a crash, `fuzz 1 TURN` repeats it
         draw = random.Random(turn)
@@ -152,5 +154,4 @@ def fuzz(rounds, seed):
 
 
 if __name__ == "__main__":
-    rounds, seed = [*map(int, sys.argv[1:]), *(10_000, 0)[len(sys.argv) - 1 :]]
-    print(json.dumps(fuzz(rounds, seed)))
+    print(json.dumps(fuzz(*map(int, sys.argv[1:3]), *sys.argv[3:])))

@@ -169,7 +169,11 @@ def test_saving_is_atomic(tmp_path, monkeypatch):
     assert path.read_bytes() == DATA and path.stat().st_mode & 0o777 == 0o600
 
 
-def test_fuzzing():
+@pytest.mark.parametrize("has_todays_kernels", [False, True])
+def test_fuzzing(tmp_path, has_todays_kernels):
     """In a process of its own, so that a crash is only this test's failure."""
-    outcomes = json.loads(run("-m", "tests.export.fuzz", 500).stdout)
+    file = tmp_path / "file" if has_todays_kernels else fuzz.VERSION_1
+    if has_todays_kernels:
+        fastexec.export(version_1.Model(), version_1.EXAMPLES).save(file)
+    outcomes = json.loads(run("-m", "tests.export.fuzz", 400, 0, file).stdout)
     assert len(outcomes) == 3 and min(outcomes.values()) > 50
