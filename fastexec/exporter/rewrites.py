@@ -1,4 +1,4 @@
-"""Writes operators that have no kernel as others that have one.
+"""Writes calls that no rule takes, for their operator or their dtype, layout or sizes, as others that have kernels.
 
 A jitted function leaves these to ATen, which is faster at them. An exported program is better off without torch.
 """
@@ -142,13 +142,6 @@ def _resampled(op: Any, write: _Writer, x: Value, sizes: Sequence[Size], *settin
     write.copy(write.out, x)
 
 
-def _pixel_shuffle(write: _Writer, x: Value, factor: int) -> None:
-    require(x.ndim == 4 and is_static(factor))
-    channels, height, width = write.out.sizes[1], *x.sizes[2:]
-    source = _split(_split(x, 1, channels, factor * factor), 2, factor, factor).permuted((0, 1, 4, 2, 5, 3))
-    write.copy(_split(_split(write.out, 3, width, factor), 2, height, factor), source)
-
-
 def _adaptive_max_pool(write: _Writer, x: Value, sizes: Sequence[Size]) -> None:
     """Where its windows are all alike."""
     require(
@@ -185,7 +178,6 @@ _REWRITES: dict[str, list[Callable[..., None]]] = {
     "adaptive_max_pool2d": [_adaptive_max_pool],
     "copy_": [_copy_within],
     "one_hot": [_one_hot],
-    "pixel_shuffle": [_pixel_shuffle],
     **{f"reflection_pad{rank}d": [partial(_pad, True)] for rank in (1, 2, 3)},
     **{f"replication_pad{rank}d": [partial(_pad, False)] for rank in (1, 2, 3)},
     **{f"upsample_nearest{rank}d": [_nearest, partial(_resampled, aten.upsample_nearest1d)] for rank in (1, 2)},

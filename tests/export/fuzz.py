@@ -2,7 +2,7 @@
 
 python -m tests.export.fuzz [ROUNDS [SEED [FILE]]]
 
-The file is an export of the model in version_1.py, by default the stored one.
+The file must take the arguments of the model in version_1.py, whose stored export is the default.
 """
 
 import json

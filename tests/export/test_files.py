@@ -10,10 +10,12 @@ import numpy
 import pytest
 import safetensors
 import torch
+from torch import nn
 
 import fastexec
 from fastexec.standalone import native, writing
 from tests.export import fuzz, version_1
+from tests.kernels.test_int8 import dynamic, weight_only
 from tests.native import instruction_sets
 from tests.processes import run, run_code
 
@@ -169,11 +171,25 @@ def test_saving_is_atomic(tmp_path, monkeypatch):
     assert path.read_bytes() == DATA and path.stat().st_mode & 0o777 == 0o600
 
 
-@pytest.mark.parametrize("has_todays_kernels", [False, True])
-def test_fuzzing(tmp_path, has_todays_kernels):
+def save_layers(path):
+    """With the kernels that the file of version 1 lacks."""
+    weight, scales = torch.randint(-128, 128, (24, 64), dtype=torch.int8), torch.rand(24, 1)
+    layers = nn.Sequential(
+        *(nn.Upsample(scale_factor=3), nn.ReflectionPad2d(1), nn.Conv2d(2, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3)),
+        *(nn.Conv2d(32, 32, 3, padding=1, groups=32), nn.MaxPool2d(2), nn.Conv2d(32, 4, 1)),
+        *(nn.Upsample(scale_factor=2, mode="bilinear"), nn.ConvTranspose2d(4, 2, 2, 2), nn.ReplicationPad2d(1)),
+    )
+
+    def fn(tokens, image):
+        rows = tokens[:, None] * torch.linspace(0, 1, 64)
+        return layers(image.float()), dynamic(rows, weight, scales), weight_only(rows, weight, scales)
+
+    fastexec.export(fn, version_1.EXAMPLES).save(path)
+    return path
+
+
+@pytest.mark.parametrize("make", [lambda path: fuzz.VERSION_1, save_layers], ids=["version_1", "layers"])
+def test_fuzzing(tmp_path, make):
     """In a process of its own, so that a crash is only this test's failure."""
-    file = tmp_path / "file" if has_todays_kernels else fuzz.VERSION_1
-    if has_todays_kernels:
-        fastexec.export(version_1.Model(), version_1.EXAMPLES).save(file)
-    outcomes = json.loads(run("-m", "tests.export.fuzz", 400, 0, file).stdout)
+    outcomes = json.loads(run("-m", "tests.export.fuzz", 400, 0, make(tmp_path / "file")).stdout)
     assert len(outcomes) == 3 and min(outcomes.values()) > 50

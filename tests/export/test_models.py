@@ -101,7 +101,9 @@ def test_a_view_of_a_larger_tensor_brings_only_its_own_elements(tmp_path):
 
 
 @pytest.mark.parametrize(("taps", "stride"), [(2, 2), (3, 2), (4, 2), (5, 3), (3, 1)])
-def test_transposed_convolutions(taps, stride):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])  # the second has no kernel, and is rewritten
+def test_transposed_convolutions(taps, stride, dtype):
+    torch.set_default_dtype(dtype)
     for padding, extra in itertools.product((0, 1, 2), {0, stride - 1}):
         layer = nn.ConvTranspose2d(4, 6, (taps, 2), (stride, 1), (padding, 0), (extra, 0), groups=1 + padding % 2)
         exported_like_eager(layer, [(torch.randn(2, 4, 5, 3),)])
@@ -128,6 +130,7 @@ def test_transposed_convolutions(taps, stride):
 def test_neighbours_of_convolutions(fn):
     calls = [(torch.randn(count, 8, 5, 6).round(decimals=1),) for count in (2, 3, 1, 4)]
     exported_like_eager(fn, calls[:2], calls[2:])
+    exported_like_eager(fn, [(calls[0][0].double(),)])  # for which fewer kernels exist
 
 
 @pytest.mark.one_version
