@@ -7,12 +7,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+
 from fastexec.api import host_report
 from fastexec.api.graphs import GRAPHS, Graph
 from fastexec.compat import dynamo
 from fastexec.compat.thunder_core import thunder
 from fastexec.entry.stats import Stats
-from fastexec.graph.calls import FROM_NUMPY, HANDS_OVER, LINKED, WITH_NUMPY, TorchCall, facts_of, tensors_in
+from fastexec.frontend.wrappers import on_wrappers
+from fastexec.graph.calls import FROM_NUMPY, HANDS_OVER, LINKED, WITH_NUMPY, TorchCall, facts_of, layout_of, tensors_in
 from fastexec.source import source_of
 from fastexec.thunder.build import Built
 from fastexec.thunder.fusion import regions_in
@@ -23,6 +26,10 @@ _MOST_ITEMS, _LONGEST_ITEM = 6, 300  # of a section of the summary
 _AT_LIMIT = (
     "{}() has reached Dynamo's limit of {} graphs, so a call that fits none runs eagerly, and is not counted here. "
     "To avoid this, pass dynamic=True to torch.compile, or raise torch._dynamo.config.recompile_limit"
+)
+_NO_INT8_KERNEL = (
+    "a quantized weight has no kernel here, so its own code runs, which may convert all of it on each call. The kernel "
+    "needs compile=True, torch.no_grad(), no autocast, and a linear layer with one int8 scale for each row"
 )
 _GRAPH_BREAK = "Dynamo ends a graph, and what it leaves to eager is not counted here: {}"
 
@@ -210,12 +217,22 @@ def _describe(region: Region) -> str:
     return f"{text}; calls that ran lean: {reasons.total()} ({'; '.join(reasons)})" if reasons else text
 
 
+def _lacks_int8_kernels(region: Region) -> bool:
+    """Whether it has more calls that compute with a subclass's int8 matrix than its program has kernels for them."""
+    calls = (bsym for bsym in region.calls if getattr(bsym.sym, "function", None) is on_wrappers)
+    operands = (map(layout_of, tensors_in(bsym.flat_proxy_args)) for bsym in calls if not facts_of(bsym).is_view)
+    count = sum(any(each.dtype is torch.int8 and each.ndim > 1 for each in values) for values in operands)
+    return count > 0 and count > (region.program.kernels.count("int8_linear") if region.program else 0)
+
+
 def _advice(settings: Sequence[Settings], builds: Sequence[Built], regions: Sequence[Region]) -> Iterator[str]:
     for bsym in (bsym for region in regions for bsym in region.calls if isinstance(bsym.sym, TorchCall)):
         facts = facts_of(bsym)
         if facts.nodes is None and facts.obstacle not in ("", LINKED, HANDS_OVER) and not facts.is_view:
             place = ", at {}:{}".format(*facts.location) if facts.location else ""
             yield f"{bsym.sym.name.removeprefix('torch_')}() runs from Python, since it {facts.obstacle}{place}"
+    if any(map(_lacks_int8_kernels, regions)):
+        yield _NO_INT8_KERNEL
     yield from (built.note for built in builds if built.note)
     for cause, remedy in (item for each in settings for item in each.slow_paths.items()):
         yield f"{cause}. To avoid this, {remedy}" if remedy else cause

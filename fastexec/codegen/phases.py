@@ -177,6 +177,10 @@ class PhasedProgram:
     def dispatched(self) -> list[str]:
         return [name for phase, _ in self._steps for name in phase.program.dispatched]
 
+    @property
+    def kernels(self) -> list[str]:
+        return [name for phase, _ in self._steps for name in phase.program.kernels]
+
     def listing(self, name: str, inputs: Sequence[str]) -> str:
         return "\n".join(
             listing(f"{name}_phase{number}", phase.program.data, [_name_of(at, inputs) for at in taken])

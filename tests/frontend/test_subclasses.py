@@ -291,3 +291,10 @@ def test_torchao_layers_are_one_kernel_each(config):
     torch.testing.assert_close(fastexec.export(model, [(x[:, :2],), (x[:, :3],)], strict=True)(x), model(x))
     for listing in (fastexec.explain(each, source=True) for each in fast):
         assert "int8_linear(" in listing and "loop(" not in listing and "aten." not in listing
+        assert "has no kernel" not in listing
+
+
+def test_explain_says_when_a_quantized_weight_has_no_kernel(jit):
+    jitted = jit(product)
+    jitted(weight())
+    assert "a quantized weight has no kernel here" in fastexec.explain(jitted)
