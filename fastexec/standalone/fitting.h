@@ -107,6 +107,7 @@ class Fitter {
     for (size_t at = 0; at < program_.instructions.size(); ++at) {
       const auto* call = std::get_if<KernelCall>(&program_.instructions[at].what);
       if (!call) continue;
+      check_overlaps(plan, variant_.notes[at].kernel, *call, program_.instructions[at].written);
       if (const Kernel* kernel = plan.kernels[call->signature].get()) {
         require_room(kernel->scratch_bytes >= 0 && kernel->scratch_bytes <= room_);
       } else if (call->otherwise->entry == kNone) {
@@ -115,6 +116,43 @@ class Fitter {
                             " does not take these sizes. Export again with an example that has them");
       }
     }
+  }
+
+  // A kernel's operands lie apart, unless it works in place, which one that moves elements elsewhere cannot.
+  void check_overlaps(const Plan& plan, std::string_view kernel, const KernelCall& call,
+                      const std::vector<WindowId>& written) const {
+    if (kernel == "loop") return;  // it may write some columns of a matrix while it reads others
+    const bool moves = kernel == "cat" || kernel == "flip" || kernel == "gather" || kernel.starts_with("pad_") ||
+                       kernel.starts_with("upsample_");
+    for (const WindowId target : written) {
+      require(!moves || has_distinct_elements(plan, program_.windows[target]),
+              "the result of a kernel overlaps itself");
+      // One that moves has its only result first.
+      for (const WindowId operand : std::span(call.operands).subspan(moves && !call.operands.empty())) {
+        if (program_.windows[target].buffer != program_.windows[operand].buffer) continue;
+        const Span a = plan.span(program_.windows[target]), b = plan.span(program_.windows[operand]);
+        const bool is_in_place = !moves && a.begin == b.begin && a.end == b.end;
+        require(is_in_place || std::max(a.begin, b.begin) >= std::min(a.end, b.end),
+                "the operands of a kernel overlap");
+      }
+    }
+  }
+
+  // Whether each dimension steps over all that have smaller strides.
+  static bool has_distinct_elements(const Plan& plan, const Window& window) {
+    std::vector<std::pair<Index, Index>> axes;  // a stride and a size
+    for (size_t dim = 0; dim < window.sizes.size(); ++dim) {
+      const Index size = plan.sizes[window.sizes[dim]];
+      if (size == 0) return true;
+      if (size > 1) axes.emplace_back(plan.sizes[window.strides[dim]], size);
+    }
+    std::sort(axes.begin(), axes.end());
+    Index extent = 1;
+    for (const auto& [stride, size] : axes) {
+      if (stride < extent) return false;
+      extent += (size - 1) * stride;
+    }
+    return true;
   }
 
   void check_inputs_and_outputs(const Plan& plan) const {

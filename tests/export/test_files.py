@@ -14,6 +14,7 @@ from torch import nn
 
 import fastexec
 from fastexec.standalone import native, writing
+from fastexec.standalone.program import Program
 from tests.export import fuzz, version_1
 from tests.kernels.test_int8 import dynamic, weight_only
 from tests.native import instruction_sets
@@ -142,6 +143,16 @@ def test_a_call_stays_within_the_memory_limit():
     with pytest.raises(ValueError, match="that the memory limit leaves"):
         program(tokens, image)
     assert program(tokens[:5], image)[0].shape == (5, 4)
+
+
+def test_a_kernel_may_not_write_over_part_of_its_input():
+    def change(interface, programs):
+        program = programs["variants"][0]["program"]
+        _, _, (out,), (x,), *_ = next(row for row in program["instructions"] if row[1] == "mean_pool")
+        program["windows"][out][0] = program["windows"][x][0]
+
+    with pytest.raises(RuntimeError, match="the operands of a kernel overlap"):
+        Program("the copy", fuzz.rewritten(DATA, change))(*version_1.EXAMPLES[0])
 
 
 def test_what_is_no_file(tmp_path):
