@@ -13,7 +13,7 @@ from fastexec.compat.torch_state import set_grad_enabled
 P = ParamSpec("P")
 R = TypeVar("R")
 #: A function and the arguments to call it with.
-Step = tuple[Callable[..., Any], tuple[Any, ...]]
+Invocation = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
 def autocast_devices() -> tuple[str, ...]:
@@ -68,9 +68,9 @@ def autocast_dtypes() -> dict[str, torch.dtype]:
     return {device: torch.get_autocast_dtype(device) for device in AUTOCAST_DEVICES}
 
 
-def setters(old: Modes, new: Modes, dtypes: dict[str, torch.dtype]) -> list[Step]:
+def setters(old: Modes, new: Modes, dtypes: dict[str, torch.dtype]) -> list[Invocation]:
     """The calls that lead from `old` to `new`, inference mode aside. `dtypes` holds where autocast is off."""
-    steps: list[Step] = []
+    steps: list[Invocation] = []
     if old.grad != new.grad:
         steps.append((set_grad_enabled, (new.grad,)))
     before, after = dict(old.autocast), dict(new.autocast)
@@ -89,7 +89,7 @@ def leave_autocast() -> None:
         torch.clear_autocast_cache()
 
 
-def switch(outer: Modes, inner: Modes) -> tuple[list[Step], list[Step]]:
+def switch(outer: Modes, inner: Modes) -> tuple[list[Invocation], list[Invocation]]:
     """The calls that enter `inner` from `outer`, which must be the modes now, and those that undo it."""
     dtypes = autocast_dtypes()
     enter, undo = setters(outer, inner, dtypes), setters(inner, outer, dtypes)
@@ -121,7 +121,7 @@ class Snapshot:
         self.nesting = torch.autocast_increment_nesting() - 1
         torch.autocast_decrement_nesting()
 
-    def steps_to(self, other: "Snapshot") -> list[Step]:
+    def steps_to(self, other: "Snapshot") -> list[Invocation]:
         flag_steps = setters(self.modes, other.modes, self.dtypes)
         steps = [step for step in flag_steps if step[0] is not torch.set_autocast_dtype]
         steps += [(torch.set_autocast_dtype, item) for item in other.dtypes.items() if item not in self.dtypes.items()]

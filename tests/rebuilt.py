@@ -12,7 +12,13 @@ import tempfile
 from tests.processes import ROOT
 
 #: Those of the runtime, the kernels, the entry and exported files.
-TESTS = ("tests/test_programs.py", "tests/test_mutation.py", "tests/test_jobs.py", "tests/kernels", "tests/export")
+TESTS = (
+    "tests/runtime/test_programs.py",
+    "tests/runtime/test_mutation.py",
+    "tests/product/test_jobs.py",
+    "tests/kernels",
+    "tests/export",
+)
 
 
 def run_tests_on_a_copy(pytest_arguments, **variables):

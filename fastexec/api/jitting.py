@@ -22,8 +22,8 @@ from fastexec.entry.stats import Stats
 from fastexec.options import parse_options
 from fastexec.source import define
 from fastexec.thunder.executors import compile_executor, executor, ours_among
-from fastexec.thunder.guests import guests_of
 from fastexec.thunder.settings import Settings
+from fastexec.thunder.sharing import other_executors_in
 
 _CALL_ORIGINAL = "def call_original(*args, **kwargs):\n    return original(*args, **kwargs)\n"
 
@@ -106,7 +106,7 @@ def for_thunderfx(graph: torch.fx.GraphModule, owner: Any, options: dict[str, An
     ours = ours_among(options["executors"])
     assert ours is not None
     transforms = [each for each in options.get("transforms") or () if not isinstance(each, passes.GUARD_PRUNING)]
-    if not transforms and not guests_of(thunder.resolve_executors(options["executors"]), ours):
+    if not transforms and not other_executors_in(thunder.resolve_executors(options["executors"]), ours):
         compiled = callable_of(graph, Settings(ours, parse_options(options)), owner)
         if isinstance(compiled, Graph):
             thunder_jit.mark(compiled, None, weakref.proxy(compiled))

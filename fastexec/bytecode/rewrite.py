@@ -62,7 +62,7 @@ class Moved(NamedTuple):
 MOVE = Exit(-1)
 
 
-class Plan(Protocol):
+class Division(Protocol):
     """Says which operations CPython runs, and what the rewritten function calls."""
 
     #: A weak proxy of a list of callables. The first is given each Moved, and the methods give the places of others.
@@ -75,9 +75,11 @@ class Plan(Protocol):
         """What makes the call of this operation, given the callee and its arguments."""
 
 
-def rewrite(flow: Flow, scope: dict[str, Any], exits: Collection[Exit], plan: Plan | None) -> Callable[[Any], Any]:
-    """A function of a state with one of `exits`. Without a plan, all the rest of the function is host code."""
-    code = _Rewriter(flow, exits, plan).code()
+def rewrite(
+    flow: Flow, scope: dict[str, Any], exits: Collection[Exit], division: Division | None
+) -> Callable[[Any], Any]:
+    """A function of a state with one of `exits`. Without a division, all the rest of the function is host code."""
+    code = _Rewriter(flow, exits, division).code()
     return types.FunctionType(code, scope, closure=tuple(types.CellType() for _ in code.co_freevars))
 
 
@@ -89,8 +91,8 @@ def arguments_at(flow: Flow, offset: int) -> list[int]:
 class _Rewriter:
     """Writes one rewritten function. An operation has two labels: "before" its resume point, if any, and "at" it."""
 
-    def __init__(self, flow: Flow, exits: Collection[Exit], plan: Plan | None) -> None:
-        self._flow, self._exits, self._plan, self._out = flow, exits, plan, Assembler(flow.code)
+    def __init__(self, flow: Flow, exits: Collection[Exit], division: Division | None) -> None:
+        self._flow, self._exits, self._division, self._out = flow, exits, division, Assembler(flow.code)
         # The state arrives in the first slot. Code without variables gets one for that, which moves its cells up.
         self._shift = 0 if flow.code.co_varnames else 1
         # From Python 3.12 on, a comprehension keeps the old value of its variable on the stack, bound or not.
@@ -136,7 +138,7 @@ class _Rewriter:
             for following in (*operation.successors, *self._handler_of(offset)):
                 is_seam = following in self._flow.seams
                 segment = self._segments[following] = (
-                    self._plan.segment_at(following) if self._plan and is_seam else None
+                    self._division.segment_at(following) if self._division and is_seam else None
                 )
                 pending += [following] if segment is None else self._handler_of(following)
 
@@ -184,7 +186,7 @@ class _Rewriter:
         out.load(Moved)
         self._sink(4)
         self._call(2)
-        if self._plan:
+        if self._division:
             self._load_callable(0)
             out.emit("SWAP", 2)
             self._call(0)
@@ -250,8 +252,8 @@ class _Rewriter:
                 self._store_or_unbind(slot) if overwrites else out.emit("LOAD_FAST", slot)
         elif name == "CALL_FUNCTION_EX":
             self._write_unpacking_call(operation)
-        elif name in CALLS and self._plan:
-            self._load_callable(self._plan.host_call_at(operation.offset))
+        elif name in CALLS and self._division:
+            self._load_callable(self._division.host_call_at(operation.offset))
             self._sink(argument + (4 if name == "CALL_KW" else 3))
             self._write_as_it_is(operation, argument + 1)
         else:
@@ -260,9 +262,9 @@ class _Rewriter:
     def _write_unpacking_call(self, operation: Operation) -> None:
         """`f(*args, **kwargs)` insists on its null pointer."""
         out, callee = self._out, 2 + (operation.argument & 1)  # its depth
-        if self._plan:
+        if self._division:
             out.load(types.MethodType)
-            self._load_callable(self._plan.host_call_at(operation.offset))
+            self._load_callable(self._division.host_call_at(operation.offset))
             out.emit("COPY", callee + 2)
             self._call(1)
             self._replace(callee)
@@ -321,8 +323,8 @@ class _Rewriter:
         self._out.jump(_JUMP_IF_FALSE, label)
 
     def _load_callable(self, place: int) -> None:
-        assert self._plan is not None
-        self._out.load(self._plan.callables)
+        assert self._division is not None
+        self._out.load(self._division.callables)
         self._out.load(place)
         self._out.emit("BINARY_SUBSCR")
 

@@ -16,7 +16,7 @@ from fastexec.errors import Mismatch, Restart
 from fastexec.graph.branches import calls_in, is_commit
 from fastexec.graph.calls import TorchCall, facts_of, name_of
 from fastexec.source import Namespace, define, is_plain_name, tuple_of
-from fastexec.state import Modes, Step, switch
+from fastexec.state import Invocation, Modes, switch
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "matmul": "@"}
 _OPERATORS = {getattr(operator, name): sign for name, sign in _SIGNS.items()}
@@ -116,7 +116,7 @@ class TraceWriter:
         handlers = [f"except {mismatch}:", "    raise", "except Exception:", "    if is_committed:", "        raise"]
         return ["is_committed = False", "try:", *indent(lines), *handlers, f"    raise {restart}"]
 
-    def steps(self, steps: Sequence[Step]) -> list[str]:
+    def steps(self, steps: Sequence[Invocation]) -> list[str]:
         return [self.expression(function, args, {}) for function, args in steps]
 
     def switched(self, lines: list[str], outer: Modes, inner: Modes) -> list[str]:

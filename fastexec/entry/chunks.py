@@ -19,7 +19,7 @@ from fastexec.entry.pipeline import Pipeline
 from fastexec.entry.stats import Counters, Stats
 from fastexec.frontend.python.call import ExitRules, Failed, Traced
 from fastexec.frontend.python.chunks import Chunk, LoopEnds, upcoming
-from fastexec.frontend.python.exits import Place
+from fastexec.frontend.python.exits import CodePoint
 from fastexec.frontend.python.loops import work_of
 from fastexec.graph.calls import facts_of
 from fastexec.graph.differentiation import is_backward_pass
@@ -33,7 +33,7 @@ TRIPS_BEFORE_CHUNKS, TRIPS_BETWEEN_REVIEWS = 128, 61
 _MOST_TRACES = 6
 
 
-def chunk_for(start: Place, trip: Traced, pipeline: Pipeline) -> Chunk | None:
+def chunk_for(start: CodePoint, trip: Traced, pipeline: Pipeline) -> Chunk | None:
     """The chunk that is worth trying for a loop's body, given the trace of one trip."""
     assert trip.departure is not None
     loop, end, body = start.flow.loop_around(start.offset), trip.departure.place.offset, core.body_of(trip.trace)
@@ -52,7 +52,7 @@ def chunk_for(start: Place, trip: Traced, pipeline: Pipeline) -> Chunk | None:
 class Chunks(Jitted):
     """The cache of one loop's chunks. It traces only at its reviews, and a failure there costs the user nothing."""
 
-    def __init__(self, segment: Jitted, start: Place, chunk: Chunk, callables: list[Any], place: int) -> None:
+    def __init__(self, segment: Jitted, start: CodePoint, chunk: Chunk, callables: list[Any], place: int) -> None:
         """The split function calls `callables[place]` at the segment's resume point. This takes that place."""
         single_trip = callables[place]
         super().__init__(
@@ -103,7 +103,7 @@ class Chunks(Jitted):
 
     def _has_enough_items(self, args: tuple[Any, ...]) -> bool:
         """Whether a `for` loop is seen to go on for a whole chunk. The arguments start with the frame's stack."""
-        assert isinstance(self._start, Place)
+        assert isinstance(self._start, CodePoint)
         flow, head, count = self._start.flow, self._chunk.loop.start, self._chunk.trips - 1
         if flow.operations[head].name != "FOR_ITER":
             return True

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from fastexec.bytecode.flow import Flow, flow_of
 from fastexec.bytecode.rewrite import MOVE, UNBOUND, Moved, exit_to
 from fastexec.entry.miss import Handover
-from fastexec.frontend.python.exits import Place
+from fastexec.frontend.python.exits import CodePoint
 
 if TYPE_CHECKING:
     from fastexec.entry.split import SplitFunction, Splits
@@ -28,7 +28,7 @@ def start(splits: "Splits", function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not can_split(function):
         return original
     flow = flow_of(original.gi_code)
-    split = splits.function_of(Place(flow, function.__globals__, flow.start))
+    split = splits.function_of(CodePoint(flow, function.__globals__, flow.start))
     split.give_to_python([flow.start], exit_to(flow.start))
     if split.is_all_host_code:
         return original

@@ -87,7 +87,7 @@ class Guards {
   std::vector<int> registers_in(PyObject* tuple) const { return indices_in(tuple, 0, program_.register_count); }
 
   void add_step(PyObject* description) {
-    Step& step = program_.steps.emplace_back();
+    GuardStep& step = program_.steps.emplace_back();
     PyObject* operands;
     int op;
     require(PyArg_ParseTuple(description, "iOOnO", &op, &operands, &step.object, &step.number, &step.predicate));
@@ -106,7 +106,7 @@ class Guards {
     program_.tensors.emplace_back(registers_in(source).at(0), Py_TYPE(example.get()), impl_of(example.get()), any_size);
   }
 
-  static bool run(Program& program, const Call& call, Fetched& fetched) {
+  static bool run(GuardProgram& program, const Call& call, Fetched& fetched) {
     if (!program.run(call.args, call.kwargs, fetched.registers)) {
       require(!PyErr_Occurred() || PyErr_ExceptionMatches(python.broken_path));
       PyErr_Clear();
@@ -143,7 +143,7 @@ class Guards {
   Memo* memo_ = nullptr;
   Owned memo_owner_;  // unlike a shared_ptr, it counts without atomics
   size_t hits_ = 0, checks_ = 0, whole_runs_ = 0;
-  Program program_;
+  GuardProgram program_;
   std::vector<History> histories_;
 };
 

@@ -23,9 +23,10 @@ from fastexec.entry.pipeline import Pipeline
 from fastexec.entry.reasons import why_missed
 from fastexec.entry.stats import Counters, Stats
 from fastexec.entry.table import Decisions, Table
+from fastexec.entry.wrong_calls import ExpectedToRaise
 from fastexec.errors import DATA_DEPENDENT_REMEDY, FallbackError, FallbackWarning, NeedsThunder, Untraceable
 from fastexec.frontend.python.call import ExitRules, Failed, Request, Traced
-from fastexec.frontend.python.exits import Place
+from fastexec.frontend.python.exits import CodePoint
 from fastexec.graph.evaluation import FailsOnData
 from fastexec.guards import records
 from fastexec.guards.sources import Fetch
@@ -65,7 +66,7 @@ class Jitted:
         stats: Stats,
         splitter: Splitter,
         *,
-        start: Callable[..., Any] | Place,
+        start: Callable[..., Any] | CodePoint,
         slow_path: Callable[..., Any],
         name: str,
         definition: tuple[str, int],
@@ -100,14 +101,14 @@ class Jitted:
         """A callable that is served by this cache."""
         front = JittedFunction(hot_function := self.hot_function())
         front.__call__, self.front = hot_function, weakref.ref(front)  # type: ignore[method-assign]
-        self.install_door()
+        self.install_native_hot_function()
         return front
 
-    def install_door(self) -> None:
+    def install_native_hot_function(self) -> None:
         """Give the front the native hot function."""
         front, flags, extension = self.front and self.front(), torch_state.usual_flags(), self.maker.native
         if extension and front is not None and flags:
-            front.__call__, self.front = extension.Door(front.__call__, self.table.roots, self.miss, flags), None
+            front.__call__, self.front = extension.HotFunction(front.__call__, self.table.roots, self.miss, flags), None
 
     @property
     def has_entries(self) -> bool:
@@ -268,7 +269,7 @@ class Jitted:
             self.maker.note_numbers(entry.guards)
             table.add(entry, fetch, self.maker.native)
             self._additions += 1
-        self.install_door()
+        self.install_native_hot_function()
 
     def _reason_to_stop(self) -> Untraceable | None:
         self._payoff.review()
@@ -330,7 +331,7 @@ class Jitted:
     ) -> Any:
         """The original function tells whether the call is wrong. If so it raises, and no warning is due."""
         fetch, depends_on_data = Fetch(args, kwargs), isinstance(failed.error, FailsOnData)
-        slow_path = _ExpectedToRaise(self.slow_path, table, self.name)
+        slow_path = ExpectedToRaise(self.slow_path, table, self.name)
         entry = self._fallback_entry(guards, failed, fetch, self.stats.counters, slow_path)
         try:
             result = self.slow_path(*args, **kwargs)
@@ -341,7 +342,7 @@ class Jitted:
                 with compiling(self.name):
                     self._add(table, entry, fetch)
             raise
-        if isinstance(self._start, Place):  # whose slow path has not run anything yet
+        if isinstance(self._start, CodePoint):  # whose slow path has not run anything yet
             self._wrong_calls += 1
             self._payoff.note_trace(None, 0, None)
         elif self._may_exit and not self.accepts_exit(failed):
@@ -385,18 +386,3 @@ def _sample_stopped(owner: weakref.ref[Jitted], args: tuple[Any, ...], kwargs: d
     if jitted := owner():
         jitted.resume_if_it_pays()
     return _CALLS_BETWEEN_SAMPLES
-
-
-class _ExpectedToRaise:
-    """The slow path of an entry for wrong calls. It removes that entry if a call turns out to be right."""
-
-    def __init__(self, slow_path: Callable[..., Any], table: Table, name: str) -> None:
-        self.entry: Callable[[], Entry | None] = lambda: None
-        self._slow_path, self._table, self._name = slow_path, weakref.ref(table), name
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        result = self._slow_path(*args, **kwargs)
-        if (table := self._table()) and (entry := self.entry()):
-            with compiling(self._name):
-                table.remove({entry})
-        return result

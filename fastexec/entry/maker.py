@@ -18,12 +18,12 @@ from fastexec.entry import native
 from fastexec.entry.entries import Entry, traced_entry
 from fastexec.entry.miss import Handover
 from fastexec.entry.pipeline import Pipeline
-from fastexec.entry.sizes import LONGEST_TO_SETTLE, Sizes, sampler
+from fastexec.entry.sizes import LONGEST_TO_SPECIALISE, Sizes, sampler
 from fastexec.entry.stats import Report, Stats
 from fastexec.entry.table import Table
 from fastexec.errors import CompileError, Untraceable
 from fastexec.frontend.python.call import ExitRules, Failed, Request, Traced, capture
-from fastexec.frontend.python.exits import Departure, Place
+from fastexec.frontend.python.exits import CodePoint, Departure
 from fastexec.frontend.python.loops import LoopHead
 from fastexec.graph.differentiation import is_backward_pass
 from fastexec.graph.scalars import NUMBER_TYPES
@@ -41,7 +41,7 @@ class Splitter(Protocol):
 
     long_loops: set[LoopHead]
 
-    def is_known_exit(self, place: Place) -> bool: ...
+    def is_known_exit(self, place: CodePoint) -> bool: ...
 
     def generator_starter(self, function: Any) -> Callable[..., Any] | None:
         """If it is a generator function that can be split, what makes its generators."""
@@ -173,7 +173,7 @@ class EntryMaker:
         if isinstance(captured, Made):
             assert isinstance(captured.outcome, Failed)
             raise Untraceable(captured.outcome.error.cause)
-        if captured.traced.admission and (obstacle := self._pipeline.obstacle_to_symbols(captured.traced.trace)):
+        if captured.traced.size_conditions and (obstacle := self._pipeline.obstacle_to_symbols(captured.traced.trace)):
             raise Untraceable(obstacle)
         return captured
 
@@ -196,12 +196,14 @@ class EntryMaker:
         with pipeline.settings.stage("building callables"):
             self._sizes.note(guards)
             sample = None
-            if traced.admission:
-                guards = self._sizes.admitting(guards, traced.admission, fetch)
-                if operations <= LONGEST_TO_SETTLE:
-                    settle = functools.partial(_settle, weakref.ref(self), weakref.ref(table), captured, slow_path)
-                    sample = sampler(self._sizes, tuple(guards), settle)
-            any_size = traced.fits_any_size and not traced.admission and pipeline.can_serve_any_size(traced.trace)
+            if traced.size_conditions:
+                guards = self._sizes.with_size_test(guards, traced.size_conditions, fetch)
+                if operations <= LONGEST_TO_SPECIALISE:
+                    specialise = functools.partial(
+                        _specialise, weakref.ref(self), weakref.ref(table), captured, slow_path
+                    )
+                    sample = sampler(self._sizes, tuple(guards), specialise)
+            any_size = traced.fits_any_size and not traced.size_conditions and pipeline.can_serve_any_size(traced.trace)
             report, returns_result = self._run_pipeline(traced, fetch, any_size)
         if report.built.backward_traces:  # its stages look up their sizes anyway, so settling would gain nothing
             sample = None
@@ -217,7 +219,7 @@ class EntryMaker:
             )
         return Made(guards, entry, operations)
 
-    def settle(
+    def specialise(
         self, table: Table, captured: _Capture, slow_path: Callable[..., Any], guards: list[records.Guard], fetch: Fetch
     ) -> None:
         """Give one set of sizes of a trace with symbols an entry of its own. That is no miss: nothing is traced."""
@@ -259,7 +261,7 @@ def _handing_over(epilogue: Epilogue, split: Any) -> Epilogue:
     return Epilogue((*epilogue.actions, function, pair, handover), handover)
 
 
-def _settle(maker: weakref.ref[EntryMaker], table: weakref.ref[Table], *rest: Any) -> None:
+def _specialise(maker: weakref.ref[EntryMaker], table: weakref.ref[Table], *rest: Any) -> None:
     """An entry must not keep its owners alive."""
     if (owner := maker()) and (entries := table()) and stack_bytes() >= LEAST_STACK:
-        owner.settle(entries, *rest)
+        owner.specialise(entries, *rest)

@@ -27,13 +27,13 @@ struct Memo {
   struct Item {
     size_t words_before;
     PyObject* dict;
-    const Step* step;
+    const GuardStep* step;
     PyObject* value;  // null if the key is absent
   };
 
   // An argument that has been the same object each time, such as a model.
   struct Argument {
-    const Step* step;
+    const GuardStep* step;
     PyObject* value;
   };
 
@@ -42,7 +42,7 @@ struct Memo {
   std::vector<Item> items;
   std::vector<Version> versions;
   std::vector<Owned> held;  // classes and immutable values, so that no other object takes their address
-  Program rest;
+  GuardProgram rest;
 
   static uintptr_t read(const void* address) {
     uintptr_t value;
@@ -85,22 +85,22 @@ struct History {
 // Runs no Python. The program's own run may have, so each remembered step is confirmed against `values`.
 class MemoWriter {
  public:
-  MemoWriter(const Program& program, const Registers& values)
+  MemoWriter(const GuardProgram& program, const Registers& values)
       : program_(program), values_(values), places_(program.register_count) {}
 
   std::unique_ptr<Memo> write(std::vector<History>& histories, bool counts_changes) {
-    std::vector<std::pair<const Step*, int>> left;
+    std::vector<std::pair<const GuardStep*, int>> left;
     int next_register = 2;
     for (size_t at = 0; at < program_.steps.size(); ++at) {
-      const Step& step = program_.steps[at];
+      const GuardStep& step = program_.steps[at];
       const int target = step.fetches() ? next_register++ : -1;
       History& history = histories[at];
       digest_ = target < 0 ? 1 : reinterpret_cast<uintptr_t>(values_[target]);
       trusts_version_ = history.changes < History::kStopTrustingVersion;
-      const auto is_settled = [&](int operand) { return places_[operand].is_settled; };
+      const auto is_proved = [&](int operand) { return places_[operand].is_proved; };
       if (history.changes < History::kStopRemembering &&
-          (std::ranges::all_of(step.operands, is_settled) ? remember(step, target) : remember_argument(step, target))) {
-        if (target >= 0) places_[target].is_settled = true;
+          (std::ranges::all_of(step.operands, is_proved) ? remember(step, target) : remember_argument(step, target))) {
+        if (target >= 0) places_[target].is_proved = true;
         history.changes += counts_changes && history.digest && history.digest != digest_;
         history.digest = digest_;
       } else {
@@ -113,7 +113,7 @@ class MemoWriter {
 
  private:
   struct Place {
-    bool is_settled = false;  // the words so far prove which address it holds
+    bool is_proved = false;   // the words so far prove which address it holds
     bool is_certain = false;  // and that no other object has taken that address
     int renumbered = -1;
   };
@@ -153,7 +153,7 @@ class MemoWriter {
            Py_TYPE(key)->tp_richcompare == PyBaseObject_Type.tp_richcompare;
   }
 
-  bool remember_key(const Step& step, int target) {
+  bool remember_key(const GuardStep& step, int target) {
     const int source = step.operands[0];
     PyObject *dict = values_[source], *value = target < 0 ? nullptr : values_[target];
     if (!PyDict_Check(dict) || !compares_without_python(step.object) || stored_item(dict, step) != value) return false;
@@ -166,7 +166,7 @@ class MemoWriter {
     return true;
   }
 
-  bool remember_index(const Step& step, int target) {
+  bool remember_index(const GuardStep& step, int target) {
     const int source = step.operands[0];
     PyObject *sequence = values_[source], **slot = slot_of_item(sequence, step);
     if (!slot || *slot != values_[target]) return false;
@@ -204,7 +204,7 @@ class MemoWriter {
     return true;
   }
 
-  bool remember_length(const Step& step) {
+  bool remember_length(const GuardStep& step) {
     const int source = step.operands[0];
     PyObject* value = values_[source];
     if (!(PyDict_Check(value) || is_sequence(value)) || length_of(value) != step.number) return false;
@@ -216,7 +216,7 @@ class MemoWriter {
   }
 
   // Python itself caches whether a class belongs to an ABC until some class is registered, which it counts.
-  bool remember_abc_check(const Step& step) {
+  bool remember_abc_check(const GuardStep& step) {
     struct AbcState {
       PyTypeObject* data_type;
       unsigned long long registrations;
@@ -233,7 +233,7 @@ class MemoWriter {
   }
 
   // Tensors, numbers and built-in containers are new in most calls, and few guards start from them.
-  bool remember_argument(const Step& step, int target) {
+  bool remember_argument(const GuardStep& step, int target) {
     if (step.op != Op::kItem || step.operands[0] != 0 || !is_indexed(values_[0], step)) return false;
     PyObject* value = values_[target];
     const bool is_instance = PyType_HasFeature(Py_TYPE(value), Py_TPFLAGS_HEAPTYPE) && !is_plain_tensor(value);
@@ -242,7 +242,7 @@ class MemoWriter {
     return true;
   }
 
-  bool remember(const Step& step, int target) {
+  bool remember(const GuardStep& step, int target) {
     const int source = step.operands.empty() ? -1 : step.operands[0];
     PyObject* value = source < 0 ? nullptr : values_[source];
     switch (step.op) {
@@ -281,12 +281,12 @@ class MemoWriter {
     return false;
   }
 
-  void write_rest(const std::vector<std::pair<const Step*, int>>& left) {
-    Program& rest = memo_->rest;
+  void write_rest(const std::vector<std::pair<const GuardStep*, int>>& left) {
+    GuardProgram& rest = memo_->rest;
     places_[0].renumbered = 0;
     places_[1].renumbered = 1;
     const auto give = [&](int source) {
-      if (!places_[source].is_settled || places_[source].renumbered >= 0) return;
+      if (!places_[source].is_proved || places_[source].renumbered >= 0) return;
       places_[source].renumbered = rest.register_count++;
       rest.given.push_back(values_[source]);
     };
@@ -304,15 +304,15 @@ class MemoWriter {
     for (const DistinctCheck& whole : program_.groups) {
       DistinctCheck group(whole.sources.size());
       for (const int source : whole.sources) {
-        places_[source].is_settled ? group.settle(values_[source])
-                                   : group.sources.push_back(places_[source].renumbered);
+        places_[source].is_proved ? group.add_known(values_[source])
+                                  : group.sources.push_back(places_[source].renumbered);
       }
       if (!group.sources.empty()) rest.groups.push_back(std::move(group));
     }
     for (const int source : program_.results) rest.results.push_back(places_[source].renumbered);
   }
 
-  const Program& program_;
+  const GuardProgram& program_;
   const Registers& values_;
   std::vector<Place> places_;
   std::unique_ptr<Memo> memo_ = std::make_unique<Memo>();

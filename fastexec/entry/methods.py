@@ -87,7 +87,7 @@ class _Parts:
             watch.switch(was_on)
 
 
-class _Double:
+class _ModelProxy:
     """Stands for the model as `self`, and sends calls to the jitted module. It precedes the model's class as a base."""
 
     __slots__ = ()
@@ -126,7 +126,7 @@ class _Double:
         return self.fastexec_parts.model.__reduce_ex__(protocol)
 
     def __eq__(self, other: object) -> bool:
-        return self.fastexec_parts.model == (other.fastexec_parts.model if isinstance(other, _Double) else other)
+        return self.fastexec_parts.model == (other.fastexec_parts.model if isinstance(other, _ModelProxy) else other)
 
     def __hash__(self) -> int:
         return hash(self.fastexec_parts.model)
@@ -150,7 +150,7 @@ def _class_of_doubles(cls: type) -> Any:
     members = (each for base in cls.__mro__ for each in vars(base).items())
     names = {name: _from_model(each) for name, each in members if type(each) is types.MemberDescriptorType}
     names |= {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
-    return type(cls)(cls.__name__, (_Double, cls), {"__slots__": ("fastexec_parts",), **names})
+    return type(cls)(cls.__name__, (_ModelProxy, cls), {"__slots__": ("fastexec_parts",), **names})
 
 
 def on_double(method: types.MethodType, jitted: torch.nn.Module) -> Callable[..., Any]:

@@ -58,7 +58,7 @@ def extension() -> Native:
 
 def evaluator(native: types.ModuleType, guards: Sequence[Guard], results: Sequence[Source], fetch: Fetch) -> Any:
     """A callable of `args` and `kwargs` that gives the values at `results`, or None unless `guards` hold as now."""
-    program = _Program(fetch)
+    program = _GuardEncoder(fetch)
     for guard in guards:
         program.check(guard)
     tensors = [guard.source for guard in guards if isinstance(guard, records.TensorIs)]
@@ -126,7 +126,7 @@ def _key_of(source: Source) -> Fixed | None:
     return source.parents[1] if len(source.parents) == 2 and isinstance(source.parents[1], Fixed) else None
 
 
-class _Program:
+class _GuardEncoder:
     """Turns guards into the steps and tensor checks that steps.h runs."""
 
     def __init__(self, fetch: Fetch) -> None:

@@ -15,7 +15,7 @@ from fastexec.frontend.python.tracer import Language
 from fastexec.graph.calls import TorchCall, facts_of, layout_of, set_layout
 from fastexec.options import PREFIX, parse_options
 from fastexec.state import Modes
-from fastexec.thunder import guests
+from fastexec.thunder import sharing
 from fastexec.thunder.build import Built, build
 from fastexec.thunder.executors import FastExecutor
 from fastexec.thunder.settings import SETTINGS, Settings
@@ -29,11 +29,11 @@ class Pipeline:
         self.data, self.thunders_entry = data, thunders_entry
         self.traced_function = _without_grad(data.fn) if data.disable_torch_autograd_support else data.fn
         self.transforms = thunder_jit.transforms_without(data, passes.GUARD_PRUNING)
-        self.guests = guests.guests_of(data.executors_list, executor)
+        self.other_executors = sharing.other_executors_in(data.executors_list, executor)
         post_optimise = functools.partial(_post_optimise, self.transforms, data.executors_list)
         self.settings = Settings(executor, parse_options(data.compile_options), post_optimise=post_optimise)
         setattr(data, SETTINGS, self.settings)
-        self.is_shared = bool(self.transforms or self.guests)
+        self.is_shared = bool(self.transforms or self.other_executors)
         #: The parameters and buffers that transforms have put in the place of the model's own.
         self.overrides: tuple[dict[str, Any], ...] = ()
 
@@ -86,7 +86,7 @@ class Pipeline:
             ), False
         if self._is_ours_alone(trace):
             return Report(build(trace, ambient, settings, values, is_part), [prologue]), False
-        trace, lifted = guests.lift(
+        trace, lifted = sharing.lift(
             core.assemble(trace, "computation", (*trace.args, *twins), core.body_of(trace), trace.output, "fastexec")
         )
         untouched, executors = (
@@ -97,8 +97,8 @@ class Pipeline:
             self.transforms, prologue, trace, self.data.executors_list
         )
         traces = transformed
-        trace, backward_traces = guests.settle(
-            traces[-1], lifted, self.guests, executors, settings.post_optimise, ambient.grad
+        trace, backward_traces = sharing.hand_out(
+            traces[-1], lifted, self.other_executors, executors, settings.post_optimise, ambient.grad
         )
         built = build(trace, ambient, settings, is_part=is_part)
         before = None

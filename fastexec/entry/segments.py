@@ -10,7 +10,7 @@ from fastexec.entry.chunks import Chunks, chunk_for
 from fastexec.entry.jitted import Jitted
 from fastexec.entry.stats import Stats
 from fastexec.frontend.python.call import Failed, Traced
-from fastexec.frontend.python.exits import Place
+from fastexec.frontend.python.exits import CodePoint
 from fastexec.guards.sources import ARGS, Fetch, Item, Source
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class Segment(Jitted):
             split.splits.pipeline,
             Stats.new(),
             split.splits,
-            start=Place(flow, split.scope, offset),
+            start=CodePoint(flow, split.scope, offset),
             slow_path=functools.partial(_go_on_in_python, exit_to(offset, is_final=True), depth),
             name=f"{flow.code.co_qualname} from line {flow.location(offset)[1]} on",
             definition=flow.location(offset),
@@ -82,7 +82,7 @@ class Segment(Jitted):
         return self._skip
 
     def _start_chunks(self, traced: Traced) -> None:
-        assert isinstance(self._start, Place)
+        assert isinstance(self._start, CodePoint)
         if self._most_branches and (chunk := chunk_for(self._start, traced, self.pipeline)):
             place = self.place_in_callables
             self._split.chunks[place] = Chunks(self, self._start, chunk, self._split.callables, place)

@@ -8,19 +8,19 @@ from typing import Any
 import torch
 
 from fastexec.errors import Untraceable
-from fastexec.frontend.python.call import Admission
+from fastexec.frontend.python.call import SizeConditions
 from fastexec.guards import records
 from fastexec.guards.records import Guard
 from fastexec.guards.sources import Call, Fetch, Source
-from fastexec.thunder.shapes import admission_test
+from fastexec.thunder.shapes import size_test
 
 #: A size or a stride varies once it has had this many values.
 SIZES_BEFORE_VARYING = 2
 #: A size stops varying once this many traces have needed its very value.
 _MOST_PINS = 2
 #: A short trace spends much of a call on working out its sizes, so those that come often get an entry of their own.
-LONGEST_TO_SETTLE, MOST_SETTLED = 64, 128
-_SAMPLES_TO_SETTLE, _HITS_BETWEEN_SAMPLES, _MOST_COUNTED = 3, 24, 1024
+LONGEST_TO_SPECIALISE, MOST_SPECIALISED = 64, 128
+_SAMPLES_TO_SPECIALISE, _HITS_BETWEEN_SAMPLES, _MOST_COUNTED = 3, 24, 1024
 #: A tensor, its rank, and a dimension or ("stride", dimension).
 Dimension = tuple[Hashable, int, Hashable]
 
@@ -42,7 +42,7 @@ class Sizes:
         self._first: dict[tuple[Hashable, int], records.TensorFacts] = {}
         self._seen: dict[Dimension, dict[int, None]] = defaultdict(dict)  # in order, where there was more than one
         self._pins: Counter[Dimension] = Counter()
-        self.settled = 0
+        self.specialised = 0
         #: By grad mode, why the function is traced for each set of sizes after all.
         self.obstacles: dict[bool, str] = {}
 
@@ -82,22 +82,22 @@ class Sizes:
                 keys[dim] = place
         return keys
 
-    def admitting(self, guards: Iterable[Guard], admission: Admission, fetch: Fetch) -> list[Guard]:
-        """`guards`, with the test of `admission` in place of the sizes and strides of its tensors."""
-        self._pins.update((_tensor_at(source), rank, dim) for source, rank, dim in admission.pinned)
-        admitted = set(admission.sources)
+    def with_size_test(self, guards: Iterable[Guard], size_conditions: SizeConditions, fetch: Fetch) -> list[Guard]:
+        """`guards`, with the test of `size_conditions` in place of the sizes and strides of its tensors."""
+        self._pins.update((_tensor_at(source), rank, dim) for source, rank, dim in size_conditions.pinned)
+        admitted = set(size_conditions.sources)
         kept = [records.for_any_size(each) if each.source in admitted else each for each in guards]
-        label = f"the test of the sizes of {', '.join(each.label for each in admission.sources)[:100]}"
-        test = records.Is(Call(admission_test(admission.graph), *admission.sources, label=label), ())
+        label = f"the test of the sizes of {', '.join(each.label for each in size_conditions.sources)[:100]}"
+        test = records.Is(Call(size_test(size_conditions.graph), *size_conditions.sources, label=label), ())
         if test.failure(fetch):
             raise Untraceable("a native program does not take these tensors")
         return [*kept, test]
 
 
 def sampler(
-    sizes: Sizes, guards: Sequence[Guard], settle: Callable[[list[Guard], Fetch], None]
+    sizes: Sizes, guards: Sequence[Guard], specialise: Callable[[list[Guard], Fetch], None]
 ) -> Callable[[tuple[Any, ...], dict[str, Any]], int]:
-    """For an entry whose `guards` are from `Sizes.admitting`: calls `settle` with those for sizes that come often."""
+    """Calls `specialise` with the guards for sizes that come often. `guards` are from `Sizes.with_size_test`."""
     test, counts, turns = guards[-1], Counter[Hashable](), itertools.count()
 
     def sample(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
@@ -106,15 +106,15 @@ def sampler(
         if len(counts) >= _MOST_COUNTED:
             counts.clear()
         counts[key := tuple(facts.values())] += 1
-        if counts[key] == _SAMPLES_TO_SETTLE and sizes.settled < MOST_SETTLED and not test.failure(fetch):
-            sizes.settled += 1
+        if counts[key] == _SAMPLES_TO_SPECIALISE and sizes.specialised < MOST_SPECIALISED and not test.failure(fetch):
+            sizes.specialised += 1
             exact = {source: records.TensorIs(source, each) for source, each in facts.items()}
-            settle(
+            specialise(
                 [exact.get(each.source, each) if type(each) is records.TensorIs else each for each in guards[:-1]],
                 fetch,
             )
         # Uneven, so that it sees all of a cycle of sizes, and ever longer, so that sizes that never repeat pay little.
         turn = next(turns)
-        return _HITS_BETWEEN_SAMPLES + turn % 17 + turn // 16 if sizes.settled < MOST_SETTLED else 0
+        return _HITS_BETWEEN_SAMPLES + turn % 17 + turn // 16 if sizes.specialised < MOST_SPECIALISED else 0
 
     return sample

@@ -19,7 +19,7 @@ from fastexec.entry.jitted import Jitted
 from fastexec.entry.miss import Handover
 from fastexec.entry.pipeline import Pipeline
 from fastexec.entry.segments import Segment
-from fastexec.frontend.python.exits import Departure, Place
+from fastexec.frontend.python.exits import CodePoint, Departure
 from fastexec.frontend.python.loops import LoopHead
 from fastexec.progress import compiling
 
@@ -45,7 +45,7 @@ class Splits:
     def generator_starter(self, function: Any) -> Callable[..., Any] | None:
         return functools.partial(generators.start, self, function) if generators.can_split(function) else None
 
-    def is_known_exit(self, place: Place) -> bool:
+    def is_known_exit(self, place: CodePoint) -> bool:
         split = self.functions.get(_key(place))
         return split is not None and place.offset in split.causes
 
@@ -54,7 +54,7 @@ class Splits:
         split.add_exit(departure)
         return split
 
-    def function_of(self, place: Place) -> "SplitFunction":
+    def function_of(self, place: CodePoint) -> "SplitFunction":
         if _key(place) not in self.functions:
             self.functions[_key(place)] = SplitFunction(weakref.proxy(self), place.flow, place.scope)
         return self.functions[_key(place)]
@@ -69,7 +69,7 @@ class Splits:
         return parts
 
 
-def _key(place: Place) -> tuple[int, int]:
+def _key(place: CodePoint) -> tuple[int, int]:
     return id(place.flow.code), id(place.scope)
 
 
@@ -78,7 +78,7 @@ class _Callables(list[Any]):
 
 
 class SplitFunction:
-    """One function's host code, segments and host calls. It is the `Plan` by which that function is rewritten."""
+    """One function's host code, segments and host calls. It is the `Division` by which that function is rewritten."""
 
     def __init__(self, splits: Splits, flow: Flow, scope: dict[str, Any]) -> None:
         self.splits, self.flow, self.scope = splits, flow, scope

@@ -33,7 +33,7 @@ enum class Op {
 };
 
 // Its objects are borrowed from the description of the program.
-struct Step {
+struct GuardStep {
   Op op;
   c10::SmallVector<int, 2> operands;  // registers
   PyObject* object;                   // a key, a name, a function, or what is expected
@@ -66,23 +66,23 @@ inline bool is_sequence(PyObject* value) {
   return PyType_HasFeature(Py_TYPE(value), Py_TPFLAGS_TUPLE_SUBCLASS | Py_TPFLAGS_LIST_SUBCLASS);
 }
 
-inline bool is_indexed(PyObject* value, const Step& step) {
+inline bool is_indexed(PyObject* value, const GuardStep& step) {
   return is_sequence(value) && PyLong_CheckExact(step.object);
 }
 
 // Where a list or a tuple keeps the item that a step names, if it has it.
-inline PyObject** slot_of_item(PyObject* sequence, const Step& step) {
+inline PyObject** slot_of_item(PyObject* sequence, const GuardStep& step) {
   const Py_ssize_t index = step.number < 0 ? step.number + Py_SIZE(sequence) : step.number;
   return index >= 0 && index < Py_SIZE(sequence) ? PySequence_Fast_ITEMS(sequence) + index : nullptr;
 }
 
-inline Py_hash_t hash_of_key(const Step& step) { return step.number == -1 ? -2 : step.number; }
+inline Py_hash_t hash_of_key(const GuardStep& step) { return step.number == -1 ? -2 : step.number; }
 
-inline PyObject* stored_item(PyObject* dict, const Step& step) {
+inline PyObject* stored_item(PyObject* dict, const GuardStep& step) {
   return _PyDict_GetItem_KnownHash(dict, step.object, hash_of_key(step));
 }
 
-inline PyObject* item_of(PyObject* container, const Step& step) {
+inline PyObject* item_of(PyObject* container, const GuardStep& step) {
   if (PyDict_Check(container)) return Py_XNewRef(stored_item(container, step));
   if (!is_indexed(container, step)) return PyObject_GetItem(container, step.object);
   PyObject** slot = slot_of_item(container, step);
@@ -133,14 +133,14 @@ inline bool passes(PyObject* predicate, PyObject* value) {
   return Owned(PyObject_CallOneArg(predicate, value)).get() == Py_True;
 }
 
-[[gnu::noinline]] inline PyObject* call(const Step& step, const Registers& registers) {
+[[gnu::noinline]] inline PyObject* call(const GuardStep& step, const Registers& registers) {
   c10::SmallVector<PyObject*, 8> arguments;
   for (const int operand : step.operands) arguments.push_back(registers[operand]);
   return PyObject_Vectorcall(step.object, arguments.data(), arguments.size(), nullptr);
 }
 
 // False if the test fails, the value is not there, or a Python exception is set.
-[[gnu::always_inline]] inline bool run(const Step& step, Registers& registers) {
+[[gnu::always_inline]] inline bool run(const GuardStep& step, Registers& registers) {
   PyObject* value = step.operands.empty() ? nullptr : registers[step.operands[0]];
   switch (step.op) {
     case Op::kConstant:
@@ -212,14 +212,14 @@ struct TensorCheck {
   }
 };
 
-// Tests that some registers hold objects that differ from each other, and from those that were settled beforehand.
+// Tests that some registers hold objects that differ from each other, and from those that were known beforehand.
 class DistinctCheck {
  public:
   explicit DistinctCheck(size_t count) : table_(std::bit_ceil(4 * count)) {}
 
   std::vector<int> sources;
 
-  void settle(PyObject* object) { *slot_for(object) = object; }
+  void add_known(PyObject* object) { *slot_for(object) = object; }
 
   bool holds(const Registers& registers) {
     if (sources.size() == 1) return !*slot_for(registers[sources[0]]);
@@ -247,9 +247,9 @@ class DistinctCheck {
 };
 
 // Registers 0 and 1 hold `args` and `kwargs`, and the next ones hold `given`.
-struct Program {
+struct GuardProgram {
   std::vector<PyObject*> given;  // borrowed
-  std::vector<Step> steps;
+  std::vector<GuardStep> steps;
   std::vector<TensorCheck> tensors;
   std::vector<DistinctCheck> groups;
   std::vector<int> results;
@@ -260,7 +260,7 @@ struct Program {
     registers.push(Py_NewRef(args));
     registers.push(Py_NewRef(kwargs));
     for (PyObject* value : given) registers.push(Py_NewRef(value));
-    for (const Step& step : steps) {
+    for (const GuardStep& step : steps) {
       if (!fastexec::run(step, registers)) return false;
     }
     for (const TensorCheck& check : tensors) {

@@ -137,7 +137,7 @@ class Explorer:
 
     def _sort_inputs(self, trace: Trace, free: dict[int, dict[Hashable, str]]) -> None:
         """Leave just the arguments as the graph's inputs, all of them, and add the conditions on their sizes."""
-        graph, admission = trace.graph, trace.traced.admission
+        graph, size_conditions = trace.graph, trace.traced.size_conditions
         arguments: dict[int, Value | None] = dict.fromkeys(map(id, trace.tensors))
         for source, value in zip(trace.traced.inputs, graph.inputs, strict=True):
             given = trace.fetch(source)
@@ -147,7 +147,7 @@ class Explorer:
                 trace.outside.append((source, given, value))
             else:
                 raise refusal(f"it computes with {source.label}", None, "make that a tensor argument or a buffer")
-        graph.conditions = list(admission.graph.conditions) if admission else []
+        graph.conditions = list(size_conditions.graph.conditions) if size_conditions else []
         graph.inputs = [
             arguments[id(each)] or _unused_argument(each, free.get(id(each), {}), graph.conditions)
             for each in trace.tensors
@@ -156,7 +156,7 @@ class Explorer:
             Encoder(Graph(graph.inputs, [], [], graph.conditions))
         except CompileError as error:
             raise refusal(str(error), None, "compute with sizes only as integers") from None
-        for source, _, dim in admission.pinned if admission else ():
+        for source, _, dim in size_conditions.pinned if size_conditions else ():
             trace.fixed[free[id(trace.fetch(source))][dim]] = (
                 "The function, or an operator in it, needs its very value."
             )

@@ -16,7 +16,7 @@ from fastexec.compat.torch_state import default_device, without_function_modes
 from fastexec.compat.wrapper_tensors import is_wrapper
 from fastexec.errors import Untraceable
 from fastexec.frontend import recurrent, wrappers
-from fastexec.frontend.repeats import RepeatingRecorder, Unmade
+from fastexec.frontend.repeats import LazyFake, RepeatingRecorder
 from fastexec.frontend.script import Script, Slot, call_method
 from fastexec.graph.calls import UNKNOWN, TorchCall, leaves, make_call, map_leaves, name_of
 from fastexec.graph.facts import is_library_code
@@ -27,7 +27,7 @@ from fastexec.state import Modes, Snapshot
 
 #: The facts of a call that nothing has looked into yet.
 UNRECORDED = dataclasses.replace(UNKNOWN, obstacle="")
-_TENSORS = (torch.Tensor, Unmade)
+_TENSORS = (torch.Tensor, LazyFake)
 #: Dynamo's functions of sizes, each with Python's own, which a Scalar knows.
 _SYMBOLIC_ARITHMETIC: dict[Any, Any] = {
     **{torch.sym_float: float, torch.sym_int: int, torch.sym_max: max, torch.sym_min: min},

@@ -20,7 +20,7 @@ _LITERALS = (type(None), bool, int, str, type(...), torch.dtype, torch.device, t
 
 
 @dataclass(eq=False, slots=True)
-class Unmade:
+class LazyFake:
     """A tensor that has no fake until a call needs one."""
 
     proxy: core.Proxy
@@ -49,7 +49,7 @@ class _Unusual(Exception):
 
 
 class RepeatingRecorder(SizedRecorder):
-    """Its calls take and return an `Unmade` as they do a tensor."""
+    """Its calls take and return an `LazyFake` as they do a tensor."""
 
     def __init__(self, default_device: torch.device | None = None) -> None:
         super().__init__(default_device)
@@ -62,7 +62,7 @@ class RepeatingRecorder(SizedRecorder):
         return super().add_input(value, hint, varying)
 
     def stand_in(self, value: Any) -> Any:
-        if type(value) is not Unmade:
+        if type(value) is not LazyFake:
             return super().stand_in(value)
         if value.fake is None:
             value.fake = self._make(value)
@@ -70,13 +70,13 @@ class RepeatingRecorder(SizedRecorder):
         return value.fake
 
     def proxy(self, value: Any) -> Any:
-        return value.proxy if type(value) is Unmade and value.fake is None else super().proxy(value)
+        return value.proxy if type(value) is LazyFake and value.fake is None else super().proxy(value)
 
-    def _make(self, unmade: Unmade) -> torch.Tensor:
-        layout, base = layout_of(unmade.proxy), self.stand_in(unmade.base)
+    def _make(self, lazy_fake: LazyFake) -> torch.Tensor:
+        layout, base = layout_of(lazy_fake.proxy), self.stand_in(lazy_fake.base)
         window = layout.sizes, layout.strides, layout.offset
         sizes, strides, offset = map_leaves(functools.partial(symbols.size_from, self.fake_mode), window)
-        with torch_tensors.DisableTorchFunction(), torch.inference_mode(unmade.is_inference), self.fake_mode:
+        with torch_tensors.DisableTorchFunction(), torch.inference_mode(lazy_fake.is_inference), self.fake_mode:
             if base is not None:
                 return (base.detach() if base.requires_grad else base).as_strided(sizes, strides, offset)
             fake = torch.empty_strided(sizes, strides, dtype=layout.dtype, device=layout.device)
@@ -94,7 +94,7 @@ class RepeatingRecorder(SizedRecorder):
         if precedent := self._precedents.get(key):
             return self._repeat(precedent, operands)
         proxies, start = list(map(self.proxy, operands)), len(self.body)
-        args, kwargs = map_leaves(lambda each: self.stand_in(each) if type(each) is Unmade else each, (args, kwargs))
+        args, kwargs = map_leaves(lambda each: self.stand_in(each) if type(each) is LazyFake else each, (args, kwargs))
         result = super().call(function, args, kwargs, run)
         calls = self.body[start:]
         self._layouts_hold &= not any(facts.irregular and facts.writes for facts in map(facts_of, calls))
@@ -119,7 +119,7 @@ class RepeatingRecorder(SizedRecorder):
                 return kind, *map(describe, given)
             if kind is slice:
                 return kind, describe(given.start), describe(given.stop), describe(given.step)
-            if kind not in (Unmade, TracedSize) and not (isinstance(given, torch.Tensor) and self.knows(given)):
+            if kind not in (LazyFake, TracedSize) and not (isinstance(given, torch.Tensor) and self.knows(given)):
                 raise _Unusual
             operands.append(given)
             proxy = self.proxy(given)
@@ -137,7 +137,7 @@ class RepeatingRecorder(SizedRecorder):
         return function, Modes.current(), describe(args), tuple(kwargs), describe(tuple(kwargs.values()))
 
     def _traits(self, tensor: Any) -> Hashable:
-        if type(tensor) is Unmade and tensor.fake is None:
+        if type(tensor) is LazyFake and tensor.fake is None:
             return False, tensor.is_inference, False
         fake = self.stand_in(tensor)
         if id(fake) in self._unversioned or type(fake) is not torch_tensors.FakeTensor:
@@ -199,7 +199,7 @@ class RepeatingRecorder(SizedRecorder):
                 return base
             proxy = proxies[result.proxy.name] = thunder_proxies.twin_of(self.trace, result.proxy)
             set_layout(proxy, move(layout_of(result.proxy)))
-            return Unmade(proxy, result.is_inference, base)
+            return LazyFake(proxy, result.is_inference, base)
 
         result, call = map_leaves(make, precedent.result), precedent.call
         if call is not None:

@@ -144,7 +144,7 @@ def _is_stored_back(body: Sequence[core.BoundSymbol], position: int, end: int) -
     return is_last_write and written_by(body[position : end - 1]).isdisjoint((item, *index))
 
 
-def settle(
+def require_copies_unseen(
     copies: Sequence[CopiedItem], body: list[core.BoundSymbol], inputs: set[Buffer], outputs: Sequence[Any]
 ) -> None:
     """Raise NeedsViews unless the trace does the same with each of these copies as with a view."""

@@ -36,8 +36,8 @@ class AtenCall:
 
 
 @dataclass(eq=False, slots=True)
-class Step:
-    """One elementwise primitive of the loop kernel. It cannot fail. Each tensor operand has the sizes of `out`."""
+class Primitive:
+    """One elementwise primitive of the chain kernel. It cannot fail. Each tensor operand has the sizes of `out`."""
 
     name: str
     out: Value
@@ -153,7 +153,7 @@ class Assume:
     reads = writes = ()
 
 
-Node = AtenCall | Step | Kernel | Arithmetic | Check | Commit | Undo | Bump | Measure | Assume
+Node = AtenCall | Primitive | Kernel | Arithmetic | Check | Commit | Undo | Bump | Measure | Assume
 
 
 @dataclass

@@ -77,7 +77,7 @@ class Recorder(Draft):
         return id(fake) in self._unversioned
 
     def finish(self, outputs: Sequence[Any], by: str) -> core.TraceCtx:
-        items.settle(self._copied_items, self.body, self.memory.inputs, list(map(self.proxy, outputs)))
+        items.require_copies_unseen(self._copied_items, self.body, self.memory.inputs, list(map(self.proxy, outputs)))
         return super().finish(outputs, by)
 
     def shares_version_with_base(self, fake: torch.Tensor) -> bool:

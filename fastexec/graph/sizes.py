@@ -89,7 +89,7 @@ class _SizedMemory(Memory):
         super().__init__()
         #: Whether a computed size is 0 or 1 in this trace, which often leaves a single value for its symbol.
         self.has_small_size = False
-        self._settled: set[tuple[Size, int]] = set()  # the expressions that have their condition, with its bound
+        self._conditioned: set[tuple[Size, int]] = set()  # the expressions that have their condition, with its bound
 
     def value_of(self, fake: torch.Tensor) -> Value | None:
         value = super().value_of(fake)
@@ -109,14 +109,14 @@ class _SizedMemory(Memory):
         if symbols.hint_of(number) < bound:
             self.has_small_size = True
             return int(number)
-        if (key := (size_of(number), bound)) not in self._settled:
-            self._settled.add(key)
+        if (key := (size_of(number), bound)) not in self._conditioned:
+            self._conditioned.add(key)
             bool(number >= bound)
         return size_of(number)
 
 
 class SizedRecorder(Recorder):
-    """A recorder whose inputs may have symbols for their sizes. `admission` tells for which sizes its trace holds."""
+    """A recorder whose inputs may have symbols for sizes. `size_conditions` tells for which sizes its trace holds."""
 
     memory: _SizedMemory
 
@@ -173,7 +173,7 @@ class SizedRecorder(Recorder):
         with torch_tensors.DisableTorchFunction():
             return fake_like(real, self.fake_mode, sizes, strides)
 
-    def admission(self) -> Graph:
+    def size_conditions(self) -> Graph:
         """A graph with no operations, which runs on just those `varying_inputs` for which the trace holds."""
         lowest = [sympy.Lt(1, symbols.original_expression(each), evaluate=False) for each in self._symbols.values()]
         return Graph(self._admitted, [], [], [*lowest, *symbols.conditions_of(self.fake_mode)])

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from fastexec.graph.nodes import Step
+from fastexec.graph.nodes import Primitive
 from fastexec.graph.values import Number, Value
-from fastexec.passes.loops import loop_of
+from fastexec.passes.chains import chain_of
 from fastexec.passes.select import Emitter
 from fastexec.passes.table import DTYPES, FLOATS, HALVES, INTEGERS, require, rule
 
@@ -203,10 +203,12 @@ class Formula:
         require(not self.emit.call.written and self.out.dtype is self.wide is self.dtype)
         values = [self.evaluate(each) for each in operands]
         require(not self.emit.nodes)
-        step = Step(name, self.out, tuple(v.expanded(self.out.sizes) if isinstance(v, Value) else v for v in values))
-        loop = loop_of([step])
-        loop.otherwise, loop.may_fail = self.emit.call, may_fail
-        self.emit.nodes.append(loop)
+        step = Primitive(
+            name, self.out, tuple(v.expanded(self.out.sizes) if isinstance(v, Value) else v for v in values)
+        )
+        chain = chain_of([step])
+        chain.otherwise, chain.may_fail = self.emit.call, may_fail
+        self.emit.nodes.append(chain)
 
 
 def pointwise(names: str, dtypes: Collection[torch.dtype], *, exact: Collection[torch.dtype] = ()) -> Callable[[F], F]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fastexec.compat import torch_ops
-from fastexec.graph.nodes import Arithmetic, AtenCall, Graph, Kernel, Node, Step
+from fastexec.graph.nodes import Arithmetic, AtenCall, Graph, Kernel, Node, Primitive
 from fastexec.graph.values import Number, Size, Value, may_overlap
 from fastexec.passes.table import MOST_DIMENSIONS, RULES, Declined, require
 
@@ -32,7 +32,7 @@ class Emitter:
     def step(self, name: str, out: Value, *operands: Any) -> Value:
         """An elementwise primitive. The operands broadcast to `out`; Python numbers must come from `scalar`."""
         given = tuple(each.expanded(out.sizes) if isinstance(each, Value) else each for each in operands)
-        self.nodes.append(Step(name, out, given))
+        self.nodes.append(Primitive(name, out, given))
         return out
 
     def kernel(

@@ -1,4 +1,4 @@
-// One run of a plan: its memory, the instruction loop, and the door to the dispatcher. It can run without the GIL.
+// One run of a plan: its memory, the instruction loop, and the calls of the dispatcher. It can run without the GIL.
 
 #pragma once
 

@@ -89,7 +89,7 @@ class Fitter {
     for (size_t at = 0; at < program_.instructions.size(); ++at) {
       const auto* call = std::get_if<KernelCall>(&program_.instructions[at].what);
       const std::string& name = variant_.notes[at].kernel;
-      if (!call || name == "loop" || name == "count") continue;  // whose ints are data
+      if (!call || name == "chain" || name == "count") continue;  // whose ints are data
       for (const SizeId id : program_.signatures[call->signature].ints) {
         require(-kLargestSetting <= sizes[id] && sizes[id] <= kLargestSetting, "a setting of the kernel ", name,
                 " is too large");
@@ -121,7 +121,7 @@ class Fitter {
   // A kernel's operands lie apart, unless it works in place, which one that moves elements elsewhere cannot.
   void check_overlaps(const Plan& plan, std::string_view kernel, const KernelCall& call,
                       const std::vector<WindowId>& written) const {
-    if (kernel == "loop") return;  // it may write some columns of a matrix while it reads others
+    if (kernel == "chain") return;  // it may write some columns of a matrix while it reads others
     const bool moves = kernel == "cat" || kernel == "flip" || kernel == "gather" || kernel.starts_with("pad_") ||
                        kernel.starts_with("upsample_");
     for (const WindowId target : written) {

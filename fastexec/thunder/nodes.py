@@ -89,7 +89,7 @@ class _Request(NamedTuple):
 
 
 @dataclass
-class _Plan:
+class _BackwardPass:
     """How to serve a request."""
 
     derivative: Derivative
@@ -122,8 +122,8 @@ class Node:
         self._recorder = builder.lowering.recorder
         self._places = sources_of(list(outputs.values()), candidates)
         self._sources = [candidates[at] for at in self._places]
-        self._plans: dict[_Request, list[_Plan]] = {}
-        self._chosen: dict[tuple[_Request, Sizes], _Plan] = {}
+        self._plans: dict[_Request, list[_BackwardPass]] = {}
+        self._chosen: dict[tuple[_Request, Sizes], _BackwardPass] = {}
         self._need_fixed_sizes: set[_Request] = set()
         #: The callables of plain backward passes, by the strides of the gradients and the values of the symbols.
         self._backwards: dict[tuple[Any, ...], Callable[..., Any]] = {}
@@ -254,7 +254,9 @@ class Node:
                 node.attach(values, sources)
         return values[first : first + count]
 
-    def _real_sources(self, ctx: Any, saved: Callable[[int], torch.Tensor], plan: _Plan) -> list[torch.Tensor | None]:
+    def _real_sources(
+        self, ctx: Any, saved: Callable[[int], torch.Tensor], plan: _BackwardPass
+    ) -> list[torch.Tensor | None]:
         """For each source that the nodes of `plan` have, a tensor whose gradient goes where the source's does."""
         used = {at for node in plan.nodes for at in node._places}
 
@@ -267,7 +269,7 @@ class Node:
 
         return [source(at, node) if at in used else None for at, (node, _) in enumerate(ctx.next_functions)]
 
-    def _plan(self, request: _Request, sizes: Sizes) -> _Plan:
+    def _plan(self, request: _Request, sizes: Sizes) -> _BackwardPass:
         if plan := self._chosen.get((request, sizes)):
             return plan
         with self._builder.settings.stage("building callables"):
@@ -281,11 +283,11 @@ class Node:
             self._chosen[request, sizes] = plan
         return plan
 
-    def _best_plan(self, request: _Request, sizes: Sizes) -> _Plan:
+    def _best_plan(self, request: _Request, sizes: Sizes) -> _BackwardPass:
         """One with symbols if that works, and else one for just these sizes."""
         if self._usual and request == self._usual_request:
             derivative, trace = self._usual
-            return _Plan(derivative, self._builder.backward_callable(trace), set(range(len(self._checked))))
+            return _BackwardPass(derivative, self._builder.backward_callable(trace), set(range(len(self._checked))))
         if self._recorder.example.is_fixed:
             return self._make_plan(request)
         if request not in self._need_fixed_sizes:
@@ -309,7 +311,7 @@ class Node:
         kept = [(self._recorder.labels.get(each.name), how) for each, how in map(self._views.origin_of, self._kept)]
         return len(self._checked), *self._places, *kept
 
-    def _make_plan(self, request: _Request) -> _Plan:
+    def _make_plan(self, request: _Request) -> _BackwardPass:
         builder = self._builder
         try:
             derivative = self._record(request)
@@ -343,7 +345,7 @@ class Node:
         positions = {at for at, each in enumerate(self._checked) if each.name in reads}
         leaf_makers = list(map(_maker_of_leaves_like, own_leaves))
         conditions = self._recorder.conditions()
-        return _Plan(derivative, builder.backward_callable(trace), positions, conditions, nodes, leaf_makers)
+        return _BackwardPass(derivative, builder.backward_callable(trace), positions, conditions, nodes, leaf_makers)
 
     def _node_of_twin(self, request: _Request, position: int, example: Example) -> "Node":
         return self._for(example)._make_plan(request).nodes[position]

@@ -21,7 +21,7 @@ from fastexec.thunder.fusion import RegionSymbol, bind_region, callable_of, regi
 from fastexec.thunder.partition import Engine
 from fastexec.thunder.regions import Region
 from fastexec.thunder.settings import Settings
-from fastexec.thunder.stored import OWNERS, NoData, Shelf, Stored, as_data
+from fastexec.thunder.stored import OWNERS, DiskEntries, NoData, Stored, as_data
 
 
 def trace_of(graph: Script | core.TraceCtx) -> core.TraceCtx:
@@ -33,23 +33,27 @@ def unrecorded(generic: core.TraceCtx) -> Built:
     return Built(write_function(cheap, None), [generic])
 
 
-def admission_program(admission: Graph) -> Program:
-    return program_of(admission, exact=True, disk_cache=False)
+def size_test_program(size_conditions: Graph) -> Program:
+    return program_of(size_conditions, exact=True, disk_cache=False)
 
 
 def record(
-    generic: core.TraceCtx, inputs: Sequence[Any], varying: Mapping[int, Any], settings: Settings, shelf: Shelf | None
+    generic: core.TraceCtx,
+    inputs: Sequence[Any],
+    varying: Mapping[int, Any],
+    settings: Settings,
+    on_disk: DiskEntries | None,
 ) -> tuple[Built, list[Any], Program | None]:
     """Returns what is built, the positions of the inputs that it takes, and the test of the sizes that vary."""
     with settings.stage("tracing"):
         trace, positions, recorder = specialise(generic, inputs, varying, exact=not settings.executor.compiles)
     with without_function_modes():
-        admission = admission_program(recorder.admission()) if varying else None
+        size_conditions = size_test_program(recorder.size_conditions()) if varying else None
         built = build(trace, Modes.current(), settings, [inputs[at] if type(at) is int else None for at in positions])
-    if shelf:
-        shelf.add(lambda: _entry(built, positions, len(inputs)), admission)
+    if on_disk:
+        on_disk.add(lambda: _entry(built, positions, len(inputs)), size_conditions)
     built.traces.insert(0, generic)
-    return built, positions, admission
+    return built, positions, size_conditions
 
 
 def _entry(built: Built, positions: Sequence[int], count: int) -> tuple[Program, dict[str, Any]]:

@@ -18,7 +18,7 @@ from fastexec.frontend.script import Script
 from fastexec.progress import collecting_once
 from fastexec.state import Modes
 from fastexec.thunder.settings import Settings
-from fastexec.thunder.stored import Shelf, Stored, picker
+from fastexec.thunder.stored import DiskEntries, Stored, picker
 
 if TYPE_CHECKING:
     from fastexec.compat.thunder_core import TraceCtx
@@ -43,22 +43,22 @@ def _recording() -> Any:
     return after_thunder("thunder.recording")
 
 
-def admission_test(admission: "Graph") -> Callable[..., Any]:
-    """A native test, which returns None unless its inputs have the layouts of `admission` and meet its conditions."""
-    return _test_by(_recording().admission_program(admission))
+def size_test(size_conditions: "Graph") -> Callable[..., Any]:
+    """A native test, which returns None unless its inputs have the layouts of `size_conditions` and meet them."""
+    return _test_by(_recording().size_test_program(size_conditions))
 
 
-def _test_by(admission: Program) -> Callable[..., Any]:
-    return admission.bind(lambda reason, inputs: None, single=False)[0]
+def _test_by(size_conditions: Program) -> Callable[..., Any]:
+    return size_conditions.bind(lambda reason, inputs: None, single=False)[0]
 
 
 class Variant:
     """What `make` builds. One from disk has its `function` without that, which then only describes it."""
 
-    def __init__(self, make: "Callable[[], Built]", take: Any = None, admission: Program | None = None) -> None:
+    def __init__(self, make: "Callable[[], Built]", take: Any = None, size_conditions: Program | None = None) -> None:
         self._make, self.calls = make, 0
         self.take: Callable[[Sequence[Any]], Any] | None = take  # the inputs that it needs, if not all
-        self.admits = _test_by(admission) if admission else None  # for one whose sizes are symbols
+        self.admits = _test_by(size_conditions) if size_conditions else None  # for one whose sizes are symbols
         self.backends: tuple[Any, ...] = ()  # as they were when it was recorded
 
     @functools.cached_property
@@ -224,24 +224,26 @@ class ShapeCache:
 
     def _variant(self, inputs: Sequence[Any], varying: Varying) -> Variant:
         self.builds += 1
-        settings, shelf = self.settings, None
+        settings, on_disk = self.settings, None
         is_stored = settings.options.disk_cache and settings.options.native
         if isinstance(self._graph, Script) and is_stored and settings.has_library:
             with settings.stage("reading the disk cache"):
-                shelf = Shelf(self._graph, inputs, varying, exact=not settings.executor.compiles)
-                for variant in map(self._restored, shelf.entries(MOST_VARIANTS)):
+                on_disk = DiskEntries(self._graph, inputs, varying, exact=not settings.executor.compiles)
+                for variant in map(self._restored, on_disk.entries(MOST_VARIANTS)):
                     if variant.admits is None or variant.admits(*self._pick(inputs)) is not None:
                         return variant
         with settings.stage("importing"):
             recording = _recording()
-        built, positions, admission = recording.record(self._trace, inputs, varying, settings, shelf)
-        return Variant(lambda: built, _taker(positions, len(inputs)), admission)
+        built, positions, size_conditions = recording.record(self._trace, inputs, varying, settings, on_disk)
+        return Variant(lambda: built, _taker(positions, len(inputs)), size_conditions)
 
     def _restored(self, stored: Stored) -> Variant:
         modes = Modes.current()
         function = stored.function(lambda reason, inputs: _recording().declined(variant.built, reason, inputs))
         variant: Variant = Variant(
-            lambda: _recording().restored(self._trace, stored, function, modes, self.settings), None, stored.admission
+            lambda: _recording().restored(self._trace, stored, function, modes, self.settings),
+            None,
+            stored.size_conditions,
         )
         variant.function = function
         return variant

@@ -138,13 +138,13 @@ class Stages:
     def _joints(self) -> set[int]:
         """A stage ends after each result that feeds later ones, so that autograd sees the gradient pass through it."""
         results, base = names_in(leaves(self._trace.output)), self._histories.base
-        settled, last_use, last_write = dict[str, int](), dict[str, int](), dict[str, int]()
+        made_at, last_use, last_write = dict[str, int](), dict[str, int](), dict[str, int]()
         for at, bsym in enumerate(self._calls):
             if facts_of(bsym).uses_grad:
-                settled |= dict.fromkeys(results & names_in(bsym.flat_proxy_outs), at)
+                made_at |= dict.fromkeys(results & names_in(bsym.flat_proxy_outs), at)
                 last_use |= dict.fromkeys(results & names_in(bsym.flat_proxy_args), at)
                 last_write |= dict.fromkeys(map(base, given_a_graph(bsym)), at)
-        ends = {name: max(settled.get(name, -1), last_write.get(base(name), -1)) for name in last_use}
+        ends = {name: max(made_at.get(name, -1), last_write.get(base(name), -1)) for name in last_use}
         return {end + 1 for name, end in ends.items() if 0 <= end < last_use[name]}
 
     def _shared_functions(self, pieces: Sequence[tuple[range, bool]]) -> set[int]:

@@ -42,7 +42,7 @@ class Stored:
 
     def __init__(self, entry: dict[str, Any], count: int) -> None:
         self.program, self.positions = _unpacked(entry["program"]), entry["inputs"]
-        self.admission = entry["admission"] and _unpacked(entry["admission"])
+        self.size_conditions = entry["size_conditions"] and _unpacked(entry["size_conditions"])
         self._names, self._count = Namespace(("inputs", "made", "stored", "declined")), count
         run = self._names.bind(self.program.bind(lambda reason, inputs: reason, single=False)[0], "program")
         lines = [
@@ -81,7 +81,7 @@ class Stored:
         return self._names.constant(data)
 
 
-class Shelf:
+class DiskEntries:
     """The entries of one graph for inputs like these, which differ in their conditions on the sizes that vary."""
 
     def __init__(self, script: Script, inputs: Sequence[Any], varying: Mapping[int, Any], exact: bool) -> None:
@@ -104,7 +104,7 @@ class Shelf:
                 logger.info("the entry %s of the disk cache is not valid, and is built again", self._free[:12])
                 return
 
-    def add(self, describe: Callable[[], tuple[Program, dict[str, Any]]], admission: Program | None) -> None:
+    def add(self, describe: Callable[[], tuple[Program, dict[str, Any]]], size_conditions: Program | None) -> None:
         """Keep the program and the rest of an entry, which `describe` gives unless it raises NoData."""
         if not self._free:
             return
@@ -113,7 +113,7 @@ class Shelf:
         except NoData as cause:
             logger.debug("a graph is not kept on disk, because of %s", cause)
             return
-        programs = {"program": _packed(program), "admission": admission and _packed(admission)}
+        programs = {"program": _packed(program), "size_conditions": size_conditions and _packed(size_conditions)}
         disk.write(self._free, json.dumps(entry | programs).encode())
 
 

@@ -19,7 +19,7 @@ class Callables(list):
 
 
 class ResumeEverywhere:
-    """A plan with a resume point before each operation, whose segment does nothing and exits where it started."""
+    """A division with a resume point before each operation, whose segment does nothing and exits where it started."""
 
     def __init__(self, function):
         self.function, self.flow, self.owned = (

@@ -290,7 +290,7 @@ def test_torchao_layers_are_one_kernel_each(config):
             torch.testing.assert_close(each(x), model(x))
     torch.testing.assert_close(fastexec.export(model, [(x[:, :2],), (x[:, :3],)], strict=True)(x), model(x))
     for listing in (fastexec.explain(each, source=True) for each in fast):
-        assert "int8_linear(" in listing and "loop(" not in listing and "aten." not in listing
+        assert "int8_linear(" in listing and "chain(" not in listing and "aten." not in listing
         assert "has no kernel" not in listing
 
 

@@ -99,7 +99,7 @@ def test_rows_that_are_hard_to_quantize(trial):
 @pytest.mark.parametrize("dtype", HALVES)
 def test_half_types_are_at_least_as_accurate_as_eager(trial, dtype):
     cases = [(torch.randn(2, rows, 70, dtype=dtype), *layer(trial, 45, 70, dtype)) for rows in (1, 5)]
-    for function, kernels in (weight_only, ["int8_linear", "loop"]), (dynamic, ["int8_linear"]):
+    for function, kernels in (weight_only, ["int8_linear", "chain"]), (dynamic, ["int8_linear"]):
         for result, (x, *others) in zip(run(trial, function, cases, kernels), cases, strict=True):
             best = scaled_product(*quantized(x), *others) if function is dynamic else weight_only(x.float(), *others)
             assert result.dtype is dtype

@@ -18,7 +18,7 @@ def test_a_large_kernel_starts_the_threads_that_torch_then_uses():
         before = threads()
         result, program = run_natively(torch.neg, x)
         after_kernel = threads()
-        assert program.kernels == ["loop"] and torch.equal(result, -x)
+        assert program.kernels == ["chain"] and torch.equal(result, -x)
         print(after_kernel - before, threads() - after_kernel)
     """
     assert run_code(code).stdout.split() == ["2", "0"]

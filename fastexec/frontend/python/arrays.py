@@ -15,7 +15,7 @@ import torch
 from fastexec.compat import torch_tensors
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import kinds, operators
-from fastexec.frontend.python.reads import VaryingNumber
+from fastexec.frontend.python.varying import VaryingNumber
 from fastexec.graph.branches import written_by
 from fastexec.graph.calls import leaves, map_leaves, name_of
 from fastexec.graph.draft import is_array

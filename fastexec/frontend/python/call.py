@@ -15,7 +15,7 @@ from fastexec.compat.probe import TRACING
 from fastexec.compat.torch_autograd import private_saved_tensors
 from fastexec.errors import LongLoop, NeedsThunder, Pervasive, Untraceable
 from fastexec.frontend.python.chunks import Chunk, ChunkFrame
-from fastexec.frontend.python.exits import Departure, Leaving, OuterFrame, Place, Retreat
+from fastexec.frontend.python.exits import CodePoint, Departure, Leaving, OuterFrame, Retreat
 from fastexec.frontend.python.hooks import HookOutlivesTrace
 from fastexec.frontend.python.loops import LoopHead, LoopWatch
 from fastexec.frontend.python.operators import VaryingSizes
@@ -37,7 +37,7 @@ Location = tuple[str, int] | None
 
 
 @dataclass
-class Admission:
+class SizeConditions:
     """The sizes for which a trace with symbols holds."""
 
     graph: Graph
@@ -58,7 +58,7 @@ class Traced:
     fits_any_size: bool
     decisions: tuple[int, ...]  # the outcomes of its branches on data, in order
     counters: list[Source]  # the numbers that it reads and then changes, so that the next call has others
-    admission: Admission | None = None
+    size_conditions: SizeConditions | None = None
     departure: Departure | None = None  # None if it runs the function to its end
     writes: tuple[tuple[Action, Location], ...] = ()  # the actions of the epilogue that change objects from outside
 
@@ -78,7 +78,7 @@ class Failed:
 class ExitRules:
     """Where a trace may end before its function does."""
 
-    is_known_exit: Callable[[Place], bool]
+    is_known_exit: Callable[[CodePoint], bool]
     #: Whether a failure is to become an exit.
     accepts: Callable[[Failed], bool]
     #: Whether the guard is on a value that keeps changing, so that Python had better run what needs it.
@@ -96,7 +96,7 @@ class ExitRules:
 class Request:
     """A call to trace, and how."""
 
-    start: Callable[..., Any] | Place
+    start: Callable[..., Any] | CodePoint
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     varies: Callable[[Source], bool]
@@ -145,7 +145,7 @@ class _Attempt:
             tracer.outer_frame = OuterFrame(tracer, request.exits.is_known_exit, request.exits.is_restless, retreat)
             tracer.recorder.path.most_branches = request.exits.most_branches
             tracer.loops = LoopWatch(tracer, request.exits.most_unrolled, request.exits.long_loops)
-            if request.exits.chunk and isinstance(request.start, Place):
+            if request.exits.chunk and isinstance(request.start, CodePoint):
                 tracer.outer_frame = ChunkFrame(tracer, request.exits.is_known_exit, request.exits.chunk)
                 tracer.loops.start_of_chunk = request.start.offset
             if retreat and retreat.moment == 0:
@@ -176,7 +176,7 @@ class _Attempt:
 
     def _interpret(self) -> Any:
         tracer, request = self._tracer, self._request
-        if isinstance(request.start, Place):
+        if isinstance(request.start, CodePoint):
             return tracer.resume(request.start, request.args, request.log)
         return tracer.run(
             request.start, *_read_arguments(tracer, request.start, request.args, request.kwargs), request.log
@@ -201,7 +201,7 @@ class _Attempt:
         if outer is None or rules is None:
             return None
         restless = self._first_restless_guard(outer, rules)
-        if isinstance(outcome, Failed) and not (restless and isinstance(self._request.start, Place)):
+        if isinstance(outcome, Failed) and not (restless and isinstance(self._request.start, CodePoint)):
             if isinstance(outcome.error, (NeedsThunder, Pervasive, FailsOnData)) or not rules.accepts(outcome):
                 return None
             moment, cause, location = outer.last_moment, outcome.error.cause, outcome.location
@@ -231,7 +231,7 @@ class _Attempt:
         self._require_closed(result, before, after)
         variables = [(contextvars.ContextVar.set, pair) for pair in tracer.context_values.items()]
         steps = [*tracer.writes.effects, *variables, *before.steps_to(after)]
-        is_resumed = isinstance(self._request.start, Place)
+        is_resumed = isinstance(self._request.start, CodePoint)
         needs_eager_on_error = bool(steps) or is_resumed or tracer.has_handlers
         is_repeatable = self._is_repeatable()
         commit = self._place_of_commit() if needs_eager_on_error and not is_repeatable else 0
@@ -259,7 +259,7 @@ class _Attempt:
             fits_any_size=not (recorder.read_sizes or recorder.path.decisions or commit),
             decisions=tuple(recorder.path.decisions),
             counters=list(tracer.writes.counters()),
-            admission=Admission(recorder.admission(), varying, pinned) if varying else None,
+            size_conditions=SizeConditions(recorder.size_conditions(), varying, pinned) if varying else None,
             departure=result.departure if type(result) is Leaving else None,
             writes=tuple(results.writes),
         )

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fastexec.compat import interpreter
 from fastexec.errors import Untraceable
-from fastexec.frontend.python.exits import OuterFrame, Place
+from fastexec.frontend.python.exits import CodePoint, OuterFrame
 from fastexec.frontend.python.loops import SEQUENCE_ITERATORS
 from fastexec.guards.sources import Call, Fixed
 
@@ -29,13 +29,13 @@ class Chunk(NamedTuple):
 class ChunkFrame(OuterFrame):
     """Passes the end of each trip but the last. Any other exit means that the loop cannot run in chunks."""
 
-    def __init__(self, tracer: "Tracer", is_known_exit: Callable[[Place], bool], chunk: Chunk) -> None:
+    def __init__(self, tracer: "Tracer", is_known_exit: Callable[[CodePoint], bool], chunk: Chunk) -> None:
         super().__init__(tracer, is_known_exit, lambda guard: False, None)
         self._chunk, self._trips = chunk, 0
         #: The real iterator of a `for` loop, by its place on the stack, while the trace takes its items from a copy.
         self._iterators: dict[int, Any] = {}
 
-    def _must_exit(self, place: Place, frame: interpreter.Frame) -> bool:
+    def _must_exit(self, place: CodePoint, frame: interpreter.Frame) -> bool:
         if place.offset not in self._chunk.loop:
             raise LoopEnds("the loop ends within the chunk")
         self._trips += place.offset == self._chunk.end

@@ -33,7 +33,7 @@ _TESTS_OF_TRUTH = ("IF_TRUE", "IF_FALSE", "TO_BOOL")
 _ENDS_OF_STATEMENTS = ("STORE_", "DELETE_", "POP_TOP", "POP_JUMP", "JUMP_", "NOP")
 
 
-class Place(NamedTuple):
+class CodePoint(NamedTuple):
     """An operation of a function. As the start of a trace, it is a resume point."""
 
     flow: Flow
@@ -57,7 +57,7 @@ class Retreat:
 class Departure:
     """How a finished trace leaves its function."""
 
-    place: Place
+    place: CodePoint
     exit: Exit
     retreat: Retreat | None  # None if the exit was known before the trace
     visited: tuple[int, ...]  # the offsets that the trace has run
@@ -99,21 +99,21 @@ class OuterFrame:
     def __init__(
         self,
         tracer: "Tracer",
-        is_known_exit: Callable[[Place], bool],
+        is_known_exit: Callable[[CodePoint], bool],
         is_restless: Callable[[Guard], bool],
         retreat: Retreat | None,
     ) -> None:
         self._is_restless = is_restless
         self._tracer, self._is_known_exit, self._retreat = tracer, is_known_exit, retreat
         self._moments: list[_Moment] = []
-        self._resumed_at: Place | None = None
+        self._resumed_at: CodePoint | None = None
         #: By id, each value that has been on the stack, with the moment whose operation first put it there.
         self._first_pushes: dict[int, tuple[Any, int]] = {}
         #: The ids of the iterators and `__exit__` methods that the trace has made, which Python could not go on with.
         self._open_blocks: set[int] = set()
         self.leaving: Leaving | None = None
 
-    def resume(self, place: Place, args: Sequence[Any]) -> Any:
+    def resume(self, place: CodePoint, args: Sequence[Any]) -> Any:
         """Interpret from a resume point. `args` are as the rewritten function passes them."""
         flow, depth = place.flow, place.flow.depths[place.offset]
         stack = [self._tracer.reads.read(args[at], Item(ARGS, at, f"operand {at}")) for at in range(depth)]
@@ -132,7 +132,7 @@ class OuterFrame:
         if operation is None or offset < flow.start or (flow.is_suspendable and not self._resumed_at):
             return None
         self._stop_at_restless_guard()
-        place, moment = Place(flow, frame.globals, offset), self._note_moment(frame, flow, operation)
+        place, moment = CodePoint(flow, frame.globals, offset), self._note_moment(frame, flow, operation)
         is_planned = self._retreat is not None and self._retreat.moment == len(self._moments) - 1
         if is_planned or self._must_exit(place, frame):
             if not moment.can_exit:
@@ -177,7 +177,7 @@ class OuterFrame:
         self._moments.append(_Moment(frame, operation, can_exit and not tracer.has_open_state(), *counts))
         return self._moments[-1]
 
-    def _must_exit(self, place: Place, frame: interpreter.Frame) -> bool:
+    def _must_exit(self, place: CodePoint, frame: interpreter.Frame) -> bool:
         """A resumed trace stays inside the block in which it starts, since its errors go to that block's handler."""
         flow, start = place.flow, self._resumed_at
         if self._is_known_exit(place):
@@ -190,7 +190,7 @@ class OuterFrame:
         has_left_block = handler is not None and handler not in flow.handlers_around(place.offset)
         return has_left_block or name in (*RETURNS, "YIELD_VALUE")
 
-    def _leave(self, frame: interpreter.Frame, place: Place, retreat: Retreat | None) -> Leaving:
+    def _leave(self, frame: interpreter.Frame, place: CodePoint, retreat: Retreat | None) -> Leaving:
         tracer, needed = self._tracer, place.flow.needed[place.offset]
         is_return = place.flow.operations[place.offset].name in RETURNS
         stack = interpreter.stack_of(frame)

@@ -19,7 +19,7 @@ from fastexec.graph.nodes import AtenCall
 from fastexec.graph.scalars import Scalar
 from fastexec.graph.values import Buffer
 from fastexec.guards import records
-from fastexec.state import Step
+from fastexec.state import Invocation
 
 if TYPE_CHECKING:
     from fastexec.frontend.python.tracer import Tracer
@@ -35,7 +35,7 @@ class _Forward:
     ctx: Any
     outputs: Any
     scratch: Scratch
-    effects: list[Step]  # its writes to Python objects from outside
+    effects: list[Invocation]  # its writes to Python objects from outside
     #: Why it cannot run after the trace, whose Python writes come last. Empty if it can.
     obstacle: str
     is_plain: bool  # whether running it again on fakes would show all that it does

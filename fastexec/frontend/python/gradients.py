@@ -20,7 +20,7 @@ from fastexec.graph.fakes import origin_of
 from fastexec.graph.scalars import concrete
 from fastexec.guards import records
 from fastexec.guards.sources import Attribute, Call, Fetch
-from fastexec.state import Modes, Step
+from fastexec.state import Invocation, Modes
 
 if TYPE_CHECKING:
     from fastexec.frontend.python.tracer import Tracer
@@ -37,7 +37,7 @@ class Gradients:
     def __init__(self, tracer: "Tracer") -> None:
         self._tracer, self._recorder = tracer, tracer.recorder
         self._grads: dict[int, torch.Tensor | None] = {}  # those that the trace has set
-        self._assignments: dict[tuple[int, str], Step] = {}
+        self._assignments: dict[tuple[int, str], Invocation] = {}
         self.hooks = Hooks(tracer)
         self._has_run = False
         self._retained: dict[int, torch.Tensor] = {}
@@ -224,7 +224,7 @@ class Gradients:
             found = self._run(differentiation.gradients, outputs, (wanted, grad_outputs), options)
         return dict(zip(inputs, found, strict=True)) if type(inputs) is dict else found
 
-    def settle(self, outputs: Sequence[Any]) -> list[Any]:
+    def finish_results(self, outputs: Sequence[Any]) -> list[Any]:
         """Record what makes the results look like eager's, and return them.
 
         A result that needs no graph is cut off from its own, so that the calls before it can do without autograd.
@@ -249,7 +249,7 @@ class Gradients:
                     {},
                     None,
                 )
-        settled = []
+        finished = []
         for output in outputs:
             result = fake = fakes.get(id(output), output)
             if complaint := complaints[id(output)]:
@@ -267,8 +267,8 @@ class Gradients:
                 self._append(torch.Tensor.retain_grad, result)
             if (grad := self._grads.get(id(output))) is not None:
                 self._append(setattr, result, "grad", grad)
-            settled.append(result)
-        return settled
+            finished.append(result)
+        return finished
 
     def _complaint(self, fake: torch.Tensor | None) -> str | None:
         return differentiation.why_spent(fake) if self._has_run and fake is not None and not fake.is_leaf else None

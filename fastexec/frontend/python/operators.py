@@ -16,7 +16,7 @@ from fastexec.compat.wrapper_tensors import is_wrapper
 from fastexec.errors import TORCHAO_REMEDY, NeedsThunder, Pervasive, Untraceable
 from fastexec.frontend import recurrent
 from fastexec.frontend.python import kinds, subclasses, versions
-from fastexec.frontend.python.reads import VaryingNumber
+from fastexec.frontend.python.varying import VaryingNumber
 from fastexec.graph import differentiation
 from fastexec.graph.calls import Facts, facts_of, leaves, map_leaves, name_of
 from fastexec.graph.draft import is_array
@@ -124,7 +124,7 @@ class GuardingRecorder(SizedRecorder):
         return f"has eager's very bits for {name} only by autograd" if name else ""
 
     def finish(self, outputs: Sequence[Any], by: str) -> core.TraceCtx:
-        return super().finish(self._tracer.gradients.settle(outputs), by)
+        return super().finish(self._tracer.gradients.finish_results(outputs), by)
 
 
 class RecordingMode(torch.overrides.TorchFunctionMode):

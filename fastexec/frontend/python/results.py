@@ -12,12 +12,13 @@ import torch
 from fastexec.bytecode.rewrite import UNBOUND
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import kinds, weak
-from fastexec.frontend.python.reads import VaryingNumber, contents_of
+from fastexec.frontend.python.reads import contents_of
 from fastexec.frontend.python.tracer import Tracer, unbound
+from fastexec.frontend.python.varying import VaryingNumber
 from fastexec.graph.scalars import Scalar
 from fastexec.guards.epilogue import Action, Epilogue, Operand, Output, build_dict, build_list, build_tuple
 from fastexec.guards.sources import Attribute, Call, Fixed, Item, Source
-from fastexec.state import Step
+from fastexec.state import Invocation
 
 _REBUILDABLE = (object, dict, OrderedDict, list, tuple, types.SimpleNamespace)
 #: A counter that has been through more additions than this is not read again.
@@ -42,7 +43,7 @@ class EpilogueWriter:
     def epilogue(self, result: Operand) -> Epilogue:
         return Epilogue((*self._counts.values(), *self._actions), result)
 
-    def replay(self, step: Step) -> None:
+    def replay(self, step: Invocation) -> None:
         self.writes.append((self.call(step[0], *step[1]), self._tracer.location))
 
     def call(self, function: Callable[..., Any], *args: Any) -> Action:

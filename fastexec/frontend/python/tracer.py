@@ -33,7 +33,7 @@ from fastexec.frontend.python import (
     standard_library,
     transforms,
 )
-from fastexec.frontend.python.exits import OuterFrame, Place
+from fastexec.frontend.python.exits import CodePoint, OuterFrame
 from fastexec.frontend.python.loops import LOOP_OPCODES, LoopWatch
 from fastexec.frontend.python.opcodes import HANDLERS
 from fastexec.frontend.python.reads import MISSING, Reads
@@ -111,7 +111,7 @@ class Tracer:
         with self._interpreting(log):
             return self.call(function, *args, **kwargs)
 
-    def resume(self, place: Place, args: tuple[Any, ...], log: list[Any] | None) -> Any:
+    def resume(self, place: CodePoint, args: tuple[Any, ...], log: list[Any] | None) -> Any:
         assert self.outer_frame is not None
         with self._interpreting(log):
             return self.outer_frame.resume(place, args)

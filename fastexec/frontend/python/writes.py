@@ -12,14 +12,14 @@ from fastexec.frontend.python.reads import MISSING, Reads, concrete_key, content
 from fastexec.graph.scalars import NUMBER_TYPES, example_of
 from fastexec.guards.records import Equals
 from fastexec.guards.sources import Attribute, Source, item_source
-from fastexec.state import Step
+from fastexec.state import Invocation
 
 
 class Writes:
     """The journal of one trace. Its undoing is as narrow as it can be, since other threads may write too."""
 
     def __init__(self, reads: Reads) -> None:
-        self.effects: list[Step] = []
+        self.effects: list[Invocation] = []
         self._reads = reads
         self._undo: list[Callable[[], Any]] = []
         self._rearranged: set[int] = set()  # the ids of the sequences and sets that are restored whole
@@ -62,7 +62,7 @@ class Writes:
     def set_key(self, mapping: Any, key: Hashable, value: Any = MISSING) -> None:
         """Store `value`, or delete the key if it is MISSING."""
         base, key = OrderedDict if isinstance(mapping, OrderedDict) else dict, concrete_key(key)
-        step: Step = (
+        step: Invocation = (
             (base.__delitem__, (mapping, key)) if value is MISSING else (base.__setitem__, (mapping, key, value))
         )
         if self._reads.source_of(mapping) is not None:
@@ -86,7 +86,7 @@ class Writes:
             self._undo.append(_restorer(mapping, contents_of(mapping)))
         return self.change(method, mapping, *args)
 
-    def replay(self, step: Step, undo: Callable[[], Any] | None = None) -> None:
+    def replay(self, step: Invocation, undo: Callable[[], Any] | None = None) -> None:
         self.effects.append(step)
         if undo is not None:
             self._undo.append(undo)

@@ -38,7 +38,7 @@ Problem flip(const Problem& p) {
 }
 
 // A dimension of size 1 counts as contiguous.
-void settle(Matrix& matrix, Index rows, Index columns) {
+void normalise_strides(Matrix& matrix, Index rows, Index columns) {
   if (rows == 1) matrix.row_stride = 1;
   if (columns == 1) matrix.column_stride = 1;
 }
@@ -133,10 +133,10 @@ Finish<T> finisher(DType dtype) {
 template <typename T>
 Product<T>::Product(Problem problem, bool b_is_cold) {
   const Extent given = problem.extent;
-  settle(problem.out, given.rows, given.columns);
-  settle(problem.bias, given.rows, given.columns);
-  settle(problem.a, given.rows, given.depth);
-  settle(problem.b, given.depth, given.columns);
+  normalise_strides(problem.out, given.rows, given.columns);
+  normalise_strides(problem.bias, given.rows, given.columns);
+  normalise_strides(problem.a, given.rows, given.depth);
+  normalise_strides(problem.b, given.depth, given.columns);
   const Problem other = flip(problem);
   const Choice straight = cheapest<T>(problem), turned = cheapest<T>(other);
   // Only b is prefetched, so the larger operand should be b.

@@ -1,4 +1,4 @@
-"""The loop kernel on every kind of layout, and the pass that makes loops."""
+"""The chain kernel on every kind of layout, and the pass that makes chains."""
 
 import random
 
@@ -7,10 +7,10 @@ import torch
 
 from fastexec.codegen.program import program_of
 from fastexec.errors import CompileError
-from fastexec.graph.nodes import AtenCall, Bump, Check, Graph, Kernel, Step
+from fastexec.graph.nodes import AtenCall, Bump, Check, Graph, Kernel, Primitive
 from fastexec.graph.values import Value
+from fastexec.passes.chains import chain_of
 from fastexec.passes.fuse import fuse
-from fastexec.passes.loops import loop_of
 from tests.native import instruction_sets, run_natively
 
 SHAPES = [
@@ -98,7 +98,7 @@ def test_every_remainder_at_odd_addresses(instruction_set):
     memory = bytearray(1) + torch.arange(200.0).numpy().tobytes()
     tensors = [torch.frombuffer(memory, dtype=torch.float32, offset=1, count=count) for count in range(1, 180, 7)]
     got, program = run_natively(every, tensors, exact=True, instruction_set=instruction_set)
-    assert set(program.kernels) == {"loop"}
+    assert set(program.kernels) == {"chain"}
     torch.testing.assert_close(got, every([each.clone() for each in tensors]), rtol=0, atol=0)
 
 
@@ -140,7 +140,7 @@ def test_fusion_keeps_the_order_of_what_overlaps(seed):
     torch.testing.assert_close((got, ours), (random_program(seed)(*eagers), eagers), rtol=0, atol=0)
 
 
-def test_a_long_chain_is_few_loops():
+def test_a_long_chain_is_few_chains():
     def chain(x, y):
         for _ in range(100):
             x, y = x * 0.5 + y, y - x * 0.25
@@ -157,42 +157,42 @@ def fused(inputs, nodes, outputs=()):
     return [each.remark if isinstance(each, Kernel) else type(each).__name__ for each in nodes]
 
 
-def test_interleaved_steps_make_a_loop_for_each_tensor():
+def test_interleaved_steps_make_a_chain_for_each_tensor():
     a, b = Value.fresh((3,), torch.float32), Value.fresh((5,), torch.float32)
-    nodes = [node for name in ("mul", "add") for x in (a, b) for node in (Step(name, x, (x, 2.0)), Bump(x, 1))]
+    nodes = [node for name in ("mul", "add") for x in (a, b) for node in (Primitive(name, x, (x, 2.0)), Bump(x, 1))]
     assert fused([a, b], nodes) == ["mul, add", "Bump", "Bump"] * 2
 
 
 def test_only_writes_to_inputs_come_before_what_may_fail():
     x, y, other = (Value.fresh((3,), torch.float32) for _ in range(3))
     call = AtenCall(torch.ops.aten.sort.default, (other,), ())
-    assert fused([x, other], [Step("neg", x, (x,)), call, Step("abs", x, (x,))]) == ["neg", "AtenCall", "abs"]
-    steps = Step("neg", y, (x,)), Step("abs", y, (y,))
+    assert fused([x, other], [Primitive("neg", x, (x,)), call, Primitive("abs", x, (x,))]) == ["neg", "AtenCall", "abs"]
+    steps = Primitive("neg", y, (x,)), Primitive("abs", y, (y,))
     assert fused([x, other], [steps[0], call, steps[1]], [y]) == ["AtenCall", "neg, abs"]
     assert fused([x, other], [steps[0], Check(other, 1, 0), steps[1]], [y]) == ["neg", "Check", "abs"]
 
 
 def test_temporaries_become_registers():
     x, temporary, out = (Value.fresh((3,), torch.float32) for _ in range(3))
-    (loop,) = fuse(Graph([x], [Step("neg", temporary, (x,)), Step("mul", out, (temporary, x))], [out])).nodes
-    assert (loop.writes, loop.reads) == ((out,), (x,))
+    (chain,) = fuse(Graph([x], [Primitive("neg", temporary, (x,)), Primitive("mul", out, (temporary, x))], [out])).nodes
+    assert (chain.writes, chain.reads) == ((out,), (x,))
 
 
-def test_columns_are_written_in_one_loop():
+def test_columns_are_written_in_one_chain():
     x, matrix = Value.fresh((3,), torch.float32), Value.fresh((3, 2), torch.float32)
     left, right = (matrix.window((3,), (2,), skip) for skip in (0, 1))
-    assert fused([x, matrix], [Step("neg", left, (x,)), Step("abs", right, (left,))]) == ["neg, abs"]
+    assert fused([x, matrix], [Primitive("neg", left, (x,)), Primitive("abs", right, (left,))]) == ["neg, abs"]
 
 
 @pytest.mark.parametrize(
     ("position", "damage"), [(0, 1), (1, 3), (2, 99), (3, 2), (4, 7), (5, 9), (6, -1), (8, 1), (slice(7, None), [])]
 )
-def test_a_malformed_loop_is_refused(position, damage):
+def test_a_malformed_chain_is_refused(position, damage):
     x, out = (Value.fresh((3,), torch.float32) for _ in range(2))
-    loop = loop_of([Step("add", out, (x, 1.0))])
-    assert program_of(Graph([x], [loop], [out]), exact=True, disk_cache=False).kernels == ["loop"]
-    ints = list(loop.ints)
+    chain = chain_of([Primitive("add", out, (x, 1.0))])
+    assert program_of(Graph([x], [chain], [out]), exact=True, disk_cache=False).kernels == ["chain"]
+    ints = list(chain.ints)
     ints[position] = damage
-    loop.ints = tuple(ints)
+    chain.ints = tuple(ints)
     with pytest.raises(CompileError, match="refused"):
-        program_of(Graph([x], [loop], [out]), exact=True, disk_cache=False)
+        program_of(Graph([x], [chain], [out]), exact=True, disk_cache=False)

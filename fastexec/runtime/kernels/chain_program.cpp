@@ -1,8 +1,8 @@
-#include "loop_program.h"
+#include "chain_program.h"
 
 #include <algorithm>
 
-namespace fastexec::loop {
+namespace fastexec::chain {
 namespace {
 
 constexpr Index kLongestChain = 48;  // bounds the stack where the compiler makes no tail calls
@@ -141,4 +141,4 @@ void Program::assemble(Index register_bytes) {
   drafts_ = decltype(drafts_){};
 }
 
-}  // namespace fastexec::loop
+}  // namespace fastexec::chain

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from fastexec.compat import dispatcher
 from fastexec.ops import CustomOp, custom_op, definition_of, direct_call
-from tests.test_custom_op import called_directly, outcome, twins
+from tests.ops.test_custom_op import called_directly, outcome, twins
 
 X = torch.arange(3.0)
 
@@ -283,7 +283,7 @@ print(op(torch.ones(1)).item())
 
 
 def test_import_without_a_private_name():
-    root = Path(__file__).parent.parent
+    root = Path(__file__).parents[2]
     done = subprocess.run([sys.executable, "-c", WITHOUT_A_NAME], capture_output=True, text=True, cwd=root)
     assert done.stdout.strip() == "2.0", done.stderr
     assert "_storage_address is missing" in done.stderr

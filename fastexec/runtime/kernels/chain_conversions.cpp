@@ -1,8 +1,8 @@
 // The steps that convert between dtypes, as c10::convert does.
 
-#include "loop_steps.h"
+#include "chain_steps.h"
 
-namespace fastexec::loop {
+namespace fastexec::chain {
 namespace {
 
 template <typename To, typename From>
@@ -57,4 +57,4 @@ Primitive find_conversion(DType to, DType from) {
   });
 }
 
-}  // namespace fastexec::loop
+}  // namespace fastexec::chain

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastexec.ops import custom_op, direct_call
-from tests.test_custom_op import twins
+from tests.ops.test_custom_op import twins
 
 SPELLINGS = {
     "object": lambda op: op,

@@ -241,7 +241,7 @@ def test_a_module_that_holds_its_own_jitted_method_is_freed(jit):
 @pytest.mark.parametrize("name", ["jitted.pickle", "jitted.pt"])
 def test_files_of_the_first_release_load_and_run(name):
     """Each holds `relu` and a module of two layers, jitted on each executor."""
-    path = Path(__file__).with_name("data") / name
+    path = Path(__file__).parent.with_name("data") / name
     functions, modules = (
         pickle.loads(path.read_bytes()) if name.endswith("pickle") else torch.load(path, weights_only=False)
     )

@@ -1,10 +1,10 @@
-// Brings the elements of strided operands into the loop kernel's registers, and takes results back.
+// Brings the elements of strided operands into the chain kernel's registers, and takes results back.
 
 #include <algorithm>
 
-#include "loop.h"
+#include "chain.h"
 
-namespace fastexec::loop {
+namespace fastexec::chain {
 namespace {
 
 template <typename T>
@@ -145,4 +145,4 @@ Move find_scatter(Index element_bytes, const Index* strides, Index numel) {
   });
 }
 
-}  // namespace fastexec::loop
+}  // namespace fastexec::chain

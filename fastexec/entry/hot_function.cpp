@@ -17,10 +17,10 @@ bool frames_are_watched() {
 }
 
 // Serves the usual calls, and leaves every other to the Python hot function.
-class Door {
+class HotFunction {
  public:
   // (the Python hot function, the roots of the look-up, what handles a miss, (dict, key, usual value) for each flag)
-  explicit Door(PyObject* parts) {
+  explicit HotFunction(PyObject* parts) {
     PyObject* flags;
     require(PyArg_ParseTuple(parts, "OO!OO", &hot_function, &PyList_Type, &roots_, &on_miss_, &flags));
     for (PyObject* each : items_of(flags)) {
@@ -81,8 +81,8 @@ struct Shortcut {
     PyObject* slot = *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(self) + offset);
     if (!slot) return PyErr_Format(PyExc_AttributeError, "__call__");
     const Owned callee(Py_NewRef(slot));
-    return Py_IS_TYPE(slot, Object<Door>::type) ? Object<Door>::call(slot, args, kwargs)
-                                                : PyObject_Call(slot, args, kwargs);
+    return Py_IS_TYPE(slot, Object<HotFunction>::type) ? Object<HotFunction>::call(slot, args, kwargs)
+                                                       : PyObject_Call(slot, args, kwargs);
   }
 
   static void install(PyObject* descriptor) {
@@ -171,8 +171,12 @@ PyGetSetDef guards_attributes[] = {
     {},
 };
 // For the same reason as in `pass_for_method`, in compat/dynamo.py.
-PyGetSetDef door_attributes[] = {
-    {"__func__", [](PyObject* self, void*) { return Py_NewRef(Object<Door>::of(self).hot_function); }, {}, {}, {}},
+PyGetSetDef hot_function_attributes[] = {
+    {"__func__",
+     [](PyObject* self, void*) { return Py_NewRef(Object<HotFunction>::of(self).hot_function); },
+     {},
+     {},
+     {}},
     {},
 };
 PyMethodDef methods[] = {
@@ -191,7 +195,7 @@ extern "C" __attribute__((visibility("default"))) PyObject* PyInit_fastexec_entr
     Owned module(require(PyModule_Create(&definition)));
     Object<Guards>::add_to(module.get(), "fastexec_entry.Guards", guards_attributes);
     Object<Runner>::add_to(module.get(), "fastexec_entry.Runner", nullptr);
-    Object<Door>::add_to(module.get(), "fastexec_entry.Door", door_attributes);
+    Object<HotFunction>::add_to(module.get(), "fastexec_entry.HotFunction", hot_function_attributes);
     Object<HostCall>::add_to(module.get(), "fastexec_entry.HostCall", nullptr);
     return module.release();
   });

@@ -1,14 +1,14 @@
-// Turns a function of vectors or of numbers into a primitive of the loop kernel.
+// Turns a function of vectors or of numbers into a primitive of the chain kernel.
 
 #pragma once
 
 #include <algorithm>
 #include <utility>
 
+#include "chain.h"
 #include "lanes.h"
-#include "loop.h"
 
-namespace fastexec::loop {
+namespace fastexec::chain {
 
 template <typename T>
 constexpr DType dtype_of() {
@@ -175,4 +175,4 @@ constexpr Primitive chained(F function, int cost = 1) {
   return primitive;
 }
 
-}  // namespace fastexec::loop
+}  // namespace fastexec::chain

@@ -221,7 +221,7 @@ def test_autograd_functions_in_both_styles(jit):
         yield (y := f(x)), torch.autograd.grad(y, x)
 
 
-@untraceable
+@traced
 def test_autograd_function_reads_what_the_call_wrote(jit):
     settings = Settings()
 

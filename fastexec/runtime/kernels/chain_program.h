@@ -1,15 +1,15 @@
-// The steps of a loop, decoded from a request.
+// The steps of a chain, decoded from a request.
 //
 // Its `ints` have, for each step: its name, the dtype of its result, that of its last operand, and then two numbers for
-// its result and for each operand: a `Kind` and an index. passes/loops.py writes them.
+// its result and for each operand: a `Kind` and an index. passes/chains.py writes them.
 
 #pragma once
 
 #include <vector>
 
-#include "loop.h"
+#include "chain.h"
 
-namespace fastexec::loop {
+namespace fastexec::chain {
 
 enum class Kind { kOperand, kRegister, kFloat, kInteger };  // the index of an integer is the number itself
 
@@ -76,4 +76,4 @@ class Program {
   std::vector<Line> constants_;
 };
 
-}  // namespace fastexec::loop
+}  // namespace fastexec::chain

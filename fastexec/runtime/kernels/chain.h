@@ -1,4 +1,4 @@
-// The parts of the loop kernel, which interprets a list of elementwise steps on one tile of its operands at a time.
+// The parts of the chain kernel, which interprets a list of elementwise steps on one tile of its operands at a time.
 
 #pragma once
 
@@ -6,7 +6,7 @@
 
 #include "vector.h"
 
-namespace fastexec::loop {
+namespace fastexec::chain {
 
 // A step's name, read as a number in base 36, as Python's int() reads it.
 consteval Index named(std::string_view name) {
@@ -75,4 +75,4 @@ using Move = void (*)(char* packed, char* strided, const Index* strides, Index w
 Move find_gather(Index element_bytes, const Index* strides, Index numel);
 Move find_scatter(Index element_bytes, const Index* strides, Index numel);
 
-}  // namespace fastexec::loop
+}  // namespace fastexec::chain

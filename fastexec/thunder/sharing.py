@@ -17,7 +17,7 @@ from fastexec.thunder.partition import inputs_of, names_in, outputs_of
 Lifted = dict[str, tuple[core.BoundSymbol, core.BoundSymbol]]
 
 
-def guests_of(executors: Sequence[Any], ours: Any) -> list[Any]:
+def other_executors_in(executors: Sequence[Any], ours: Any) -> list[Any]:
     """Operator executors are asked wherever they stand in the list; other fusers only if they come first."""
     position = list(executors).index(ours)
     return [
@@ -27,12 +27,12 @@ def guests_of(executors: Sequence[Any], ours: Any) -> list[Any]:
     ]
 
 
-def _is_wanted(bsym: core.BoundSymbol, guests: Sequence[Any]) -> bool:
-    for guest in guests:
-        if guest.can_execute(bsym) if isinstance(guest, passes.OperatorExecutor) else guest.can_fuse(bsym):
+def _is_wanted(bsym: core.BoundSymbol, others: Sequence[Any]) -> bool:
+    for other in others:
+        if other.can_execute(bsym) if isinstance(other, passes.OperatorExecutor) else other.can_fuse(bsym):
             return True
     # An executor may implement the primitive that an operation comes down to.
-    return len(bsym.subsymbols) == 1 and _is_wanted(bsym.subsymbols[0], guests)
+    return len(bsym.subsymbols) == 1 and _is_wanted(bsym.subsymbols[0], others)
 
 
 def _lift(trace: core.TraceCtx, bsym: core.BoundSymbol, written: set[Any]) -> core.BoundSymbol | None:
@@ -83,37 +83,39 @@ def _take_back(bsym: core.BoundSymbol, lifted: Lifted) -> core.BoundSymbol:
     return core.swap_proxies(ours, swaps.values())
 
 
-def settle(
+def hand_out(
     trace: core.TraceCtx,
     lifted: Lifted,
-    guests: Sequence[Any],
+    others: Sequence[Any],
     executors: Sequence[Any],
     post_optimise: Callable[[core.TraceCtx], list[core.TraceCtx]],
     grad_enabled: bool,
 ) -> tuple[core.TraceCtx, list[core.TraceCtx]]:
     """Give each of Thunder's operations to an executor. Returns the trace, and the backward traces of those."""
-    body = [bsym if _is_wanted(bsym, guests) else _take_back(bsym, lifted) for bsym in core.body_of(trace)]
+    body = [bsym if _is_wanted(bsym, others) else _take_back(bsym, lifted) for bsym in core.body_of(trace)]
     runs = [list(run) for _, run in itertools.groupby(body, lambda bsym: isinstance(bsym.sym, TorchCall))]
     later = [names_in(leaves(trace.output))]
     for run in reversed(runs[1:]):
         later.insert(0, later[0] | names_in(inputs_of(run)))
-    settled, backward_traces = [], []
+    handed_out, backward_traces = [], []
     for run, needed in zip(runs, later, strict=False):
         if isinstance(run[0].sym, TorchCall):
-            settled += run
+            handed_out += run
             continue
         inputs, outputs = inputs_of(run), tuple(outputs_of(run, needed))
         part = core.assemble(trace, "computation", inputs, run, outputs, "fastexec")
         if not ((grad_enabled and _spread_requires_grad(run, lifted)) or any(map(passes.needs_autodiff, run))):
             part = passes.for_execution(part, executors)
-            settled += [core.swap_proxies(bsym, zip(part.output, outputs, strict=True)) for bsym in core.body_of(part)]
+            handed_out += [
+                core.swap_proxies(bsym, zip(part.output, outputs, strict=True)) for bsym in core.body_of(part)
+            ]
             continue
         function, forward, backwards = passes.differentiate(part, executors, post_optimise)
         facts = dataclasses.replace(UNKNOWN, uses_grad=grad_enabled)
-        call = make_call(f"thunder_autograd{len(settled)}", function, facts, tuple(inputs), {}, outputs)
-        settled.append(call.from_bsym(subsymbols=tuple(core.body_of(forward))))
+        call = make_call(f"thunder_autograd{len(handed_out)}", function, facts, tuple(inputs), {}, outputs)
+        handed_out.append(call.from_bsym(subsymbols=tuple(core.body_of(forward))))
         backward_traces += backwards
-    return core.with_body(trace, settled, "the other executors"), backward_traces
+    return core.with_body(trace, handed_out, "the other executors"), backward_traces
 
 
 def _spread_requires_grad(run: Sequence[core.BoundSymbol], lifted: Lifted) -> bool:

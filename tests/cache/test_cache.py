@@ -77,7 +77,9 @@ def test_no_path_is_in_a_key_or_an_entry(entries, caplog):
     texts = [each.getMessage() for each in caplog.records if each.msg.startswith("region cache key")]
     for payload in (each.read_bytes().partition(b"\n")[2] for each in entries.iterdir()):
         entry = json.loads(payload) if payload.startswith(b"{") else {}
-        programs = [base64.b64decode(text) for name in ("program", "admission") if (text := entry.pop(name, None))]
+        programs = [
+            base64.b64decode(text) for name in ("program", "size_conditions") if (text := entry.pop(name, None))
+        ]
         texts += [str(entry), *(zlib.decompress(each).decode() for each in programs or [payload])]
     assert sum("'tail'" in each for each in texts) == 2
     assert [each for each in texts if re.search(r"/\w", each)] == []

@@ -1,12 +1,12 @@
-// Cuts the elements of a loop into tiles that stay in the L1 cache, and says how each operand lies in a tile.
+// Cuts the elements of a chain into tiles that stay in the L1 cache, and says how each operand lies in a tile.
 
 #pragma once
 
 #include <algorithm>
 
-#include "loop_program.h"
+#include "chain_program.h"
 
-namespace fastexec::loop {
+namespace fastexec::chain {
 
 constexpr Index kTileBytes = 20 << 10;  // for all operands and registers
 constexpr Index kTileStep = kChainWidths[0] * kLanes<float>, kLargestTile = 2048;
@@ -149,4 +149,4 @@ struct Tiling {
   }
 };
 
-}  // namespace fastexec::loop
+}  // namespace fastexec::chain

@@ -1,9 +1,9 @@
 // The steps that approximate a function of real numbers.
 
+#include "chain_steps.h"
 #include "functions.h"
-#include "loop_steps.h"
 
-namespace fastexec::loop {
+namespace fastexec::chain {
 namespace {
 
 constexpr int kCost = 10;
@@ -150,4 +150,4 @@ Primitive find_function(Index name, DType dtype) {
   }
 }
 
-}  // namespace fastexec::loop
+}  // namespace fastexec::chain

@@ -1,4 +1,4 @@
-"""Writes steps as a call of the loop kernel. runtime/kernels/loop_program.h describes the encoding."""
+"""Writes steps as a call of the chain kernel. runtime/kernels/chain_program.h describes the encoding."""
 
 import itertools
 from collections import defaultdict
@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator, Sequence
 
 import torch
 
-from fastexec.graph.nodes import Kernel, Step
+from fastexec.graph.nodes import Kernel, Primitive
 from fastexec.graph.values import Buffer, Value
 from fastexec.passes.table import DTYPES, HALVES
 
@@ -17,15 +17,15 @@ Window = tuple[object, ...]
 
 
 def window_of(value: Value) -> Window:
-    """Equal for two values of one loop if they are the same elements."""
+    """Equal for two values of one chain if they are the same elements."""
     strides = value.strides
     if 1 in value.sizes:
         strides = tuple(stride for size, stride in zip(value.sizes, strides, strict=True) if size != 1)
     return value.buffer, value.dtype, value.offset, strides
 
 
-def in_float(step: Step) -> Iterator[Step]:
-    """The loop kernel only moves 16-bit floats, and converts them to and from float32."""
+def in_float(step: Primitive) -> Iterator[Primitive]:
+    """The chain kernel only moves 16-bit floats, and converts them to and from float32."""
     dtypes = {each.dtype for each in (step.out, *step.reads)}
     is_move = step.name == "copy" and (len(dtypes) == 1 or torch.float32 in dtypes)
     if dtypes.isdisjoint(HALVES) or is_move or step.name == "where":
@@ -34,12 +34,12 @@ def in_float(step: Step) -> Iterator[Step]:
     operands = [Value.fresh(each.sizes, torch.float32) if isinstance(each, Value) else each for each in step.operands]
     for wide, each in zip(operands, step.operands, strict=True):
         if isinstance(wide, Value):
-            yield Step("copy", wide, (each,))
+            yield Primitive("copy", wide, (each,))
     result = operands[0]
     if step.name != "copy":
         result = Value.fresh(step.out.sizes, torch.float32)
-        yield Step(step.name, result, tuple(operands))
-    yield Step("copy", step.out, (result,))
+        yield Primitive(step.name, result, tuple(operands))
+    yield Primitive("copy", step.out, (result,))
 
 
 def _squeezed(value: Value) -> Value:
@@ -49,7 +49,7 @@ def _squeezed(value: Value) -> Value:
 
 
 class _Registers:
-    """Hands out the loop's registers. One keeps its dtype, so that a step may write over what it reads."""
+    """Hands out the chain's registers. One keeps its dtype, so that a step may write over what it reads."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -62,7 +62,7 @@ class _Registers:
         return self.count - 1
 
 
-def loop_of(steps: Sequence[Step], private: Container[Buffer] = ()) -> Kernel:
+def chain_of(steps: Sequence[Primitive], private: Container[Buffer] = ()) -> Kernel:
     """Buffers in `private` are used by these steps alone, and become registers."""
     writes: dict[Window, Value] = {}
     reads: dict[Window, Value] = {}
@@ -103,7 +103,7 @@ def loop_of(steps: Sequence[Step], private: Container[Buffer] = ()) -> Kernel:
                 dtype = each.dtype
         encoded.append((int(step.name, 36), _DTYPE_CODES[step.out.dtype], _DTYPE_CODES[dtype], *given))
     return Kernel(
-        "loop",
+        "chain",
         tuple(map(_squeezed, writes.values())),
         tuple(map(_squeezed, reads.values())),
         tuple(itertools.chain.from_iterable(reversed(encoded))),

@@ -1,8 +1,8 @@
 // The steps whose results are exactly defined: IEEE arithmetic, integer work, comparisons and choices.
 
-#include "loop_steps.h"
+#include "chain_steps.h"
 
-namespace fastexec::loop {
+namespace fastexec::chain {
 namespace {
 
 template <size_t Arity, typename F>
@@ -194,4 +194,4 @@ Primitive find_arithmetic(Index name, DType dtype) {
   }
 }
 
-}  // namespace fastexec::loop
+}  // namespace fastexec::chain

@@ -298,8 +298,8 @@ def test_a_listing_has_one_instruction_a_line():
     assert_close(jitted(torch.ones(4)), fn(torch.ones(4)) * 2)
     assert sole_region(jitted).source.splitlines() == [
         "program fastexec_compile0(x: float32[4]):",
-        "    t0: float32[4] = loop(x)  # sin, add",
+        "    t0: float32[4] = chain(x)  # sin, add",
         "    t1: float32[4] = aten.i0(t0)",
-        "    t2: float32[3] = loop(t1[3 by 1 from 1])  # mul",
+        "    t2: float32[3] = chain(t1[3 by 1 from 1])  # mul",
         "    return t2",
     ]

@@ -1,4 +1,4 @@
-// The loop kernel: runs elementwise steps on operands of equal sizes, one tile at a time.
+// The chain kernel: runs elementwise steps on operands of equal sizes, one tile at a time.
 //
 // An operand that is contiguous within a tile is used where it is. The others, and all of them in a tile that ends in
 // the middle of a vector, are staged: gathered into a register before the steps, or scattered from one afterwards.
@@ -6,9 +6,9 @@
 #include <atomic>
 #include <utility>
 
-#include "loop_tiling.h"
+#include "chain_tiling.h"
 
-namespace fastexec::loop {
+namespace fastexec::chain {
 namespace {
 
 constexpr Index kEagerGrain = 32768;  // ATen uses threads beyond this many elements
@@ -17,7 +17,7 @@ struct NoElements : Kernel {
   bool run(char* const*, char*) const noexcept override { return true; }
 };
 
-// All that can be decided is, for this is most loops, and they take tens of nanoseconds.
+// All that can be decided is, for this is most chains, and they take tens of nanoseconds.
 class OneTile : public Kernel {
  public:
   OneTile(Program&& program, const Tiling& tiling, int operand_count)
@@ -174,7 +174,7 @@ class ManyTiles : public Kernel {
   Team team_;
 };
 
-std::unique_ptr<Kernel> prepare_loop(const Request& request) {
+std::unique_ptr<Kernel> prepare_chain(const Request& request) {
   if (request.operand_count == 0) return nullptr;
   const Layout& first = request.operands[0];
   for (const Layout* each = request.operands; each != request.operands + request.operand_count; ++each) {
@@ -222,7 +222,7 @@ std::unique_ptr<Kernel> prepare_count(const Request& request) {
   return kernel;
 }
 
-const Registration kLoop("loop", prepare_loop), kCount("count", prepare_count);
+const Registration kChain("chain", prepare_chain), kCount("count", prepare_count);
 
 }  // namespace
-}  // namespace fastexec::loop
+}  // namespace fastexec::chain
