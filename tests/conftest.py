@@ -34,6 +34,7 @@ def fresh_torch():
     before = Snapshot()
     torch.manual_seed(0)
     torch.set_num_threads(1)
+    torch.distributions.Distribution.set_default_validate_args(True)  # the first torch.compile turns it off
     yield
     before.restore()
     torch.set_default_dtype(torch.float32)

@@ -195,7 +195,6 @@ def test_without_native_code_torch_compile_gets_what_is_allowed(monkeypatch):
 
     seen, compile = [], torch.compile
     monkeypatch.setattr(torch, "compile", lambda fn, **options: seen.append((fn, options)) or compile(fn, **options))
-    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
     jitted, args = fastexec.jit(fn, compile=True, fastexec_native=False), (torch.ones(2), torch.tensor([1]))
     assert_close(jitted(*args), fn(*args))
     assert [each.status for each in regions(jitted)] == ["compiled by torch.compile", "lean"]

@@ -12,12 +12,6 @@ from tests.step_harness import compare, in_turn, native, raised
 SIGNS = (1, -1, -2, 3, -1, 2)
 
 
-@pytest.fixture(autouse=True)
-def validation_is_on(monkeypatch):
-    """The first use of torch.compile in a process turns it off."""
-    monkeypatch.setattr(distributions.Distribution, "_validate_args", True)
-
-
 @native(most_traces=2)
 def test_if(jit):
     step = jit(lambda x: x.sin() if x.sum() > 0 else x * 2)

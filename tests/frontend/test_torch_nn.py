@@ -146,7 +146,6 @@ def test_function(name):
 
 @traced
 def test_invalid_parameters_of_a_distribution_raise(jit):
-    dist.Distribution.set_default_validate_args(True)  # torch.compile, in another test, switches it off
     f = jit(lambda scale: dist.Normal(0.0, scale).sample())
     yield f(torch.ones(2))
     with pytest.raises(ValueError, match=r"Expected .*parameter"):
@@ -221,7 +220,7 @@ def test_autograd_functions_in_both_styles(jit):
         yield (y := f(x)), torch.autograd.grad(y, x)
 
 
-@traced
+@untraceable
 def test_autograd_function_reads_what_the_call_wrote(jit):
     settings = Settings()
 

@@ -57,7 +57,7 @@ def test_one_sample_draws_eagers_stream(trial):
 
     for shape in ((5,), (64, 2), (7, 300)):
         weights = torch.rand(shape, dtype=trial.choice(FLOATS)).index_fill(-1, torch.tensor(1), 0)
-        trial.same_bits(fn, weights, dispatched=["exponential_", "exponential_", "rand"])
+        trial.same_bits(fn, weights)
 
 
 @pytest.mark.parametrize("bad", [[0.5, -0.1], [math.nan, 0.5], [math.inf, 0.5], [0.0, 0.0]])

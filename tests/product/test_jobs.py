@@ -32,10 +32,9 @@ def test_job(job, compile):
     assert thunder.cache_misses(jitted) <= 2
 
 
-def test_stable_baselines_learns_cartpole(monkeypatch):
+def test_stable_baselines_learns_cartpole():
     from stable_baselines3 import PPO
 
-    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
     model = PPO("MlpPolicy", "CartPole-v1", n_steps=512, learning_rate=lambda left: 2e-3 * left, seed=0, device="cpu")
     policy, jit = model.policy, fastexec.jit(compile=True, strict=True)
     policy.forward, policy.evaluate_actions = jit(policy.forward), jit(policy.evaluate_actions)
