@@ -1,4 +1,4 @@
-"""Writes steps as a call of the chain kernel. runtime/kernels/chain_program.h describes the encoding."""
+"""Writes steps as a call of the chain kernel. runtime/kernels/chain/program.h describes the encoding."""
 
 import itertools
 from collections import defaultdict

@@ -12,7 +12,7 @@ import os
 import platform
 import shlex
 import sys
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -45,20 +45,24 @@ INSTRUCTION_SETS = {
 
 @dataclass(frozen=True)
 class Part:
-    """One shared library, made of all the C++ files in a folder."""
+    """One shared library, made of all the C++ files in a folder, or for the kernels, in its subfolders too."""
 
     name: str
     folder: Path
     flags: tuple[str, ...]
     uses_torch: bool = False
     uses_core: bool = False
+    has_subfolders: bool = False
+
+    def files(self, suffix: str) -> list[Path]:
+        return sorted(self.folder.glob(f"**/*{suffix}" if self.has_subfolders else f"*{suffix}"))
 
     @functools.cached_property
     def stem(self) -> str:
         shared = [_RUNTIME / "tensor.h", _RUNTIME / "kernels" / "kernel.h"] if self.uses_torch else []
         shared += [_RUNTIME / "kernels" / "kernel.h"] if self.uses_core and not self.uses_torch else []
         shared += sorted((_RUNTIME / "core").glob("*.h")) if self.uses_core else []
-        files = [*sorted(self.folder.glob("*.cpp")), *sorted(self.folder.glob("*.h")), *shared]
+        files = [*self.files(".cpp"), *self.files(".h"), *shared]
         builds = _torch_abi().builds() if self.uses_torch else []
         identity = [_FLAGS, self.flags, sys.platform, platform.machine(), builds, [each.read_text() for each in files]]
         return f"{self.name}-{digest(repr(identity))[:16]}"
@@ -77,7 +81,7 @@ def machines_sets() -> list[str]:
 
 def kernels(instruction_set: str) -> Part:
     flags = ("-std=c++20", "-fno-math-errno", "-fno-strict-aliasing", *INSTRUCTION_SETS[instruction_set])
-    return Part(f"kernels-{instruction_set}", _RUNTIME / "kernels", flags)
+    return Part(f"kernels-{instruction_set}", _RUNTIME / "kernels", flags, has_subfolders=True)
 
 
 def extension(room: str) -> Part:
@@ -203,7 +207,7 @@ def _compiler() -> list[str]:
     return shlex.split(os.environ.get("CXX") or "c++")
 
 
-def _build(part: Part, folder: Path, rejected: Container[Path]) -> Path:
+def _build(part: Part, folder: Path, rejected: Collection[Path]) -> Path:
     import shutil
     import tempfile
     from concurrent.futures import ThreadPoolExecutor
@@ -211,6 +215,7 @@ def _build(part: Part, folder: Path, rejected: Container[Path]) -> Path:
     import filelock
 
     from fastexec import interrupts
+    from fastexec.runtime.objects import KeptObjects
 
     compiler = _compiler()
     if not shutil.which(compiler[0]):
@@ -223,12 +228,23 @@ def _build(part: Part, folder: Path, rejected: Container[Path]) -> Path:
             return found[0]  # another process has just built it
         print(f"fastexec: building {part.name} for this machine, once ...", file=sys.stderr, flush=True)
         flags, libraries = _torch_abi().build_flags() if part.uses_torch else ((), ())
-        command = [*compiler, *_FLAGS, *part.flags, *flags, f"-I{_RUNTIME}"]
+        command = [*compiler, *_FLAGS, *part.flags, *flags]
+        includes = (_RUNTIME, part.folder) if part.has_subfolders else (_RUNTIME,)
+        # Only a checkout gets edited. And a part that did not load may have been linked from the kept objects.
+        keeps_objects = folder == BUILT and (_RUNTIME.parents[1] / ".git").exists() and not rejected
+        kept = KeptObjects(folder / "objects", includes, (command, part.uses_torch and _torch_abi().builds()))
         with tempfile.TemporaryDirectory(dir=folder) as scratch, ThreadPoolExecutor(os.cpu_count()) as workers:
-            sources = sorted(part.folder.glob("*.cpp"), key=lambda each: -each.stat().st_size)
-            objects = [f"{scratch}/{each.stem}.o" for each in sources]
-            commands = [[*command, "-c", str(one), "-o", out] for one, out in zip(sources, objects, strict=True)]
-            list(workers.map(_run, commands))
+
+            def object_of(number: int, source: Path) -> str:
+                place = kept.place_of(source) if keeps_objects else None
+                if place and place.exists():
+                    return str(place)
+                made = Path(scratch, f"{number}.o")
+                _run([*command, *(f"-I{each}" for each in includes), "-c", str(source), "-o", str(made)])
+                return str(kept.keep(made, source, place) if place else made)
+
+            sources = sorted(part.files(".cpp"), key=lambda each: -each.stat().st_size)
+            objects = list(workers.map(object_of, range(len(sources)), sources))
             library = Path(scratch, "library.so")
             _run([*command, "-shared", *objects, *libraries, "-o", str(library)])
             return library.replace(folder / f"{part.stem}-{digest(library.read_bytes())[:16]}.so")

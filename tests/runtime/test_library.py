@@ -13,6 +13,7 @@ from torch.utils import cpp_extension
 from fastexec.compat import torch_abi
 from fastexec.errors import CompileError
 from fastexec.runtime import build
+from tests.processes import ROOT
 
 
 @pytest.fixture
@@ -45,6 +46,20 @@ def test_a_damaged_part_is_built_again(part):
     whole = path.read_bytes()
     path.write_bytes(whole[:1000])
     assert len(build.path_of(part).read_bytes()) == len(whole)
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="only a checkout keeps its objects")
+def test_an_edit_compiles_only_the_files_that_read_it(part, monkeypatch):
+    (part.folder / "inner.h").write_text("constexpr int kTwo = 2;")
+    (part.folder / "outer.h").write_text('#include "inner.h"')
+    two = '#include "outer.h"\nextern "C" __attribute__((visibility("default"))) int two() { return kTwo; }'
+    (part.folder / "two.cpp").write_text(two)
+    build.path_of(part)
+    (part.folder / "inner.h").write_text("constexpr int kTwo = 22;")
+    commands, run = [], build._run
+    monkeypatch.setattr(build, "_run", lambda command: (commands.append(command), run(command)))
+    assert ctypes.CDLL(str(build.path_of(dataclasses.replace(part)))).two() == 22
+    assert [each[-3] for each in commands if "-c" in each] == [str(part.folder / "two.cpp")]
 
 
 def load(path):
