@@ -31,6 +31,8 @@ _NO_INT8_KERNEL = (
     "a quantized weight has no kernel here, so its own code runs, which may convert all of it on each call. The kernel "
     "needs compile=True, torch.no_grad(), no autocast, and a linear layer with one int8 scale for each row"
 )
+_AROUND_PROGRAMS = "lean code, torch.compile and autograd's nodes"
+_RESTARTS = "restarts: {} (an operation raised, so its segment was undone, and Python ran it)"
 _GRAPH_BREAK = "Dynamo ends a graph, and what it leaves to eager is not counted here: {}"
 
 
@@ -58,6 +60,9 @@ class _Subject:
     host_lines: Sequence[str] = ()
     native_split_calls: int = 0
     split_builds: Sequence[Built] = ()
+    restarts: int = 0
+    #: What all calls have taken outside programs, by kind.
+    seconds: dict[str, float] = field(default_factory=dict)
 
 
 @dynamo.never_traced
@@ -98,6 +103,12 @@ def _of_jitted(stats: Stats) -> _Subject:
     subject = _Subject(
         heading, stats.counters.served, builds, [settings], stats.miss_reasons, fallbacks, stats.fallback_reasons
     )
+    caches = [jitted, *jitted.splitter.parts()]
+    subject.restarts = sum(each.stats.counters.restarts for each in caches)
+    subject.seconds = {
+        _AROUND_PROGRAMS: sum(_seconds_around_programs(entry) for each in caches for entry in _entries_of(each)),
+        "host calls, with any programs that they start": host_report.host_seconds(jitted.splitter),
+    }
     return _with_parts(subject, jitted) if jitted.splitter.functions else subject
 
 
@@ -122,6 +133,12 @@ def _with_parts(subject: _Subject, jitted: Any) -> _Subject:
         misses=[*subject.misses, *misses],
         fallback_reasons=[*subject.fallback_reasons, *(each for part in parts for each in part.stats.fallback_reasons)],
     )
+
+
+def _seconds_around_programs(entry: Any) -> float:
+    built = entry.report.built
+    programs = [region.program for region in regions_in(built.traces) if region.program]
+    return 0.0 if built.sole_region and programs else max(entry.seconds - sum(each.seconds for each in programs), 0.0)
 
 
 def _entries_of(jitted: Any) -> list[Any]:
@@ -165,14 +182,17 @@ def _report(subject: _Subject, in_full: bool) -> list[str]:
     dispatched = Counter(name for region in regions if region.program for name in region.program.dispatched)
     seconds = sum((Counter(each.seconds) for each in subject.settings), Counter[str]())
     lines = [*subject.heading, _calls(subject)]
+    lines += [_RESTARTS.format(subject.restarts)] if subject.restarts else []
     lines += section("What to change", [*_advice(subject.settings, builds, regions), *subject.advice])
     lines += section("Fallbacks", subject.fallback_reasons)
+    lines += section("Time of a call, from samples", _times(subject, regions))
     lines += section("Host calls", subject.host_lines)
     lines += section("Regions", map(_describe, regions))
     counted = ", ".join(f"{name} ({count})" for name, count in dispatched.most_common())
     lines += section("Dispatcher calls inside programs", [counted] if counted else [])
     lines += section("Misses", subject.misses)
-    lines += section("Compile time", (f"{stage}: {value:.3f} s" for stage, value in seconds.items()))
+    stages = ", ".join(f"{stage}: {value:.3f} s" for stage, value in seconds.items())
+    lines += section("Compile time", [stages] if stages else [])
     if not in_full:
         return [*lines, "", "explain(..., source=True) adds the guards, the programs and the generated functions."]
     for number, (purpose, built) in enumerate(all_builds, start=1):
@@ -211,8 +231,15 @@ def _calls(subject: _Subject) -> str:
     return f"calls: {native} natively, {compiled} by torch.compile, {lean} lean, {subject.fallbacks} by fallback"
 
 
+def _times(subject: _Subject, regions: Sequence[Region]) -> Iterator[str]:
+    seconds = {"programs": sum(each.program.seconds for each in regions if each.program), **subject.seconds}
+    return (f"{kind}: {1e6 * total / max(subject.served, 1):.1f} µs" for kind, total in seconds.items() if total)
+
+
 def _describe(region: Region) -> str:
     text = f"region {region.name}: {len(region.calls)} operations, {region.status}"
+    if region.program and region.program.seconds:
+        text += f"; {region.program.calls} runs of {1e6 * region.program.seconds / region.program.calls:.1f} µs"
     reasons = region.declined.reasons
     return f"{text}; calls that ran lean: {reasons.total()} ({'; '.join(reasons)})" if reasons else text
 

@@ -41,3 +41,7 @@ def host_lines(splits: Splits) -> Iterator[str]:
             facts.append("its callee is traced by itself")
         facts += causes[location][:1]
         yield f"{location[0]}:{location[1]}: `{linecache.getline(*location).strip():.60}`: {'; '.join(facts)}"
+
+
+def host_seconds(splits: Splits) -> float:
+    return sum(call.total_seconds for split in splits.functions.values() for call in split.host_calls.values())

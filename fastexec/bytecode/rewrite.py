@@ -3,13 +3,16 @@
 The rewritten function has the user's variables, lines and exception handlers, so a host call sees the frame that it
 would see in eager. In outline:
 
-    def rewritten(state):
+    def rewritten(parcel):
+        entrance:       state = parcel.pop()
         dispatch:       jump to the stub of the exit state[0]
         each exit:      store the state's values in the frame; jump to the exit's operation
         host code:      the user's own operations
         resume point:   state = segment(*stack, *needed variables); jump to dispatch
 
-A *state* is a tuple: an Exit, the values of the slots that it stores, and the stack from the top down.
+A *state* is a tuple: an Exit, the values of the slots that it stores, and the stack from the top down. It arrives in a
+list, so that the caller holds none of those values. No signal handler runs before a state is stored in the frame, since
+the user's `finally` blocks would miss what the segment has done.
 """
 
 import dis
@@ -33,6 +36,8 @@ _JUMP_IF_FALSE = "POP_JUMP_FORWARD_IF_FALSE" if sys.version_info < (3, 12) else 
 _METHOD_FLAGS = ("LOAD_ATTR", "LOAD_SUPER_ATTR") if sys.version_info >= (3, 12) else ()
 #: How many values the generated instructions need on the stack, beyond a copy of the frame.
 _SPARE_STACK = 8
+#: The argument of RESUME after a `yield from`, with which it runs no signal handler.
+_WITHOUT_SIGNALS = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,13 +47,16 @@ class Exit:
     offset: int
     stored: tuple[int, ...] = ()
     deleted: tuple[int, ...] = ()
-    is_final: bool = False  # whether Python is to run all the rest of the function
+    #: Whether the segment at this offset has declined the call. Python then runs on up to the next resume point.
+    skips_segment: bool = False
 
 
 @functools.cache
-def exit_to(offset: int, stored: tuple[int, ...] = (), deleted: tuple[int, ...] = (), is_final: bool = False) -> Exit:
+def exit_to(
+    offset: int, stored: tuple[int, ...] = (), deleted: tuple[int, ...] = (), skips_segment: bool = False
+) -> Exit:
     """The one Exit with these fields. Rewritten code compares exits by identity, and has one stub for each."""
-    return Exit(offset, stored, deleted, is_final)
+    return Exit(offset, stored, deleted, skips_segment)
 
 
 class Moved(NamedTuple):
@@ -62,11 +70,19 @@ class Moved(NamedTuple):
 MOVE = Exit(-1)
 
 
+class Applier:
+    """`applier[function, args]` is `function(*args)`. No signal handler runs after a subscript, unlike a call."""
+
+    def __getitem__(self, pair: tuple[Callable[..., Any], tuple[Any, ...]]) -> Any:
+        return pair[0](*pair[1])
+
+
 class Division(Protocol):
     """Says which operations CPython runs, and what the rewritten function calls."""
 
     #: A weak proxy of a list of callables. The first is given each Moved, and the methods give the places of others.
     callables: Any
+    applier: Applier
 
     def segment_at(self, offset: int) -> int | None:
         """What serves the call from this operation on. None if the operation is host code."""
@@ -75,10 +91,8 @@ class Division(Protocol):
         """What makes the call of this operation, given the callee and its arguments."""
 
 
-def rewrite(
-    flow: Flow, scope: dict[str, Any], exits: Collection[Exit], division: Division | None
-) -> Callable[[Any], Any]:
-    """A function of a state with one of `exits`. Without a division, all the rest of the function is host code."""
+def rewrite(flow: Flow, scope: dict[str, Any], exits: Collection[Exit], division: Division) -> Callable[[Any], Any]:
+    """A function of a list that holds a state with one of `exits`."""
     code = _Rewriter(flow, exits, division).code()
     return types.FunctionType(code, scope, closure=tuple(types.CellType() for _ in code.co_freevars))
 
@@ -91,7 +105,7 @@ def arguments_at(flow: Flow, offset: int) -> list[int]:
 class _Rewriter:
     """Writes one rewritten function. An operation has two labels: "before" its resume point, if any, and "at" it."""
 
-    def __init__(self, flow: Flow, exits: Collection[Exit], division: Division | None) -> None:
+    def __init__(self, flow: Flow, exits: Collection[Exit], division: Division) -> None:
         self._flow, self._exits, self._division, self._out = flow, exits, division, Assembler(flow.code)
         # The state arrives in the first slot. Code without variables gets one for that, which moves its cells up.
         self._shift = 0 if flow.code.co_varnames else 1
@@ -100,10 +114,12 @@ class _Rewriter:
         self._unbound_cases: list[Hashable] = []
         self._segments: dict[int, int | None] = {}
         self._host_code: set[int] = set()
+        self._in_place_of_segments: set[int] = set()
 
     def code(self) -> types.CodeType:
         out, original = self._out, self._flow.code
-        self._find_reachable()
+        self._find_host_code()
+        self._find_skipped_code()
         self._write_entrance()
         self._write_dispatch()
         for offset, operation in self._flow.operations.items():
@@ -114,7 +130,7 @@ class _Rewriter:
             if (segment := self._segments.get(offset)) is not None:
                 self._write_resume_point(offset, segment)
             out.label(("at", offset))
-            if offset in self._host_code:
+            if offset in self._host_code or offset in self._in_place_of_segments:
                 self._write_operation(operation)
         self._write_unbound_cases()
         names = original.co_varnames or (".state",)
@@ -128,8 +144,8 @@ class _Rewriter:
             co_stacksize=2 * original.co_stacksize + len(self._flow.slot_names) + _SPARE_STACK,
         )
 
-    def _find_reachable(self) -> None:
-        pending = [each.offset for each in self._exits]
+    def _find_host_code(self) -> None:
+        pending = [each.offset for each in self._exits if not each.skips_segment]
         while pending:
             if (offset := pending.pop()) in self._host_code:
                 continue
@@ -137,10 +153,18 @@ class _Rewriter:
             operation = self._flow.operations[offset]
             for following in (*operation.successors, *self._handler_of(offset)):
                 is_seam = following in self._flow.seams
-                segment = self._segments[following] = (
-                    self._division.segment_at(following) if self._division and is_seam else None
-                )
+                segment = self._segments[following] = self._division.segment_at(following) if is_seam else None
                 pending += [following] if segment is None else self._handler_of(following)
+
+    def _find_skipped_code(self) -> None:
+        """What Python runs in the place of a segment. It gets no new resume points, and its calls are not watched."""
+        pending = [each.offset for each in self._exits if each.skips_segment]
+        while pending:
+            if (offset := pending.pop()) in self._host_code or offset in self._in_place_of_segments:
+                continue
+            self._in_place_of_segments.add(offset)
+            followers = (*self._flow.operations[offset].successors, *self._handler_of(offset))
+            pending += [each for each in followers if self._segments.get(each) is None]
 
     def _handler_of(self, offset: int) -> list[int]:
         handler = self._flow.operations[offset].handler
@@ -153,17 +177,23 @@ class _Rewriter:
             for operation in (each for each in (*setup, resume) if each.name != "MAKE_CELL"):
                 out.positions = operation.instruction.positions
                 self._write_as_it_is(operation)
-            out.emit("LOAD_FAST", 0)
-            out.emit("DELETE_FAST", 0)
+            self._unpack_parcel()
             return
         for operation in (each for each in setup if each.name == "COPY_FREE_VARS"):
             self._write_as_it_is(operation)
-        out.emit("LOAD_FAST", 0)
-        out.emit("DELETE_FAST", 0)
+        self._unpack_parcel()
         for operation in (each for each in setup if each.name == "MAKE_CELL"):
             self._write_as_it_is(operation)
         out.positions = resume.instruction.positions
-        self._write_as_it_is(resume)
+        out.emit("RESUME", _WITHOUT_SIGNALS)
+
+    def _unpack_parcel(self) -> None:
+        out = self._out
+        for subscript in ("BINARY_SUBSCR", "DELETE_SUBSCR"):
+            out.emit("LOAD_FAST", 0)
+            out.load(0)
+            out.emit(subscript)
+        out.emit("DELETE_FAST", 0)
 
     def _write_dispatch(self) -> None:
         """The stack holds just a state. The newest exits come first, since older ones often serve only early calls."""
@@ -186,10 +216,9 @@ class _Rewriter:
         out.load(Moved)
         self._sink(4)
         self._call(2)
-        if self._division:
-            self._load_callable(0)
-            out.emit("SWAP", 2)
-            self._call(0)
+        self._load_callable(0)
+        out.emit("SWAP", 2)
+        self._call(0)
         out.emit("RETURN_VALUE")
 
     def _write_exit(self, exit: Exit) -> None:
@@ -218,13 +247,15 @@ class _Rewriter:
     def _write_resume_point(self, offset: int, segment: int) -> None:
         """The stack stays during the call, since the handlers of its exceptions need the open blocks on it."""
         out, depth, slots = self._out, self._flow.depths[offset], arguments_at(self._flow, offset)
-        out.load(NO_SELF)
+        out.load(self._division.applier)
         self._load_callable(segment)
         for _ in range(depth):
             out.emit("COPY", depth + 2)
         for loaded, slot in enumerate(slots):
             self._load_or_unbound(slot, 2 * depth + 2 + loaded)
-        self._call(depth + len(slots))
+        out.emit("BUILD_TUPLE", depth + len(slots))
+        out.emit("BUILD_TUPLE", 2)
+        out.emit("BINARY_SUBSCR")
         out.catch, catch = None, out.catch
         for _ in range(depth):
             self._replace(1)
@@ -252,7 +283,7 @@ class _Rewriter:
                 self._store_or_unbind(slot) if overwrites else out.emit("LOAD_FAST", slot)
         elif name == "CALL_FUNCTION_EX":
             self._write_unpacking_call(operation)
-        elif name in CALLS and self._division:
+        elif name in CALLS and operation.offset in self._host_code:
             self._load_callable(self._division.host_call_at(operation.offset))
             self._sink(argument + (4 if name == "CALL_KW" else 3))
             self._write_as_it_is(operation, argument + 1)
@@ -262,7 +293,7 @@ class _Rewriter:
     def _write_unpacking_call(self, operation: Operation) -> None:
         """`f(*args, **kwargs)` insists on its null pointer."""
         out, callee = self._out, 2 + (operation.argument & 1)  # its depth
-        if self._division:
+        if operation.offset in self._host_code:
             out.load(types.MethodType)
             self._load_callable(self._division.host_call_at(operation.offset))
             out.emit("COPY", callee + 2)
@@ -323,7 +354,6 @@ class _Rewriter:
         self._out.jump(_JUMP_IF_FALSE, label)
 
     def _load_callable(self, place: int) -> None:
-        assert self._division is not None
         self._out.load(self._division.callables)
         self._out.load(place)
         self._out.emit("BINARY_SUBSCR")

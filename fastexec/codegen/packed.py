@@ -34,6 +34,12 @@ class Program:
         return self._loaded.calls
 
     @property
+    def seconds(self) -> float:
+        """What all of its calls have taken, going by those that were timed."""
+        count, nanoseconds = self._loaded.samples
+        return float(1e-9 * nanoseconds * self.calls / max(count, 1))
+
+    @property
     def dispatched(self) -> list[str]:
         """The operators that the dispatcher runs, at the latest sizes."""
         rows = self.data["instructions"]

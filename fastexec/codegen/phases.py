@@ -174,6 +174,10 @@ class PhasedProgram:
         return self._steps[-1][0].program.origin
 
     @property
+    def seconds(self) -> float:
+        return sum(phase.program.seconds for phase, _ in self._steps)
+
+    @property
     def dispatched(self) -> list[str]:
         return [name for phase, _ in self._steps for name in phase.program.dispatched]
 

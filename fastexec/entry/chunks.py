@@ -12,6 +12,7 @@ from typing import Any
 from fastexec import interrupts
 from fastexec.bytecode.flow import RETURNS
 from fastexec.compat import thunder_core as core
+from fastexec.entry import native
 from fastexec.entry.entries import Entry, fallback_entry
 from fastexec.entry.jitted import Jitted
 from fastexec.entry.miss import MISS
@@ -116,7 +117,7 @@ class Chunks(Jitted):
         if stack_bytes() < AMPLE_STACK or not self._has_enough_items(args):
             return
         with compiling(self.name), interrupts.held():
-            outcome = self._trace(self.table, None, (), args, {}).outcome
+            outcome = native.from_depth_zero(functools.partial(self._trace, self.table, None, (), args, {})).outcome
             self.stats.miss_reasons.clear()  # no call has waited for a reason that the user could change
             if isinstance(outcome, Entry) and outcome.report and outcome.report.built.copies_inputs:
                 self.table.remove({outcome})

@@ -57,6 +57,12 @@ class Entry:
     def calls(self) -> int:
         return self.calls_cell[0]
 
+    @property
+    def seconds(self) -> float:
+        """What its computation has taken in all, going by the calls that were timed."""
+        calls, _, timed, nanoseconds = self.calls_cell
+        return 1e-9 * nanoseconds * calls / max(timed, 1)
+
     @functools.cached_property
     def profiled(self) -> Serve:
         """Serves under torch.profiler."""
@@ -159,7 +165,7 @@ def _run_in_python(computation: _Computation, traced: Traced, writer: GuardWrite
         "    count[0] -= 1",
         "    return Miss(decisions, error.args)",
         f"except {'Exception' if traced.reruns_on_error else 'Restart'}:",
-        "    pass",  # so that the original's error does not have this one as its context
+        "    count[1] += 1",  # the original runs after this block, so that its error does not have this as its context
         "else:",
         *indent(as_python(traced.epilogue, writer, outputs.__getitem__)),
         "return original(*args, **kwargs)",

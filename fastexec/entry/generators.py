@@ -32,7 +32,7 @@ def start(splits: "Splits", function: Any, /, *args: Any, **kwargs: Any) -> Any:
     split.give_to_python([flow.start], exit_to(flow.start))
     if split.is_all_host_code:
         return original
-    generator: Any = _run(splits.keeper(), split, _first_frame(flow, original, function.__closure__ or ()))
+    generator: Any = _run(splits.keeper(), split, [_first_frame(flow, original, function.__closure__ or ())])
     generator.__name__, generator.__qualname__ = original.__name__, original.__qualname__
     return generator
 
@@ -47,10 +47,10 @@ def _first_frame(flow: Flow, unstarted: Any, closure: tuple[types.CellType, ...]
     return Moved(MOVE, (exit_to(flow.start),), (*slots, *closure))
 
 
-def _run(splits: "Splits", split: "SplitFunction", state: Any) -> Generator[Any, Any, Any]:
+def _run(splits: "Splits", split: "SplitFunction", parcel: list[Any]) -> Generator[Any, Any, Any]:
     """It holds `splits`, since a generator may outlive its jitted function."""
     rewritten: Callable[[Any], Any] = split.function
     # A rewritten generator returns a Handover where its frame is to move to newer code.
-    while type(result := (yield from rewritten(state))) is Handover:
-        rewritten, state = result
+    while type(result := (yield from rewritten(parcel))) is Handover:
+        rewritten, parcel = result
     return result

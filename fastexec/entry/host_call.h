@@ -2,11 +2,10 @@
 
 #pragma once
 
-#include "object.h"
+#include "recursion.h"
 // Python.h must come first.
 #include <algorithm>
 #include <chrono>
-#include <utility>
 
 namespace fastexec {
 
@@ -36,7 +35,8 @@ class HostCall {
     c10::ArrayRef<PyObject*> items = items_of(args);
     if (items.size() > 1 && items[0] == no_self_) items = items.slice(1);
     if (items.empty()) throw std::invalid_argument("expected a callee");
-    if (!std::exchange(has_met_callee_, true)) Py_DECREF(require(PyObject_CallOneArg(meet_, items[0])));
+    const UncountedLevel ours;
+    if (calls++ == 0) Py_DECREF(require(PyObject_CallOneArg(meet_, items[0])));
     const Owned replacement(Py_NewRef(require(PyList_GetItem(replacement_, 0))));
     // A built-in, such as eval, may need the very frame that calls it.
     if (replacement.get() != Py_None && !PyCFunction_Check(items[0])) {
@@ -44,6 +44,8 @@ class HostCall {
     }
     return --calls_until_watch_ > 0 ? call_plainly(items, kwargs) : call_watched(items, kwargs);
   }
+
+  long calls = 0;
 
  private:
   // A prime, so that the watches do not keep missing work that comes every fourth or tenth call.
@@ -70,7 +72,6 @@ class HostCall {
   }
 
   PyObject *replacement_, *meet_, *note_work_, *no_self_;
-  bool has_met_callee_ = false;
   long calls_until_watch_ = 0, pause_ = 0;
 };
 

@@ -2,10 +2,10 @@
 
 import functools
 import operator
+import statistics
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from fastexec.entry import generators, native
@@ -36,16 +36,21 @@ class HostCall:
         #: Holds what makes the call in the place of Python, or None.
         self.replacement: list[Any] = [None]
         self._splits = splits
+        extension = native.extension()
+        #: What the rewritten function calls, with the callee and its arguments.
+        self.caller: Any = operator.call
+        if extension is not None:
+            self.caller = extension.HostCall(self.replacement, self._meet, self._note_work, operator.call)
 
     @property
     def is_traced(self) -> bool:
         return self.callee is not None and self.replacement[0] is not None
 
-    def make_caller(self) -> Callable[..., Any]:
-        extension = native.extension()
-        if extension is None:
-            return operator.call
-        return extension.HostCall(self.replacement, self._meet, self._note_work, operator.call)
+    @property
+    def total_seconds(self) -> float:
+        """What Python has taken to make its calls, going by those that were watched."""
+        is_plain = self.seconds and self.replacement[0] is None
+        return statistics.median(self.seconds) * self.caller.calls if is_plain else 0.0
 
     def _note_work(self, callee: Any, operations: int, seconds: float) -> None:
         self.operations = max(self.operations, operations)

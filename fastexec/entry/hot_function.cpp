@@ -43,6 +43,7 @@ class HotFunction {
     }
     while (result && Py_IS_TYPE(result, reinterpret_cast<PyTypeObject*>(python.handover))) {
       const Owned handover(result);
+      const UncountedLevel ours;
       result = PyObject_CallOneArg(PyTuple_GET_ITEM(result, 0), PyTuple_GET_ITEM(result, 1));
     }
     return result;
@@ -118,6 +119,20 @@ PyObject* look_up_from_python(PyObject*, PyObject* parts) {
   return catching([&] { return look_up(roots, Call(args, kwargs)); });
 }
 
+// `Applier()[function, args]` is `function(*args)`. Unlike a call, a subscript lets no signal handler run after it.
+struct Applier {
+  explicit Applier(PyObject*) {}
+
+  PyObject* call(PyObject* pair, PyObject*) {
+    if (items_of(pair).size() != 2 || !PyTuple_Check(PyTuple_GET_ITEM(pair, 1))) {
+      throw std::invalid_argument("expected a function and a tuple");
+    }
+    return PyObject_Call(PyTuple_GET_ITEM(pair, 0), PyTuple_GET_ITEM(pair, 1), nullptr);
+  }
+
+  static PyObject* subscript(PyObject* self, PyObject* pair) { return Object<Applier>::call(self, pair, nullptr); }
+};
+
 // A hash of a tensor's layout, at a fraction of the cost of making and hashing its `shape`.
 PyObject* tensor_key(PyObject*, PyObject* object) {
   const c10::TensorImpl* tensor = is_plain_tensor(object) ? impl_of(object) : nullptr;
@@ -170,6 +185,10 @@ PyGetSetDef guards_attributes[] = {
     {"whole_runs", get_count<&Guards::whole_runs>, {}, {}, {}},
     {},
 };
+PyGetSetDef host_call_attributes[] = {
+    {"calls", [](PyObject* self, void*) { return PyLong_FromLong(Object<HostCall>::of(self).calls); }, {}, {}, {}},
+    {},
+};
 // For the same reason as in `pass_for_method`, in compat/dynamo.py.
 PyGetSetDef hot_function_attributes[] = {
     {"__func__",
@@ -180,9 +199,13 @@ PyGetSetDef hot_function_attributes[] = {
     {},
 };
 PyMethodDef methods[] = {
-    {"configure", configure, METH_VARARGS, nullptr},         {"shorten_calls", shorten_calls, METH_VARARGS, nullptr},
-    {"look_up", look_up_from_python, METH_VARARGS, nullptr}, {"tensor_key", tensor_key, METH_O, nullptr},
-    {"on_large_stack", on_large_stack, METH_O, nullptr},     {},
+    {"configure", configure, METH_VARARGS, nullptr},
+    {"shorten_calls", shorten_calls, METH_VARARGS, nullptr},
+    {"look_up", look_up_from_python, METH_VARARGS, nullptr},
+    {"tensor_key", tensor_key, METH_O, nullptr},
+    {"on_large_stack", on_large_stack, METH_O, nullptr},
+    {"from_depth_zero", from_depth_zero, METH_O, nullptr},
+    {},
 };
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "fastexec_entry", nullptr, -1, methods, {}, {}, {}, {}};
 
@@ -196,7 +219,9 @@ extern "C" __attribute__((visibility("default"))) PyObject* PyInit_fastexec_entr
     Object<Guards>::add_to(module.get(), "fastexec_entry.Guards", guards_attributes);
     Object<Runner>::add_to(module.get(), "fastexec_entry.Runner", nullptr);
     Object<HotFunction>::add_to(module.get(), "fastexec_entry.HotFunction", hot_function_attributes);
-    Object<HostCall>::add_to(module.get(), "fastexec_entry.HostCall", nullptr);
+    Object<HostCall>::add_to(module.get(), "fastexec_entry.HostCall", host_call_attributes);
+    Object<Applier>::add_to(module.get(), "fastexec_entry.Applier", nullptr);
+    Object<Applier>::type->tp_as_mapping->mp_subscript = Applier::subscript;
     return module.release();
   });
 }

@@ -225,7 +225,7 @@ class Jitted:
         table, deliveries, made = self.tables[device], interrupts.deliveries(), None
         with compiling(self.name), interrupts.held():
             if additions == self._additions:  # or another thread has traced meanwhile
-                made = self._trace(table, device, known, args, kwargs)
+                made = native.from_depth_zero(functools.partial(self._trace, table, device, known, args, kwargs))
         if made is None:
             return MISS
         if isinstance(made.outcome, Failed):

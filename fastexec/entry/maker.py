@@ -28,7 +28,7 @@ from fastexec.frontend.python.loops import LoopHead
 from fastexec.graph.differentiation import is_backward_pass
 from fastexec.graph.scalars import NUMBER_TYPES
 from fastexec.guards import records
-from fastexec.guards.epilogue import Action, Epilogue, Output, build_tuple
+from fastexec.guards.epilogue import Action, Epilogue, Output, build_list, build_tuple
 from fastexec.guards.sources import BROKEN_PATH, Call, Fetch, Fixed, Source
 from fastexec.progress import LEAST_STACK, collecting_once, compiling, stack_bytes
 
@@ -256,9 +256,10 @@ def _calls_a_cache(source: Source) -> bool:
 def _handing_over(epilogue: Epilogue, split: Any) -> Epilogue:
     """A call's first segment hands its state to the latest rewritten function. Later ones return theirs to it."""
     function = Action(getattr, (Fixed(weakref.proxy(split), "split"), Fixed("function")))
-    pair = Action(build_tuple, (function, epilogue.result))
+    parcel = Action(build_list, (epilogue.result,))
+    pair = Action(build_tuple, (function, parcel))
     handover = Action(Handover, (pair,))
-    return Epilogue((*epilogue.actions, function, pair, handover), handover)
+    return Epilogue((*epilogue.actions, function, parcel, pair, handover), handover)
 
 
 def _specialise(maker: weakref.ref[EntryMaker], table: weakref.ref[Table], *rest: Any) -> None:

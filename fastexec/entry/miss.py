@@ -18,7 +18,7 @@ MISS = Miss()
 
 
 class Handover(tuple[Any, Any]):
-    """A rewritten function and its state, which take the call on from an exit.
+    """A rewritten function and the list that holds its state, which take the call on from an exit.
 
     The hot function makes that call, so that no frame of ours stands between the user's.
     """

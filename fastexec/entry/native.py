@@ -56,6 +56,11 @@ def extension() -> Native:
     return native
 
 
+def from_depth_zero(work: Callable[[], Any]) -> Any:
+    """Do `work` with all of the recursion limit ahead of it, however deep the user's call is."""
+    return native.from_depth_zero(work) if (native := extension()) else work()
+
+
 def evaluator(native: types.ModuleType, guards: Sequence[Guard], results: Sequence[Source], fetch: Fetch) -> Any:
     """A callable of `args` and `kwargs` that gives the values at `results`, or None unless `guards` hold as now."""
     program = _GuardEncoder(fetch)
@@ -82,6 +87,7 @@ def runner(
     returns_one: bool = False,
     epilogue: Any = None,
     reruns_on_error: bool = False,
+    holds_signals: bool = False,
     decisions: tuple[Any, ...] = (),
     report: Any = None,
     last_report: list[Any] | None = None,
@@ -89,11 +95,12 @@ def runner(
     """A callable of `args` and `kwargs` that serves a call if the evaluator `guards` lets it, and adds to `count`.
 
     It gives `computation` the fetched values at `inputs`, and `epilogue` its outputs. It calls `original` if there is
-    no computation, or if that asks for a restart, or with `reruns_on_error` if it raises anything.
+    no computation, or if that asks for a restart, or with `reruns_on_error` if it raises anything. With
+    `holds_signals`, Ctrl-C waits until the epilogue has run.
     """
     cells = count, [] if last_report is None else last_report, report
     work = computation, tuple(inputs), returns_one, epilogue
-    return native.Runner(guards, *cells, original, reruns_on_error, *work, decisions, sampler)
+    return native.Runner(guards, *cells, original, reruns_on_error, holds_signals, *work, decisions, sampler)
 
 
 def encoded_epilogue(epilogue: Epilogue, fetched: Mapping[Source, int], outputs: Sequence[int]) -> Any:

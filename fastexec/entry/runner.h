@@ -4,10 +4,19 @@
 
 #include "epilogue.h"
 #include "guards.h"
+#include "recursion.h"
+#include "samples.h"
+#include "signals.h"
 
 namespace fastexec {
 
 inline bool is_miss(PyObject* result) { return Py_IS_TYPE(result, Py_TYPE(python.miss)); }
+
+// The cell of an entry, as `new_cell` in stats.py makes it.
+struct Tally {
+  int64_t calls, restarts;
+  Samples samples;  // of its computation
+};
 
 // Serves calls by one entry. `runner` in native.py says what its parts are.
 class Runner {
@@ -15,13 +24,13 @@ class Runner {
   explicit Runner(PyObject* parts) {
     PyObject *guards, *inputs, *epilogue;
     Py_buffer counts;
-    require(PyArg_ParseTuple(parts, "Ow*O!OOpOOpOOO", &guards, &counts, &PyList_Type, &last_, &report_, &original_,
-                             &reruns_on_error_, &computation_, &inputs, &returns_one_, &epilogue, &decisions_,
-                             &sampler_));
-    count_ = static_cast<int64_t*>(counts.buf);  // the cell is never resized
-    const bool fits = counts.len == sizeof(*count_);
+    require(PyArg_ParseTuple(parts, "Ow*O!OOppOOpOOO", &guards, &counts, &PyList_Type, &last_, &report_, &original_,
+                             &reruns_on_error_, &holds_signals_, &computation_, &inputs, &returns_one_, &epilogue,
+                             &decisions_, &sampler_));
+    tally_ = static_cast<Tally*>(counts.buf);  // the cell is never resized
+    const bool fits = counts.len == sizeof(Tally);
     PyBuffer_Release(&counts);
-    if (!fits) throw std::invalid_argument("expected a cell of 64 bits");
+    if (!fits) throw std::invalid_argument("expected the cell of an entry");
     guards_ = &Object<Guards>::checked(guards);
     inputs_ = indices_in(inputs, 0, guards_->result_count());
     if (computation_ != Py_None) epilogue_.emplace(epilogue, guards_->result_count());
@@ -33,15 +42,19 @@ class Runner {
     if (!guards_->check(call, fetched)) return Py_NewRef(python.miss);
     if (sampler_ != Py_None && --hits_until_sample_ == 0) [[unlikely]]
       sample(call);
-    ++*count_;
+    ++tally_->calls;
     if (computation_ == Py_None) return call_original(call);
     if (PyList_GET_SIZE(last_) && PyList_GET_ITEM(last_, 0) != report_) PyList_SetItem(last_, 0, Py_NewRef(report_));
     Pointers chosen;
     chosen.resize_for_overwrite(inputs_.size());
     for (size_t i = 0; i < inputs_.size(); ++i) chosen[i] = fetched.values[inputs_[i]];
-    PyObject* const returned = PyObject_Vectorcall(computation_, chosen.data(), inputs_.size(), nullptr);
-    if (!returned) [[unlikely]]
+    std::optional<HeldSignals> held;
+    if (holds_signals_) held.emplace();
+    PyObject* const returned = compute(chosen);
+    if (!returned) [[unlikely]] {
+      held.reset();
       return recover(call);
+    }
     const Owned owned(returned);
     if (returns_one_) return epilogue_->run(fetched.values, returned);
     if (!is_sequence(returned)) throw std::invalid_argument("a trace returned no tuple");
@@ -51,6 +64,11 @@ class Runner {
   PyObject* call(PyObject* pair, PyObject*) { return serve(Call::from_pair(pair)); }
 
  private:
+  [[gnu::always_inline]] PyObject* compute(const Pointers& inputs) {
+    const Stopwatch watch(tally_->samples, tally_->calls - 1);
+    return PyObject_Vectorcall(computation_, inputs.data(), inputs.size(), nullptr);
+  }
+
   // The sampler says how many hits are to pass until it sees the next; 0 is for ever.
   [[gnu::noinline]] void sample(const Call& call) {
     const Owned pause(require(PyObject_CallFunctionObjArgs(sampler_, call.args, call.kwargs, nullptr)));
@@ -59,12 +77,13 @@ class Runner {
   }
 
   PyObject* call_original(const Call& call) const {
+    const UncountedLevel ours;
     return PyObject_Call(original_, call.args, PyDict_GET_SIZE(call.kwargs) ? call.kwargs : nullptr);
   }
 
   [[gnu::noinline]] PyObject* recover(const Call& call) {
     if (PyErr_ExceptionMatches(python.mismatch)) {
-      --*count_;
+      --tally_->calls;
       PyObject *type, *value, *traceback;
       PyErr_Fetch(&type, &value, &traceback);
       PyErr_NormalizeException(&type, &value, &traceback);
@@ -74,14 +93,15 @@ class Runner {
     }
     if (!PyErr_ExceptionMatches(reruns_on_error_ ? PyExc_Exception : python.restart)) return nullptr;
     PyErr_Clear();
+    ++tally_->restarts;
     return call_original(call);
   }
 
   Guards* guards_;
-  int64_t* count_;
+  Tally* tally_;
   PyObject *last_, *report_, *original_, *computation_, *decisions_, *sampler_;
   long hits_until_sample_ = 1;
-  int reruns_on_error_, returns_one_;
+  int reruns_on_error_, holds_signals_, returns_one_;
   std::vector<int> inputs_;
   std::optional<Epilogue> epilogue_;
 };

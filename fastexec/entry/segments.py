@@ -34,7 +34,7 @@ class Segment(Jitted):
             Stats.new(),
             split.splits,
             start=CodePoint(flow, split.scope, offset),
-            slow_path=functools.partial(_go_on_in_python, exit_to(offset, is_final=True), depth),
+            slow_path=functools.partial(_go_on_in_python, exit_to(offset, skips_segment=True), depth),
             name=f"{flow.code.co_qualname} from line {flow.location(offset)[1]} on",
             definition=flow.location(offset),
         )

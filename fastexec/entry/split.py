@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from fastexec.bytecode.flow import RETURNS, Flow
-from fastexec.bytecode.rewrite import Exit, Moved, exit_to, rewrite
-from fastexec.entry import generators
+from fastexec.bytecode.rewrite import Applier, Exit, Moved, rewrite
+from fastexec.entry import generators, native
 from fastexec.entry.chunks import Chunks
 from fastexec.entry.host_calls import HostCall
 from fastexec.entry.jitted import Jitted
@@ -93,6 +93,7 @@ class SplitFunction:
         self._exits: dict[Exit, None] = {}
         self._owned = _Callables([functools.partial(_hand_over, weakref.proxy(self))])
         self.callables = weakref.proxy(self._owned)
+        self.applier = extension.Applier() if (extension := native.extension()) else Applier()
 
     def add_exit(self, departure: Departure) -> None:
         offset, retreat = departure.place.offset, departure.retreat
@@ -116,13 +117,13 @@ class SplitFunction:
         self._exits[exit] = None
         if before != (len(self._host_code), len(self._exits)):
             self.function = rewrite(self.flow, self.scope, self._exits, self)
-            vars(self).pop("function_to_the_end", None)
 
-    @functools.cached_property
-    def function_to_the_end(self) -> Callable[[Any], Any]:
-        """The variant without segments, to which a call moves where one of them falls back."""
-        with compiling(self.flow.code.co_qualname):
-            return rewrite(self.flow, self.scope, [exit_to(each, is_final=True) for each in self.segments], None)
+    def function_for(self, exit: Exit) -> Callable[[Any], Any]:
+        """The latest rewritten function. The exit by which a segment is skipped is added when it is first taken."""
+        if exit.skips_segment:
+            with compiling(self.flow.code.co_qualname):
+                self.give_to_python((), exit)
+        return self.function
 
     @property
     def is_all_host_code(self) -> bool:
@@ -151,9 +152,9 @@ class SplitFunction:
     def _host_call(self, offset: int) -> HostCall:
         if offset not in self.host_calls:
             call = self.host_calls[offset] = HostCall(self.splits, self.flow.location(offset), len(self._owned))
-            self._owned.append(call.make_caller())
+            self._owned.append(call.caller)
         return self.host_calls[offset]
 
 
 def _hand_over(split: SplitFunction, moved: Moved) -> Handover:
-    return Handover((split.function_to_the_end if moved.state[0].is_final else split.function, moved))
+    return Handover((split.function_for(moved.state[0]), [moved]))

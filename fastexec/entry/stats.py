@@ -37,27 +37,33 @@ class _FromLastEntry:
         vars(stats)[self._name] = value
 
 
+def new_cell() -> "array[int]":
+    """An entry's calls, how many of them it has left to Python after an error, how many it has timed, and their ns."""
+    return array("q", [0] * 4)
+
+
 class Counters:
     """Counts calls in cells, which the entries write, natively or not. Each entry has its own."""
 
     def __init__(self) -> None:
         #: For the calls that no kept entry counts.
-        self.served_cell, self.fallbacks_cell = array("q", [0]), array("q", [0])
+        self.served_cell, self.fallbacks_cell = new_cell(), new_cell()
         self.last_cell: list[Report | None] = [None]
         self._served, self._fallbacks = [self.served_cell], [self.fallbacks_cell]
 
     def new_cell(self, is_kept: bool) -> "array[int]":
         if not is_kept:
             return self.served_cell
-        self._served.append(array("q", [0]))
+        self._served.append(new_cell())
         return self._served[-1]
 
     def new_fallback_cell(self) -> "array[int]":
-        self._fallbacks.append(array("q", [0]))
+        self._fallbacks.append(new_cell())
         return self._fallbacks[-1]
 
     served = property(lambda self: sum(cell[0] for cell in self._served))
     fallbacks = property(lambda self: sum(cell[0] for cell in self._fallbacks))
+    restarts = property(lambda self: sum(cell[1] for cell in self._served))
     last = property(lambda self: self.last_cell[0])
 
 

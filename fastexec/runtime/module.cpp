@@ -30,6 +30,7 @@ PyObject* call_program(PyObject* parts, PyObject* const* arguments, Py_ssize_t c
     if (!(refusal = call.admit(mode == kTrusted, mode == kConsuming))) {
       if (mode == kConsuming) PyList_SetSlice(arguments[0], 0, inputs.size(), nullptr);
       try {
+        const Stopwatch watch(program.samples, program.calls);
         PyObject* results = call.run(PyTuple_GET_ITEM(parts, 3) == Py_True);
         program.calls += results != nullptr;
         return results;
@@ -83,6 +84,8 @@ PYBIND11_MODULE(fastexec_runtime, module) {
         return program;
       }))
       .def_readonly("calls", &TorchProgram::calls)
+      .def_property_readonly(
+          "samples", [](const TorchProgram& self) { return std::pair(self.samples.count, self.samples.nanoseconds); })
       .def("dispatched", dispatched)
       .def("bind", [](const py::object& self, const py::object& otherwise, bool single) {
         TorchProgram& program = self.cast<TorchProgram&>();

@@ -12,6 +12,7 @@
 #include <unordered_map>
 
 #include "core/planner.h"
+#include "samples.h"
 
 // Our kernels run on the threads of the OpenMP library that torch has loaded. `#pragma omp` would use the compiler's
 // library instead, which for clang is a second one, with threads that compete with torch's. The libraries of GNU, LLVM
@@ -42,10 +43,11 @@ struct TorchProgram : Program {
   std::vector<Operator> operators;    // by AtenCall::entry
   std::vector<at::Tensor> constants;  // the memory of the constant buffers
   std::vector<at::Generator> generators;
-  // By a hash of the symbols' values. These three change only under the GIL.
+  // By a hash of the symbols' values. These four change only under the GIL.
   std::unordered_map<uint64_t, std::shared_ptr<const Plan>> plans;
   std::shared_ptr<const Plan> latest;
   Index calls = 0;
+  Samples samples;
 };
 
 inline constexpr c10::DispatchKeySet kLazyKeys({c10::DispatchKey::Conjugate, c10::DispatchKey::Negative});

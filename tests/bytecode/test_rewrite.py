@@ -11,7 +11,7 @@ import weakref
 import pytest
 
 from fastexec.bytecode.flow import flow_of
-from fastexec.bytecode.rewrite import Exit, Moved, rewrite, state_of
+from fastexec.bytecode.rewrite import Applier, Exit, Moved, rewrite, state_of
 
 
 class Callables(list):
@@ -20,6 +20,8 @@ class Callables(list):
 
 class ResumeEverywhere:
     """A division with a resume point before each operation, whose segment does nothing and exits where it started."""
+
+    applier = Applier()
 
     def __init__(self, function):
         self.function, self.flow, self.owned = (
@@ -51,7 +53,7 @@ class ResumeEverywhere:
         first = Exit(self.flow.start, tuple(map(names.index, values)))
         state = state_of(first, values.values(), ())
         while True:
-            state = rewrite(self.flow, self.function.__globals__, [first, *self.exits.values()], self)(state)
+            state = rewrite(self.flow, self.function.__globals__, [first, *self.exits.values()], self)([state])
             if type(state) is not Moved:
                 return state
 
@@ -150,6 +152,6 @@ def test_long_jumps_and_many_variables():
     lines = [f"        v{i} = total = total + {i}.5" for i in range(270)]
     scope = {}
     exec("\n".join(["def f(total):", "    for _ in range(2):", *lines, "    return total, v0, v269"]), scope)
-    flow = flow_of(scope["f"].__code__)
-    first = Exit(flow.start, (0,))
-    assert rewrite(flow, scope, [first], None)(state_of(first, [1], ())) == scope["f"](1)
+    division = ResumeEverywhere(scope["f"])
+    first = Exit(division.flow.start, (0,), skips_segment=True)
+    assert rewrite(division.flow, scope, [first], division)([state_of(first, [1], ())]) == scope["f"](1)

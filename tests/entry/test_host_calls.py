@@ -6,6 +6,7 @@ import io
 import logging
 import pickle
 import random
+import re
 import sys
 import tempfile
 import threading
@@ -24,7 +25,7 @@ import tqdm
 from torch import nn
 
 import fastexec
-from tests.entry.harness import calls_of, split
+from tests.entry.harness import calls_of, program_runs, split
 from tests.step_harness import raised
 
 CALLS = range(12)
@@ -310,3 +311,67 @@ def test_a_split_function_can_be_pickled():
 
 def noisy(x):
     return x * 2 + random.random()
+
+
+def test_a_caught_error_sends_only_its_own_trip_to_python(jit):
+    def walk(y, table, indices):
+        for index in indices:
+            try:
+                y = (y + table[index]).tanh()
+            except IndexError:
+                y = -y
+            random.random()
+        return y
+
+    arguments = torch.zeros(1), torch.arange(3.0), [torch.tensor([9 if at in (5, 20) else 1]) for at in range(40)]
+    jitted = jit(walk)
+    torch.testing.assert_close(jitted(*arguments), walk(*arguments))
+    assert program_runs(jitted) >= 38 and "restarts: 2 " in fastexec.explain(jitted)
+
+
+@split
+def test_a_tensor_dies_when_its_variable_lets_go(jit):
+    watched = []
+
+    def watch(tensor=None):
+        random.random()
+        watched.append(weakref.ref(torch.Tensor if tensor is None else tensor))
+        return [each() is not None for each in watched]
+
+    @jit
+    def step(x):
+        h, other = x * 2, x * 3
+        seen = [watch(h), watch(other)]
+        h = h + 1
+        seen.append(watch(h))
+        del other
+        h = h.sin()
+        return seen, h.sum(), watch()[:3]
+
+    for _ in range(3):
+        watched.clear()
+        yield step(torch.ones(3))
+
+
+def test_recursion_goes_as_deep_as_in_eager():
+    @fastexec.jit
+    def descend(x, depth):
+        return descend((x + random.random()).tanh(), depth - 1) if depth else x.cos()
+
+    room = sys.getrecursionlimit() - len(traceback.extract_stack())
+    assert descend(torch.ones(2), room - 40).shape == (2,) and program_runs(descend) >= room - 40
+    with pytest.raises(RecursionError):
+        descend(torch.ones(2), room)
+
+
+def test_explain_tells_where_the_time_goes():
+    @fastexec.jit(compile=True)
+    def step(x):
+        y = torch.from_numpy(np.sort(x.sin().numpy())).cos()
+        return y * random.random()
+
+    for _ in CALLS:
+        step(torch.ones(3))
+    times = fastexec.explain(step).partition("Time of a call")[2].partition("\n\n")[0]
+    assert all(re.search(rf"{kind}.*: [\d.]+ µs", times) for kind in ("programs", "lean code", "host calls"))
+    assert re.search(r"native program.*; 12 runs of [\d.]+ µs", fastexec.explain(step))

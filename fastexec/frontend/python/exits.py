@@ -205,6 +205,8 @@ class OuterFrame:
             # A variable that is never read again may still keep something alive, such as a temporary folder.
             elif slot in needed or kinds.is_constant(value) or tracer.reads.source_of(value) is not None:
                 stored[slot] = value
+            else:  # or the frame would keep its old value
+                deleted.append(slot)
         exit = exit_to(place.offset, tuple(stored), tuple(deleted) if self._resumed_at else ())
         has_tensors = bool(tracer.recorder.body or tracer.recorder.inputs)
         is_worthwhile = has_tensors or tracer.instructions >= _INSTRUCTIONS_WORTH_TRACING
