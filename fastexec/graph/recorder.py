@@ -152,6 +152,7 @@ class Recorder(Draft):
             item, whole = map(self.memory.buffer_of, (result, args[0]))
             self._copied_items.append(items.CopiedItem(item, whole, len(self.body)))
         elif equivalent is None:
+            seen.may_fail |= selects  # the fakes have taken item 0, where the real index may be out of range
             # Eager reads a 0-dim index and takes a view, where fakes take a copy.
             seen.irregular |= reads and any(not each.dim() for each in operands[1:])
             is_listed = operands and not any(each is operands[0] for each in args)

@@ -243,3 +243,59 @@ def test_memory_does_not_grow_with_the_trips():
         jitted(state, 1000)
     assert sys.getallocatedblocks() - before < 200
     assert state.total.item() == 52_000
+
+
+@pytest.mark.parametrize("keys", [[0], [0, 1]])
+def test_a_while_inside_a_for_skips_no_item(keys, monkeypatch):
+    monkeypatch.setattr(chunks, "TRIPS_BEFORE_CHUNKS", 5)
+
+    def story(jit):
+        @jit
+        def fold(y, keys, weights):
+            trips = 0
+            for key in keys:
+                y, trips, inner = y + 1, trips + 1, 0
+                while inner < 3:
+                    y, inner = y + weights[key], inner + 1
+            return y, trips
+
+        yield fold(torch.zeros(1), keys * 200, [torch.ones(1), torch.full((1,), 2.0)])
+
+    compare(story, compile=False, most_traces=20)
+
+
+def test_an_iterator_that_is_zipped_with_itself(monkeypatch):
+    monkeypatch.setattr(chunks, "TRIPS_BEFORE_CHUNKS", 5)
+
+    def story(jit):
+        @jit
+        def fold(y, numbers):
+            items = iter(numbers)
+            for a, b in zip(items, items, strict=False):
+                y = y + a - b
+            return y
+
+        yield fold(torch.zeros(1), [float(at * at % 7) for at in range(408)])
+
+    compare(story, compile=False, most_traces=10)
+
+
+def add_row(y, table, index, log):
+    log.append(int(index))
+    y += table[index]
+
+
+def take_row(y, table, index, log):
+    log.append(int(index))
+    y.add_(1)
+    return table[index]
+
+
+@pytest.mark.parametrize("function", [add_row, take_row])
+@pytest.mark.parametrize("kind", [int, torch.tensor])
+def test_an_index_out_of_range_loses_no_earlier_write(function, kind):
+    def story(jit):
+        jitted, y, table, log = jit(function), torch.zeros(3), torch.ones(5, 3), []
+        yield from ((raised(jitted, y, table, kind(index), log), y, list(log)) for index in (0, 1, 2, 3, 99, 4))
+
+    compare(story, compile=False)

@@ -1,6 +1,7 @@
 """Traces a chunk: several trips of a loop that Python runs, as one segment."""
 
 import itertools
+import operator
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -66,25 +67,32 @@ class ChunkFrame(OuterFrame):
         if self._iterators and writes.rearranges_a_list:
             raise Untraceable("it may change the list that it iterates over")
         for place, iterator in self._iterators.items():
-            stack[place] = iterator
-            for _ in range(self._chunk.trips - 1):
+            taken, stack[place] = self._chunk.trips - 1 - operator.length_hint(stack[place]), iterator
+            for _ in range(taken):
                 writes.replay((next, (iterator,)))
 
 
 def upcoming(iterator: Iterator[Any], count: int) -> tuple[Any, ...]:
     """The next items of an iterator, which stays where it is. Raises TypeError if only running it would tell."""
-    return tuple(itertools.islice(_copy_of(iterator), count))
+    return tuple(itertools.islice(_copy_of(iterator, {}), count))
 
 
-def _copy_of(iterator: Any) -> Iterator[Any]:
+def _copy_of(iterator: Any, copies: dict[int, Iterator[Any]]) -> Iterator[Any]:
+    """An iterator that occurs twice, as in `zip(it, it)`, gets one copy."""
+    if id(iterator) not in copies:
+        copies[id(iterator)] = _new_copy(iterator, copies)
+    return copies[id(iterator)]
+
+
+def _new_copy(iterator: Any, copies: dict[int, Iterator[Any]]) -> Iterator[Any]:
     kind = type(iterator)
     if kind not in SEQUENCE_ITERATORS and kind not in (enumerate, zip):
         raise TypeError(f"the items of a {kind.__name__} cannot be seen ahead")
     make, parts, *state = iterator.__reduce__()
     if kind is enumerate:
-        return enumerate(_copy_of(parts[0]), parts[1])
+        return enumerate(_copy_of(parts[0], copies), parts[1])
     if kind is zip:
-        return zip(*map(_copy_of, parts), strict=False)
+        return zip(*(_copy_of(each, copies) for each in parts), strict=False)
     if type(parts[0]) not in (range, tuple, list):
         raise TypeError(f"the items of a {type(parts[0]).__name__} cannot be seen ahead")
     copy = make(*parts)
