@@ -2,6 +2,7 @@
 
 Each entry of JOBS builds ``(step, args, state)``. ``step(*args)`` is the function to jit, and ``state()`` lists the
 tensors that it changes. Two builds from one seed are equal, so one can run eagerly as the oracle for the other.
+A job runs on the device that is the default while it is built.
 """
 
 import copy
@@ -37,10 +38,11 @@ def tensors_of(*owners):
 def act():
     """One step of a rollout: NumPy in, a sampled action and its log-probability out."""
     actor, critic = mlp(4, 64, 64, 2), mlp(4, 64, 64, 1)
+    device = torch.get_default_device()
 
     def step(observation):
         with torch.no_grad():
-            x = torch.as_tensor(observation, dtype=torch.float32).unsqueeze(0)
+            x = torch.as_tensor(observation, dtype=torch.float32, device=device).unsqueeze(0)
             policy = Categorical(logits=actor(x))
             action = policy.sample()
             return action.cpu().numpy(), policy.log_prob(action).item(), critic(x).item()
@@ -134,9 +136,9 @@ def mppi():
     plan = torch.zeros(30)
 
     def step(state):
-        noise = torch.randn(128, 30)
+        noise = torch.randn(128, 30, device=state.device)
         angle, speed = state.expand(128, 2).unbind(1)
-        costs = torch.zeros(128, 30)
+        costs = torch.zeros_like(noise)
         for t in range(30):
             torque = (plan[t] + noise[:, t]).clamp(-2, 2)
             speed = (speed + 0.05 * (15 * angle.sin() + 3 * torque)).clamp(-8, 8)
@@ -167,9 +169,9 @@ def kalman_filter():
 
         def step(self, seen):
             a, x = torch.func.jacrev(self.move)(self.x), self.move(self.x)
-            p = a @ self.p @ a.T + 0.01 * torch.eye(4, dtype=x.dtype)
+            p = a @ self.p @ a.T + 0.01 * torch.eye(4, dtype=x.dtype, device=x.device)
             h = torch.func.jacrev(self.sense)(x)
-            gain = torch.linalg.solve(h @ p @ h.T + 0.1 * torch.eye(2, dtype=x.dtype), h @ p).T
+            gain = torch.linalg.solve(h @ p @ h.T + 0.1 * torch.eye(2, dtype=x.dtype, device=x.device), h @ p).T
             self.x, self.p = x + gain @ (seen - self.sense(x)), p - gain @ h @ p
             return self.x
 
@@ -189,7 +191,8 @@ def inverse_kinematics():
             if error.norm() < 1e-3:
                 break
             jacobian = torch.stack([-links[1], links[0]]).flip(1).cumsum(1).flip(1)
-            angles = angles + jacobian.T @ torch.linalg.solve(jacobian @ jacobian.T + 0.1 * torch.eye(2), error)
+            damped = jacobian @ jacobian.T + 0.1 * torch.eye(2, device=goal.device)
+            angles = angles + jacobian.T @ torch.linalg.solve(damped, error)
         return angles, iteration
 
     return step, (torch.tensor([0.3, 0.4, 0.5]), torch.tensor([0.4, 1.5])), list

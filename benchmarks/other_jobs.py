@@ -25,7 +25,7 @@ def dqn_update():
     )
 
     def step(filled):
-        rows = torch.randint(0, filled, (32,))
+        rows = torch.randint(0, filled, (32,), device=replay[0].device)
         states, actions, rewards, following, done = (each[rows] for each in replay)
         with torch.no_grad():
             best = network(following).argmax(1, keepdim=True)
@@ -76,13 +76,15 @@ def hmc_step():
         return -torch.autograd.grad(energy(weights), weights)[0]
 
     def step(size):
-        proposal, momentum = position, torch.randn(5)
+        proposal, momentum = position, torch.randn(5, device=position.device)
         before = energy(position) + momentum.square().sum() / 2
         momentum = momentum + size / 2 * force(proposal)
         for leap in range(5):
             proposal = proposal + size * momentum
             momentum = momentum + (size if leap < 4 else size / 2) * force(proposal)
-        accepted = torch.rand(()).log() < before - energy(proposal) - momentum.square().sum() / 2
+        accepted = (
+            torch.rand((), device=position.device).log() < before - energy(proposal) - momentum.square().sum() / 2
+        )
         if accepted:
             position.copy_(proposal)
         return bool(accepted)
@@ -95,10 +97,10 @@ def cem_plan():
     goal = torch.tensor([1.0, -1.0])
 
     def step(start):
-        mean, spread = torch.zeros(10, 2), torch.ones(10, 2)
+        mean, spread = start.new_zeros(10, 2), start.new_ones(10, 2)
         for _ in range(3):
-            plans = (mean + spread * torch.randn(64, 10, 2)).clamp(-2, 2)
-            place, speed, costs = start.expand(64, 2), torch.zeros(64, 2), 0
+            plans = (mean + spread * torch.randn(64, 10, 2, device=start.device)).clamp(-2, 2)
+            place, speed, costs = start.expand(64, 2), start.new_zeros(64, 2), 0
             for push in plans.unbind(1):
                 speed = 0.9 * speed + 0.1 * push
                 place = place + speed
@@ -119,7 +121,7 @@ def particle_filter():
             self.particles, self.log_weights = 1 + torch.randn(200, 2), torch.full((200,), -math.log(200))
 
         def step(self, move, ranges):
-            particles = MultivariateNormal(self.particles + move, 0.01 * torch.eye(2)).sample()
+            particles = MultivariateNormal(self.particles + move, 0.01 * torch.eye(2, device=move.device)).sample()
             expected = (particles[:, None] - self.beacons).norm(dim=-1)
             log_weights = (self.log_weights + Normal(expected, 0.5).log_prob(ranges).sum(1)).log_softmax(0)
             weights = log_weights.exp()

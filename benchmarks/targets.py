@@ -210,8 +210,13 @@ LOOP_TARGETS = [
     Target("The wait for the first results over JAX's", 1.4, mean("loops", ["our wait, s"], "JAX's wait, s"), True),
     Target("Loops, `executor` against eager", 4, mean("loops", EAGER, "executor")),
 ]
+DEVICE_TARGETS = [
+    Target("Host time on an idle device, eager's over `executor`'s", 3, mean("idle device", EAGER, "executor")),
+    Target("The same, worst step", 3, worst("idle device", EAGER, "executor")),
+]
 SECTIONS = {
     "steps and models": Section((), TARGETS),
     "libraries and host calls": Section(("test_host_calls.py",), HOST_CALL_TARGETS),
     "loops": Section(("test_loops.py",), LOOP_TARGETS),
+    "devices": Section(("test_devices.py",), DEVICE_TARGETS),
 }

@@ -2,7 +2,7 @@
 
 sizes         [kind, a, b]: an expression of earlier ones, or of an input. Any size below is a position here
 conditions    sizes that must not be zero
-buffers       [bytes, the content in base64 or null]
+buffers       [bytes, the content in base64 or null], and then its device unless that is the CPU
 windows       [buffer, dtype, whether it is a Python number, offset, sizes, strides, is_conj, is_neg]
 inputs        windows
 outputs       windows
@@ -85,7 +85,8 @@ class Encoder:
             if buffer.constant is not None:
                 raw = torch.empty(0, dtype=torch.uint8, device="cpu").set_(buffer.constant.untyped_storage())
                 content = base64.b64encode(raw.numpy().tobytes()).decode()
-            self.data["buffers"].append([self._sizes(buffer.nbytes), content])
+            device = [] if buffer.device.type == "cpu" else [str(buffer.device)]
+            self.data["buffers"].append([self._sizes(buffer.nbytes), content, *device])
         return self._buffers[buffer]
 
     def _window(self, value: Value) -> int:

@@ -28,6 +28,8 @@ _PRODUCTS = frozenset(("mm", "addmm", "bmm"))
 #: The operations, and the elements of each, from which torch.compile is worth its wait. It gains earlier where it can
 #: fuse a reduction, which a program cannot. `benchmarks.compile_rule` measures this.
 LONG, LARGE, LARGE_WITH_REDUCTION = 4, 2**22, 2**20
+#: On a device, this many operations of any size. It is an estimate from the cost of a launch, and not measured.
+LONG_ON_A_DEVICE = 16
 _LONGEST_SUM = 2**16  # Inductor adds up in order, which loses digits
 
 # Dynamo keeps a record for each file name, so all regions share one. It must be a name that linecache knows:
@@ -81,12 +83,25 @@ def allows(nodes: Iterable[Node]) -> bool:
     return all(map(_is_allowed, nodes))
 
 
+def supports(device: torch.device) -> bool:
+    """Whether Inductor can generate code for this device here."""
+    return device.type != "meta" and inductor.has_backend(device.type)
+
+
+def pays_on_a_device(nodes: Sequence[AtenCall]) -> bool:
+    """Whether fusing these calls is likely to save more than the way into torch.compile costs."""
+    fusable = [node for node in nodes if _name(node) not in _PRODUCTS]
+    large = [node for node in fusable if any(each.numel >= LARGE_WITH_REDUCTION for each in node.reads)]
+    return len(fusable) >= LONG_ON_A_DEVICE or len(large) >= LONG
+
+
 def is_better_at(graph: Graph) -> bool:
     """Whether this is a long chain of elementwise operations and reductions on large tensors, and nothing else.
 
-    The sweep behind this rule has no 16-bit floats, so those stay with programs.
+    The sweep behind this rule has only the CPU and no 16-bit floats. For other devices, see subgraphs.py.
     """
-    if any(each.dtype in HALVES for node in graph.nodes for each in (*node.reads, *node.writes)):
+    values = (each for node in graph.nodes for each in (*node.reads, *node.writes))
+    if any(each.dtype in HALVES or each.device.type != "cpu" for each in values):
         return False
     names = {_name(node) for node in graph.nodes if type(node) is AtenCall}
     least = LARGE_WITH_REDUCTION if names & _REDUCTIONS else LARGE

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastexec.codegen.encoding import Data
+from fastexec.codegen.packed import SUBGRAPH
 
 
 class _Printer:
@@ -32,7 +33,8 @@ class _Printer:
         if buffer not in self._names:
             stem = self._stem if self._data["buffers"][buffer][1] is None else "constant"
             self._names[buffer], self._whole[buffer] = name or f"{stem}{buffer - len(self._inputs)}", place
-            return f"{self._names[buffer]}: {dtype}" + ("" if is_number else f"[{self.sizes(sizes)}]")
+            device = "".join(f" on {each}" for each in self._data["buffers"][buffer][2:])
+            return f"{self._names[buffer]}: {dtype}" + ("" if is_number else f"[{self.sizes(sizes)}]{device}")
         if self._whole[buffer] == place:
             return self._names[buffer]
         start = "" if self.size(offset) == "0" else f" from {self.size(offset)}"
@@ -57,6 +59,9 @@ class _Printer:
             name, writes, reads, *_, remark = parts
             call = f"{name}({self.windows(reads)})"
             return f"{self.windows(writes) or '_'} = {call}" + (f"  # {remark}" if remark else "")
+        if kind == "aten" and parts[0] == SUBGRAPH:
+            call = f"compiled_subgraph({self.argument(parts[2][0])})"
+            return f"{self.windows(parts[3])} = {call}"
         if kind == "aten":
             name, overload, arguments, results, written, _ = parts
             operator = f"{name}.{overload}" if overload else name

@@ -1,5 +1,6 @@
 """A native program, loaded from its packed data. This needs neither the passes nor Thunder."""
 
+import importlib
 import json
 import zlib
 from collections.abc import Callable, Sequence
@@ -13,6 +14,9 @@ from fastexec.runtime import library
 if TYPE_CHECKING:
     from fastexec.codegen.encoding import Data
 
+#: The operator by which a program calls torch.compile.
+SUBGRAPH = "fastexec::subgraph"
+
 
 class Program:
     """`origin` is "built", "memory" or "disk". Its data is kept packed, since only `explain` reads it again."""
@@ -21,7 +25,10 @@ class Program:
         self.packed, self.origin = packed, origin
         runtime, kernels = library.runtime()
         try:
-            self._loaded = runtime.Program(self.data, kernels, generators)
+            data = self.data
+            if any(row[:2] == ["aten", SUBGRAPH] for row in data["instructions"]):
+                importlib.import_module("fastexec.codegen.compiled_subgraphs")  # which defines that operator
+            self._loaded = runtime.Program(data, kernels, generators)
         except (RuntimeError, ValueError, TypeError, LookupError, AttributeError, zlib.error) as error:
             raise CompileError(f"its program is refused: {str(error).partition(chr(10))[0]}") from error
 

@@ -18,6 +18,7 @@ from fastexec.codegen.packed import Program
 from fastexec.errors import CompileError, Restart
 from fastexec.graph.branches import Undone, undoing
 from fastexec.graph.calls import leaves, map_leaves
+from fastexec.graph.devices import default_generator
 from fastexec.graph.nodes import Arithmetic, Assume, AtenCall, Bump, Commit, Graph, Measure, Node
 from fastexec.graph.observer import is_random
 from fastexec.graph.size_formulas import evaluate, origins_of_symbols, symbols_in
@@ -215,7 +216,7 @@ def _effects(inputs: Sequence[Value], nodes: Sequence[Node]) -> Undone:
     written = {each.buffer for node in nodes for each in node.writes}
     draws = [node for node in nodes if type(node) is AtenCall and is_random(node.op, node.args)]
     generators = [each for node in draws for each in leaves(node.args) if isinstance(each, torch.Generator)]
-    generators += [torch.default_generator] if draws else []
+    generators += [default_generator(each.device) for node in draws for each in node.writes]
     return Undone([at for at, each in enumerate(inputs) if each.buffer in written], [], list(set(generators)))
 
 

@@ -13,6 +13,7 @@ from fastexec.graph.nodes import Graph
 from fastexec.passes import rules  # noqa: F401  (fills the table)
 from fastexec.passes.dead_code import without_dead_code
 from fastexec.passes.fuse import fuse
+from fastexec.passes.in_place import with_operands_reused
 from fastexec.passes.journal import with_journals
 from fastexec.passes.layers import with_layers
 from fastexec.passes.select import select_kernels
@@ -24,7 +25,8 @@ logger = logging.getLogger("fastexec")
 def optimised(graph: Graph, exact: bool) -> Graph:
     if not exact:
         graph = with_layers(graph)
-    return fuse(without_dead_code(select_kernels(with_journals(graph), exact)))
+    graph = with_operands_reused(with_journals(graph))
+    return fuse(without_dead_code(select_kernels(graph, exact)))
 
 
 def program_of(graph: Graph, *, exact: bool, disk_cache: bool = True) -> Program:

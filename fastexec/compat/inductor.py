@@ -1,6 +1,8 @@
 """What a call of torch.compile would leave behind, and the settings of Inductor that keep eager's results."""
 
 import contextlib
+import importlib.util
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +22,17 @@ _FAITHFUL: dict[str, Any] = {
     "comprehensive_padding": False,
     "triton.cudagraphs": False,  # a replay overwrites the outputs of the call before
 }
+
+
+def has_backend(device_type: str) -> bool:
+    """Whether Inductor can generate code for a device type. Importing Inductor to ask would take seconds.
+
+    Another package's backend has registered its generator with Inductor, or offers it as `Scheduling` in its module.
+    """
+    if device_type in ("cuda", "xpu"):
+        return importlib.util.find_spec("triton") is not None
+    registered = getattr(sys.modules.get("torch._inductor.codegen.common"), "device_codegens", ())
+    return device_type in ("cpu", "mps", *registered) or hasattr(getattr(torch, device_type, None), "Scheduling")
 
 
 def faithful_options() -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Thunder's traces, proxies and passes, none of which it promises to keep stable."""
 
+import enum
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -47,10 +48,41 @@ KEEP = prims.OpTags.DONT_DCE
 _FRAME = (prims.PrimIDs.UNPACK_TRIVIAL, prims.PrimIDs.RETURN, prims.PrimIDs.DEL, prims.PrimIDs.COMMENT)
 
 
+_OtherType = enum.Enum("_OtherType", "OTHER")
+
+
+class _OtherDevice(devices.Device):
+    """A device that Thunder's table lacks. No executor of Thunder's takes it for the CPU or for CUDA."""
+
+    _torchs: torch.device
+    devicetype = _OtherType.OTHER
+    type = property(lambda self: self._torchs.type)
+    index = property(lambda self: self._torchs.index)
+
+    def device_str(self) -> str:
+        return str(self._torchs)
+
+    def __repr__(self) -> str:
+        return f"thunder.devices.Device(type='{self.type}', index={self.index})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _thunders_device, (self._torchs,)
+
+
+@functools.cache
+def _thunders_device(device: torch.device) -> devices.Device:
+    """Thunder compares devices by identity, so there is one object for each."""
+    if device.type in ("cpu", "cuda", "meta"):
+        return devices.to_device(device)
+    other = object.__new__(_OtherDevice)
+    other._torchs = device
+    return other
+
+
 def tensor_proxy(trace: TraceCtx, like: torch.Tensor, name: str | None = None) -> TensorProxy:
     """A size that depends on data has no number yet, and is shown as 0."""
     shape = tuple(size if type(size) is int else 0 for size in like.shape)
-    device, dtype = devices.to_device(like.device), dtypes.to_dtype(like.dtype)
+    device, dtype = _thunders_device(like.device), dtypes.to_dtype(like.dtype)
     with tracectx(trace):
         return TensorProxy(name, shape=shape, device=device, dtype=dtype, requires_grad=like.requires_grad)
 

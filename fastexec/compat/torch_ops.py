@@ -38,6 +38,7 @@ TRACING("torch._ops:OpOverload._op_dk", instance=torch.ops.aten.relu.default)
 without_dispatch_modes = TRACING("torch._C:_DisableTorchDispatch")
 _preserving_keys = TRACING("torch._C:_PreserveDispatchKeyGuard")
 below_autograd = TRACING("torch._C:_AutoDispatchBelowAutograd")
+to_copy = TRACING("torch:ops.aten._to_copy.default")
 assert_later = TRACING("torch:ops.aten._assert_async.msg")
 _are_transforms_active = TRACING("torch._C:_are_functorch_transforms_active")
 

@@ -20,6 +20,7 @@ _TESTS = {
 _MODES("torch.autograd.forward_ad:_current_level")
 _profiler_flag = probe("torch.autograd.profiler:_is_profiler_enabled", without="profiles do not name regions")
 _function_modes = _MODES("torch.overrides:_get_current_function_mode_stack")
+_private_backend_name = probe("torch._C:_get_privateuse1_backend_name", without="a renamed backend gets no programs")
 _DeviceContext = probe("torch.utils._device:DeviceContext", without="a default device means a fallback")
 _TensorGuards = probe("torch._C._dynamo.guards:TensorGuards", without="tensors are checked in Python")
 _GlobalStateGuard = probe("torch._C._dynamo.guards:GlobalStateGuard", without="global state is checked in Python")
@@ -110,6 +111,11 @@ def interceptor() -> str | None:
         if is_active() and not (name == "a TorchFunctionMode" and only_devices):
             return name
     return None
+
+
+def private_backend_name() -> str:
+    """The device type that torch keeps for a backend from another package, which may rename it."""
+    return _private_backend_name() if _private_backend_name else "privateuseone"
 
 
 def default_device() -> torch.device | None:

@@ -9,6 +9,7 @@ import torch
 
 from fastexec.errors import Untraceable
 from fastexec.frontend.python.call import SizeConditions
+from fastexec.graph.devices import has_programs
 from fastexec.guards import records
 from fastexec.guards.records import Guard
 from fastexec.guards.sources import Call, Fetch, Source
@@ -69,7 +70,7 @@ class Sizes:
 
     def varying(self, source: Source, tensor: torch.Tensor) -> dict[Hashable, Hashable]:
         """As `SizedRecorder.add_input` takes them. Sizes that have had the same values share a symbol."""
-        if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
+        if not has_programs(tensor.device) or tensor.layout is not torch.strided or tensor.is_nested:
             return {}
         keys: dict[Hashable, Hashable] = {}
         for dim, number in _numbers(tensor.shape, tensor.stride()).items():

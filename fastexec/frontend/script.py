@@ -39,6 +39,17 @@ def script_of(module: torch.fx.GraphModule) -> Script:
     return Script([node.name for node in slots], len(inputs), calls, outputs[0] if outputs else ())
 
 
+def unindexed_device_type(script: Script) -> str | None:
+    """The accelerator's type, if a call names it without an index, as `x.cuda()` and `device="cuda"` do."""
+    accelerator = torch.accelerator.current_accelerator()
+    for function, args, kwargs, _ in script.calls if accelerator else ():
+        given = (getattr(function, "__name__", None), *args, *kwargs.values())
+        names = [str(each) for each in given if isinstance(each, (str, torch.device))]
+        if any(each == str(accelerator) or each.startswith(f"torch.{accelerator}.") for each in names):
+            return str(accelerator)
+    return None
+
+
 def _callee(
     module: torch.fx.GraphModule, node: torch.fx.Node, args: Any, plain_tensors: bool
 ) -> tuple[Any, tuple[Any, ...]]:

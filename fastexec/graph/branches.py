@@ -11,6 +11,7 @@ from fastexec.compat.optimizers import set_versions
 from fastexec.compat.torch_tensors import version_of
 from fastexec.errors import Mismatch, Restart
 from fastexec.graph.calls import TorchCall, facts_of, known_layout, leaves, name_of, tensors_in
+from fastexec.graph.devices import default_generator
 from fastexec.graph.values import Buffer
 
 
@@ -55,10 +56,7 @@ def generators_of(calls: Iterable[core.BoundSymbol]) -> list[torch.Generator]:
         found += [each for each in leaves((bsym.args, bsym.kwargs)) if isinstance(each, torch.Generator)]
         for proxy in tensors_in((*bsym.flat_proxy_args, *bsym.flat_proxy_outs)):
             device = core.describe_proxy(proxy)[2]
-            if device.type == "cpu":
-                found.append(torch.default_generator)
-            elif device.type != "meta":
-                found.append(torch.get_device_module(device).default_generators[device.index])
+            found += [] if device.type == "meta" else [default_generator(device)]
     return list({id(each): each for each in found}.values())
 
 

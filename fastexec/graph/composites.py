@@ -65,8 +65,9 @@ def is_kept_whole(op: Any, args: tuple[Any, ...]) -> bool:
 
 
 def as_in_eager(op: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
-    """Under a mode, the derivative of an extreme multiplies by its mask, which spreads NaN. On a CPU, eager selects."""
-    is_masking = op is torch.ops.aten.mul.Tensor and getattr(args[0], "dtype", None) is torch.bool and args[0].is_cpu
-    if is_masking and (node := torch_autograd.running_node()) is not None and node.name() in _SPREAD_OVER_TIES:
+    """Under a mode, an extreme's derivative multiplies by its mask, which spreads NaN. Off CUDA, eager selects."""
+    is_masking = op is torch.ops.aten.mul.Tensor and getattr(args[0], "dtype", None) is torch.bool
+    node = torch_autograd.running_node() if is_masking and not args[0].is_cuda else None
+    if node is not None and node.name() in _SPREAD_OVER_TIES:
         return torch.ops.aten.where.ScalarOther, (*args, 0)
     return op, args

@@ -80,20 +80,21 @@ def literal(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cal
     tensors = [each for each in items if isinstance(each, torch.Tensor)]
     if not (tensors or any(isinstance(each, Scalar) for each in items)) or len(items) > _LONGEST_LITERAL:
         return None
-    if kwargs.get("requires_grad") or any(each.numel() != 1 or not each.is_cpu for each in tensors):
+    if kwargs.get("requires_grad") or any(each.numel() != 1 or each.is_meta for each in tensors):
         return None
     like = function(*map_leaves(_real, args), **kwargs)
     floats = [torch.as_tensor(_real(each)).is_floating_point() for each in items]
     # Only these conversions can neither fail nor round otherwise than by way of a Python number.
-    if not like.is_cpu or like.dtype not in _LITERAL_DTYPES[: 2 if any(floats) else 4] or like.numel() != len(items):
+    if like.is_meta or like.dtype not in _LITERAL_DTYPES[: 2 if any(floats) else 4] or like.numel() != len(items):
         return None
     if any(isinstance(each, complex) for each in items) or any(each.is_complex() for each in tensors):
         return None
 
     def build(data: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         wide = torch.float64 if like.is_floating_point() else torch.int64
-        pieces = [as_tensor(each, wide).detach().reshape(()) for each in leaves(data)]
+        # Eager, too, reads each element on the host, and then copies the whole to its device.
+        pieces = [as_tensor(each, wide).detach().cpu().reshape(()) for each in leaves(data)]
         pieces = [(each if each.is_floating_point() else each.to(wide)).to(like.dtype) for each in pieces]
-        return torch.stack(pieces).view(like.shape)
+        return torch.stack(pieces).view(like.shape).to(like.device)
 
     return build

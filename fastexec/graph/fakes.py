@@ -76,6 +76,10 @@ class Memory:
         self.measured: set[Size] | None = None
         self._buffers: dict[int, tuple[Buffer, Any]] = {}  # with the storage, whose id must not be reused
 
+    @property
+    def devices(self) -> set[torch.device]:
+        return {buffer.device for buffer, _ in self._buffers.values()}
+
     def size_of(self, number: Any) -> Size | None:
         """None if it depends on data in a way that no Measure follows."""
         size = size_of(number)

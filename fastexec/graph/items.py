@@ -13,6 +13,7 @@ import torch
 from fastexec.compat import thunder_core as core
 from fastexec.graph.branches import buffer_of, written_by
 from fastexec.graph.calls import facts_of, known_layout, leaves, make_call, map_leaves, name_of
+from fastexec.graph.devices import has_programs
 from fastexec.graph.fakes import has_known_sizes
 from fastexec.graph.scalars import Scalar, TracedNumber, concrete, example_of
 from fastexec.graph.values import Buffer
@@ -90,17 +91,27 @@ def some_item(index: Any) -> Callable[..., torch.Tensor]:
 def _indexed(tensor: torch.Tensor, index: Any, original: Any) -> tuple[torch.Tensor, list[torch.Tensor | None]]:
     """The view that the known parts of `index` take, and the rest as the indices that ATen expects."""
     parts, indices = parts_of(original), list[torch.Tensor | None]()
+    view = tensor[tuple(slice(None) if _moves(part) else part for part in parts)]
     for part, given, count in zip(parts, parts_of(index), dimensions(tensor, parts), strict=True):
         if not _moves(part):
             indices += [None] * (count if part is ... else type(part) is not int)
         elif type(part) is slice:
             length = example_of(part.stop) - example_of(part.start)
-            indices.append(torch.arange(length, device="cpu") + as_tensor(given.start, torch.int64))
+            indices.append(torch.arange(length, device=tensor.device) + as_tensor(given.start, torch.int64))
         else:
-            indices.append(as_tensor(given, torch.int64))
+            indices.append(_index_into(view, len(indices), as_tensor(given, torch.int64)))
     while indices[-1] is None:
         indices.pop()
-    return tensor[tuple(slice(None) if _moves(part) else part for part in parts)], indices
+    return view, indices
+
+
+def _index_into(tensor: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
+    """For a tensor on a device, the host tests the index, as in eager. A bad one would end a GPU's whole context."""
+    if tensor.is_cpu:
+        return index.cpu()
+    on_host = index.cpu()
+    aten.index.Tensor(torch.zeros((), device="cpu").expand(tensor.shape[: dim + 1]), [*[None] * dim, on_host])
+    return torch.empty((), dtype=torch.int64, device=tensor.device).fill_(on_host)
 
 
 def _get(like: torch.Tensor, original: Any, tensor: torch.Tensor, index: Any) -> torch.Tensor:
@@ -111,12 +122,16 @@ def _get(like: torch.Tensor, original: Any, tensor: torch.Tensor, index: Any) ->
 
 def _set(like: torch.Tensor, original: Any, tensor: torch.Tensor, index: Any, value: Any) -> None:
     item = torch.empty(like.shape, dtype=like.dtype, device=like.device)
-    item[...] = as_tensor(value, like.dtype)
+    given = as_tensor(value, like.dtype)
+    if given.device != item.device and not given.dim():
+        item.fill_(given)  # a copy from the host would wait for the device
+    else:
+        item[...] = given
     aten.index_put_.default(*_indexed(tensor, index, original), item)
 
 
 def can_copy(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and has_known_sizes(tensor) and 0 not in (*tensor.stride(), *tensor.shape)
+    return has_programs(tensor.device) and has_known_sizes(tensor) and 0 not in (*tensor.stride(), *tensor.shape)
 
 
 def equivalent(name: str, args: tuple[Any, ...]) -> Callable[..., Any]:

@@ -12,6 +12,7 @@ import torch
 
 from fastexec.compat import symbols
 from fastexec.graph.calls import Facts, leaves
+from fastexec.graph.devices import has_programs
 from fastexec.graph.nodes import Assume, Measure, Node
 from fastexec.graph.size_formulas import symbols_in
 from fastexec.graph.values import Size
@@ -46,7 +47,7 @@ def counter_of(op: Any, args: tuple[Any, ...], has_values: Callable[[torch.Tenso
     """The counter for a call, if it has one. `has_values` tells a tensor none of whose sizes depend on data."""
     counter = _COUNTERS.get(op.name())
     tensors = [each for each in leaves(args) if isinstance(each, torch.Tensor)] if counter else []
-    if not tensors or not all(each.is_cpu for each in tensors):
+    if not tensors or not all(has_programs(each.device) for each in tensors):
         return None
     if counter is _count_selected:
         # Fakes do not predict the strides of the result for other layouts.

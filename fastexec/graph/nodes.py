@@ -34,6 +34,11 @@ class AtenCall:
     def writes(self) -> tuple[Value, ...]:
         return (*self.written, *(each for each in self.results if each is not None and each not in self.written))
 
+    @property
+    def is_on_host(self) -> bool:
+        """Whether all of its tensors are on the CPU, so that a kernel of ours could take its place."""
+        return all(each.device.type == "cpu" for each in (*self.reads, *self.writes))
+
 
 @dataclass(eq=False, slots=True)
 class Primitive:

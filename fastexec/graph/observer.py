@@ -12,6 +12,7 @@ from fastexec.compat.torch_tensors import FakeTensor, TorchDispatchMode
 from fastexec.graph import known_zeros, measures
 from fastexec.graph.calls import leaves, map_leaves, name_of
 from fastexec.graph.composites import as_in_eager, is_kept_whole
+from fastexec.graph.devices import is_accelerator, with_index
 from fastexec.graph.fakes import Memory, has_known_sizes
 from fastexec.graph.nodes import AtenCall, Measure, Node, values_in
 from fastexec.graph.strides import with_eagers_strides
@@ -59,6 +60,8 @@ class Observer(TorchDispatchMode):
         if op.namespace == "prim":
             return op(*args, **kwargs)
         op, args = as_in_eager(op, args)
+        if kwargs.get("device") is not None:  # torch's cache of fake results does not know of the current device
+            kwargs = kwargs | {"device": with_index(kwargs["device"])}
         # Without autograd, as in inference mode, composites arrive whole.
         if (composite := torch_ops.composite_kernel(op)) and not is_kept_whole(op, args):
             with self:
@@ -108,6 +111,9 @@ class Observer(TorchDispatchMode):
                 self.refuse("has a tensor that is sparse, or whose size depends on data")
             return value
         if isinstance(given, torch.Tensor):  # what `torch.tensor` has made of Python's numbers
+            if is_accelerator(given.device):  # as in eager, each call copies it from the host
+                with torch_ops.without_dispatch_modes():
+                    given = given.cpu()
             constant = Buffer(given.untyped_storage().nbytes(), given.device, given)
             return Value(constant, given.dtype, tuple(given.shape), given.stride(), int(given.storage_offset()))
         if stand_in := symbols.stood_for(given):
@@ -147,7 +153,10 @@ class Observer(TorchDispatchMode):
             is_about_sizes = name_of(op) in ("is_same_size", "_has_same_storage_numel")
             return None if is_about_sizes else self.refuse("reads a tensor's value")
         results, targets = tuple(map(self._operand, tensors)), tuple(map(self._operand, written))
-        if op is aten.lift_fresh.default:
+        if op is aten.lift_fresh.default and is_accelerator(result.device):
+            op = torch_ops.to_copy
+            operands = torch_ops.all_arguments(op, operands, {"device": result.device})
+        elif op is aten.lift_fresh.default:
             op = aten.clone.default
             operands = (*operands, None)
         elif name_of(op) == "_efficientzerotensor":  # forward-mode derivatives use these, and meta tensors for shapes

@@ -80,7 +80,9 @@ def with_eagers_strides(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], 
     if draws:
         is_harmless &= any(each.name == "generator" and each.kwarg_only for each in torch_ops.schema_of(op).arguments)
         kwargs = kwargs | {"generator": None}
-    if not is_harmless or not all(each.is_cpu for each in (*tensors, *leaves(result)) if each is not None):
+    # Pointwise operators lay out their results by one rule on all devices. Others may differ from the CPU's.
+    types = {each.device.type for each in (*tensors, *leaves(result)) if each is not None}
+    if not is_harmless or "meta" in types or (types != {"cpu"} and torch.Tag.pointwise not in op.tags):
         return result
     found = _real_layouts(op, *map(_described, args), **{key: _described(each) for key, each in kwargs.items()})
     real = iter(found or ())

@@ -51,7 +51,7 @@ class Flow:
     def _call(self, node: Node, names: Collection[str]) -> AtenCall:
         require(type(node) is AtenCall and name_of(node) in names and node not in self._replaced)
         assert type(node) is AtenCall
-        require(not any(each.is_lazy for each in (*node.reads, *node.writes)))
+        require(node.is_on_host and not any(each.is_lazy for each in (*node.reads, *node.writes)))
         return node
 
     def maker(self, value: object, *names: str) -> AtenCall:
@@ -101,7 +101,7 @@ Finder = Callable[[Flow, AtenCall], None]
 
 def with_groups(graph: Graph, finders: Mapping[str, Finder]) -> Graph:
     """`finders` are by the operator that they start from."""
-    starts = [node for node in graph.nodes if type(node) is AtenCall and name_of(node) in finders]
+    starts = [node for node in graph.nodes if type(node) is AtenCall and name_of(node) in finders and node.is_on_host]
     if not starts:
         return graph
     flow = Flow(graph)

@@ -27,7 +27,7 @@ class _Journal(NamedTuple):
 
 def _copy_of(index: Value) -> AtenCall:
     """An index may have changed by the time that it is needed again."""
-    return AtenCall(aten.clone.default, (index, None), (Value.fresh(index.sizes, index.dtype),))
+    return AtenCall(aten.clone.default, (index, None), (Value.fresh(index.sizes, index.dtype, index.device),))
 
 
 def _indexed_sizes(table: Value, indices: list[Value | None]) -> list[Size]:
@@ -47,13 +47,13 @@ def _by_indices(table: Value, indices: list[Value | None]) -> _Journal | None:
         return None
     copies = [None if each is None else _copy_of(each) for each in indices]
     kept = [None if each is None else each.results[0] for each in copies]
-    old = Value.fresh(_indexed_sizes(table, indices), table.dtype)
+    old = Value.fresh(_indexed_sizes(table, indices), table.dtype, table.device)
     saves = [*filter(None, copies), AtenCall(aten.index.Tensor, (table, kept), (old,))]
     return _Journal(saves, AtenCall(aten.index_put_.default, (table, kept, old, False), (table,), (table,)))
 
 
 def _by_gathering(table: Value, dim: int, index: Value) -> _Journal:
-    copy, old = _copy_of(index), Value.fresh(index.sizes, table.dtype)
+    copy, old = _copy_of(index), Value.fresh(index.sizes, table.dtype, table.device)
     saves = [copy, AtenCall(aten.gather.default, (table, dim, *copy.results, False), (old,))]
     return _Journal(saves, AtenCall(aten.scatter_.src, (table, dim, *copy.results, old), (table,), (table,)))
 

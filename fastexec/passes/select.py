@@ -91,7 +91,7 @@ def _is_plain(call: AtenCall) -> bool:
 
 def lowered(call: AtenCall, exact: bool, has_rival: bool = True) -> list[Node]:
     rules = RULES.get(torch_ops.overload_name(call.op), ())
-    if rules and _is_plain(call):
+    if rules and call.is_on_host and _is_plain(call):
         dtypes = {each.dtype for each in (*call.reads, *call.writes) if not isinstance(each, Number)}
         for rule in rules:
             if (rule.exact or not exact) and dtypes.issubset(rule.dtypes):

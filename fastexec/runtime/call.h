@@ -25,8 +25,10 @@ inline c10::DispatchKeySet keys_of(PyObject* object) {
   return is_plain_tensor(object) ? impl_of(object)->key_set() - modes : c10::DispatchKeySet();
 }
 
-inline bool is_dense_on_cpu(PyObject* object) {
-  return keys_of(object) - kLazyKeys == c10::DispatchKeySet(c10::DispatchKey::CPU);
+inline bool is_dense(PyObject* object) {
+  const c10::DispatchKeySet keys = keys_of(object) - kLazyKeys;
+  if (keys == c10::DispatchKeySet(c10::DispatchKey::CPU)) return true;
+  return keys.has(c10::DispatchKey::Dense) && keys == keys_of(impl_of(object)->device());
 }
 
 // The value of an expression that reads an input.
@@ -37,7 +39,7 @@ inline std::optional<Index> read_symbol(const Expression& expression, Inputs inp
     const Index value = PyLong_CheckExact(input) ? PyLong_AsLongLongAndOverflow(input, &overflow) : 0;
     return overflow ? std::nullopt : std::optional(value);
   }
-  if (!is_dense_on_cpu(input) || expression.second >= impl_of(input)->dim()) return std::nullopt;
+  if (!is_dense(input) || expression.second >= impl_of(input)->dim()) return std::nullopt;
   return (expression.kind == Expression::kSize ? impl_of(input)->sizes()
                                                : impl_of(input)->strides())[expression.second];
 }
@@ -87,7 +89,7 @@ class Call {
       if (!(c10::impl::tls_local_dispatch_key_set().included_ - c10::default_included_set).empty()) return "";
       for (size_t at = 0; at < inputs_.size(); ++at) {
         const Window& window = program_.windows[program_.inputs[at]];
-        if (!window.is_number &&
+        if (!window.is_number && !is_passed_on_from_host(at) &&
             !(keys_of(inputs_[at]) == keys_of(window) && has_layout(plan_, window, impl_of(inputs_[at])))) {
           return "a tensor has another type, device or layout than the one it was recorded for";
         }
@@ -102,17 +104,20 @@ class Call {
       if (tensor->has_storage()) tensor->unsafe_storage().mutable_data();
     }
     // Another thread may replace a tensor's data while the GIL is away.
-    const bool holds = consumes || plan_.calls_aten || plan_.work >= kWorkWithoutGil;
+    const bool holds = consumes || plan_.calls_aten || releases_gil();
     for (size_t at = 0; at < inputs_.size(); ++at) {
       if (const char* refusal = plan_.inputs[at].is_number ? admit_number(at) : admit_tensor(at, holds)) return refusal;
     }
-    return plan_.written_inputs && overlaps() ? "a tensor that it writes to overlaps another" : nullptr;
+    if (!plan_.written_inputs) return nullptr;
+    const bool overlap =
+        program_.uses_devices ? overlaps_in_one_space() : overlaps([](const Plan::Input&) { return true; });
+    return overlap ? "a tensor that it writes to overlaps another" : nullptr;
   }
 
   PyObject* run(bool single) {
     std::exception_ptr error;
     // Not a destructor: at shutdown, taking the GIL back ends a daemon thread by unwinding it.
-    PyThreadState* const thread = plan_.work >= kWorkWithoutGil ? PyEval_SaveThread() : nullptr;
+    PyThreadState* const thread = releases_gil() ? PyEval_SaveThread() : nullptr;
     bool restarts = false;
     try {
       frame_.run();
@@ -145,7 +150,24 @@ class Call {
   bool can_start_over() const { return frame_.position < program_.first_effect && !frame_.consumes_inputs; }
 
  private:
-  PyObject* raise(const Mismatch& mismatch) const {
+  // Whether an input is on the host where its fake was on a device, and just one operator is given it, as in eager.
+  // So it is with the seed that CUDA's efficient attention saves for its backward pass.
+  bool is_passed_on_from_host(size_t at) const {
+    const Window& window = program_.windows[program_.inputs[at]];
+    if (window.device.is_host()) return false;
+    const Buffer& buffer = program_.buffers[window.buffer];
+    const bool is_passed_on = buffer.only_window == program_.inputs[at] && buffer.first == buffer.last;
+    if (!is_passed_on || buffer.is_written || keys_of(inputs_[at]) != c10::DispatchKeySet(c10::DispatchKey::CPU))
+      return false;
+    Window on_host = window;
+    on_host.device = {};
+    return has_layout(plan_, on_host, impl_of(inputs_[at]));
+  }
+
+  // Any call of a device may have to wait for it.
+  bool releases_gil() const { return plan_.work >= kWorkWithoutGil || program_.uses_devices; }
+
+  PyObject* raise(const Mismatch& mismatch) {
     const Owned details(
         Py_BuildValue("LN", static_cast<long long>(mismatch.label), frame_.python_number(mismatch.seen)));
     if (details) PyErr_SetObject(mismatch_class, details.get());
@@ -188,7 +210,24 @@ class Call {
     return nullptr;
   }
 
-  bool overlaps() const {
+  // Addresses can be compared only within a device. Those of MPS are handles, each of which starts a space of its own.
+  bool overlaps_in_one_space() const {
+    const auto space_of = [&](const Plan::Input& input) {
+      const c10::Storage& storage = frame_.owners[input.slot].storage;
+      const c10::Device device = storage ? storage.device() : c10::kCPU;
+      return std::pair(device, device.is_mps() ? storage.data() : nullptr);
+    };
+    c10::SmallVector<std::pair<c10::Device, const void*>, 4> spaces;
+    for (const Plan::Input& input : plan_.inputs) {
+      if (!input.is_written || std::find(spaces.begin(), spaces.end(), space_of(input)) != spaces.end()) continue;
+      spaces.push_back(space_of(input));
+      if (overlaps([&](const Plan::Input& other) { return space_of(other) == spaces.back(); })) return true;
+    }
+    return false;
+  }
+
+  template <class Filter>
+  bool overlaps(const Filter& counts) const {
     struct Range {
       const char *begin, *end;
       bool is_written;
@@ -196,7 +235,7 @@ class Call {
     c10::SmallVector<Range, 64> ranges;
     for (const Plan::Input& input : plan_.inputs) {
       const char* base = frame_.bases[input.slot];
-      if (input.is_first && !input.used.is_empty()) {
+      if (input.is_first && !input.used.is_empty() && counts(input)) {
         ranges.push_back({base + input.used.begin, base + input.used.end, input.is_written});
       }
     }

@@ -74,16 +74,21 @@ class Frame {
       if (*at < position) call(std::get<Undo>(program_.instructions[*at].what).call);
     }
     undo_log_.restore();
+    device_undo_log_.restore();
   }
 
-  // A number as torch takes it for an argument.
-  c10::Scalar number(WindowId id) const {
+  // A number as torch takes it for an argument. Reading one from a device waits for that, as `item()` does.
+  c10::Scalar number(WindowId id) {
     if (const py::object* big = big_int(id)) return arithmetic::as_argument(*big);
+    if (!program_.windows[id].device.is_host()) [[unlikely]] {
+      const c10::impl::ExcludeDispatchKeyGuard below(kRecordedKeys);
+      return tensor(id).item();
+    }
     return arithmetic::read_number(address(id), dtype_of(program_.windows[id]));
   }
 
   // A new reference. Needs the GIL.
-  PyObject* python_number(WindowId id) const {
+  PyObject* python_number(WindowId id) {
     const py::object* big = big_int(id);
     return big ? Py_NewRef(big->ptr()) : to_python(number(id));
   }
@@ -119,9 +124,9 @@ class Frame {
     const auto is_big = [&](const Operand& each) { return each.kind == Operand::kWindow && big_int(each.id); };
     const Operand &first = instruction.operands.front(), &last = instruction.operands.back();
     const bool is_for_tensor = function == arithmetic::kItem || function == arithmetic::kConvert;
-    if ((is_for_tensor || !(is_big(first) || is_big(last))) &&
-        arithmetic::compute_plainly(function, scalar(first), scalar(last), address(instruction.out), dtype_of(out))) {
-      return;
+    if (is_for_tensor || !(is_big(first) || is_big(last))) {
+      const c10::Scalar a = scalar(first), b = &first == &last ? a : scalar(last);  // a device is asked only once
+      if (arithmetic::compute_plainly(function, a, b, address(instruction.out), dtype_of(out))) return;
     }
     const py::gil_scoped_acquire gil;
     py::list operands;
@@ -136,7 +141,9 @@ class Frame {
 
   void allocate(int buffer) {
     const int slot = plan_.buffers[buffer].slot;
-    owners[slot].storage = new_storage(plan_.sizes[program_.buffers[buffer].nbytes]);
+    const Device device = program_.buffers[buffer].device;
+    const Index bytes = plan_.sizes[program_.buffers[buffer].nbytes];
+    owners[slot].storage = device.is_host() ? new_storage(bytes) : new_storage_on(device, bytes);
     bases[slot] = static_cast<char*>(owners[slot].storage.mutable_data());
   }
 
@@ -156,6 +163,7 @@ class Frame {
     const Owner& owner = owners[place.slot];
     if (owner.window == id) return owner.tensor;
     if (owner.storage) return view(window, owner.storage, owner.offset);
+    TORCH_CHECK(window.device.is_host(), "a program reads a tensor on a device before it is made");
     for (const auto& [lender, storage] : borrowed_) {
       if (lender == window.buffer) return view(window, storage, 0);
     }
@@ -176,6 +184,8 @@ class Frame {
         return number(argument.id);
       case Argument::kTensor:
         return tensor(argument.id);
+      case Argument::kAlias:
+        return tensor(argument.id).variable_data();
       case Argument::kWrapped:
         return wrapped(evaluate(argument.items[0]).toScalar());
       case Argument::kList:
@@ -187,11 +197,9 @@ class Frame {
   }
 
   void call(const AtenCall& call) {
-    // The recording was made below these, and has its own casts and version bumps.
-    const c10::impl::ExcludeDispatchKeyGuard below(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
-                                                   c10::autocast_dispatch_keyset);
-    stack_.reserve(16);
     const Operator& callee = program_.operators[call.entry];
+    const c10::impl::ExcludeDispatchKeyGuard below(callee.is_aten ? kRecordedKeys : c10::DispatchKeySet());
+    stack_.reserve(16);
     for (const Argument& argument : callee.arguments) stack_.push_back(evaluate(argument));
     callee.op.callBoxed(stack_);
     size_t count = 0;
@@ -236,7 +244,8 @@ class Frame {
       allocate(window.buffer);
     }
     const at::Tensor target = tensor(id);
-    if (!result.defined() || result.sizes() != target.sizes() || result.dtype() != target.dtype()) {
+    if (!result.defined() || result.sizes() != target.sizes() || result.dtype() != target.dtype() ||
+        result.device() != target.device()) {
       if (target.numel() == 0) return;
       mispredicted(call);
     }
@@ -281,9 +290,12 @@ class Frame {
         if (consumes_inputs || program_.buffers[step.first].input == kNone) owners[plan_.buffers[step.first].slot] = {};
         return;
       case Step::kSaveWindow:
+        if (!program_.windows[step.first].device.is_host()) return device_undo_log_.save(tensor(step.first));
         return undo_log_.save(program_.windows[step.first], address(step.first));
       case Step::kSaveGenerators:
-        for (const at::Generator& generator : program_.generators) undo_log_.save(generator);
+        for (const at::Generator& generator : program_.generators) {
+          generator.device().is_cpu() ? undo_log_.save(generator) : device_undo_log_.save(generator);
+        }
         return undo_log_.save(at::detail::getDefaultCPUGenerator());
       default:
         return run_instruction(program_.instructions[step.instruction]);
@@ -294,6 +306,7 @@ class Frame {
   const Plan& plan_;
   Workspace workspace_;
   UndoLog undo_log_;
+  DeviceUndoLog device_undo_log_;
   torch::jit::Stack stack_;
   std::vector<std::pair<int, c10::Storage>> borrowed_;  // by buffer, for the operator that is running
   // The numbers that do not fit in their 64 bits, by buffer. A frame ends with the GIL held.

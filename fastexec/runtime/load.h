@@ -10,6 +10,7 @@
 
 #include "arithmetic.h"
 #include "core/loader.h"
+#include "devices.h"
 #include "draws.h"
 #include "program.h"
 
@@ -74,11 +75,23 @@ class TorchLoader final : public Loader<PythonData> {
     return {data, bytes.size()};
   }
 
+  Device device_named(std::string_view name) override {
+    const c10::Device device{std::string(name)};
+    return {static_cast<int8_t>(device.type()), device.index()};
+  }
+
   int add_operator(PythonData row, std::vector<WindowId>& operands) override {
-    const std::string name = "aten::" + std::string(row[1].text()), overload(row[2].text());
-    Operator added{c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str()), {}};
+    const std::string given(row[1].text()), overload(row[2].text());
+    const std::string name = given.find("::") == std::string::npos ? "aten::" + given : given;
+    Operator added{c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str()), {}, name != given};
     for (const PythonData each : row[3].items()) added.arguments.push_back(argument(each, operands));
     TORCH_CHECK(added.arguments.size() == added.op.schema().arguments().size(), name, " has other arguments");
+    // A device's kernels for these advance the versions of what they write to. The program has Bumps for that.
+    if (name.starts_with("aten::_foreach_") && name.ends_with("_")) {
+      for (Argument& item : added.arguments[0].items) {
+        if (item.kind == Argument::kTensor && !program_.windows[item.id].device.is_host()) item.kind = Argument::kAlias;
+      }
+    }
     program_.operators.push_back(std::move(added));
     return program_.operators.size() - 1;
   }
@@ -115,8 +128,10 @@ class TorchLoader final : public Loader<PythonData> {
   }
 
   Argument list(PythonData row, std::vector<WindowId>& operands) {
-    const c10::TypePtr types[] = {c10::IntType::get(),    c10::FloatType::get(),  c10::BoolType::get(),
-                                  c10::NumberType::get(), c10::TensorType::get(), c10::OptionalType::ofTensor()};
+    // Boxed fallbacks know a list of optional tensors by this very object.
+    const c10::TypePtr types[] = {c10::IntType::get(),    c10::FloatType::get(),
+                                  c10::BoolType::get(),   c10::NumberType::get(),
+                                  c10::TensorType::get(), c10::getTypePtr<std::optional<at::Tensor>>()};
     constexpr std::string_view names[] = {"int", "float", "bool", "number", "Tensor", "Optional[Tensor]"};
     Argument read;
     read.item_type = types[position(row[1].text(), names)];

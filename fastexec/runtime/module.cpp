@@ -80,6 +80,7 @@ PYBIND11_MODULE(fastexec_runtime, module) {
         TorchProgram program;
         program.generators = std::move(generators);
         TorchLoader(program, kernels).load(PythonData{data});
+        for (const at::Generator& each : device_generators_of(program)) program.generators.push_back(each);
         if (program.symbols.empty()) plan_for(program, {});
         return program;
       }))

@@ -25,8 +25,9 @@ int omp_get_num_threads() noexcept;
 
 namespace fastexec {
 
+// A kAlias is a tensor with a version counter of its own.
 struct Argument {
-  enum Kind { kConstant, kSize, kNumber, kTensor, kWrapped, kList };
+  enum Kind { kConstant, kSize, kNumber, kTensor, kAlias, kWrapped, kList };
   Kind kind = kConstant;
   c10::IValue constant;
   int id = kNone;               // of a size or a window
@@ -37,6 +38,7 @@ struct Argument {
 struct Operator {
   c10::OperatorHandle op;
   std::vector<Argument> arguments;
+  bool is_aten;  // the others are fastexec's own, and run in the caller's modes
 };
 
 struct TorchProgram : Program {
@@ -54,11 +56,23 @@ inline constexpr c10::DispatchKeySet kLazyKeys({c10::DispatchKey::Conjugate, c10
 
 inline c10::ScalarType dtype_of(const Window& window) { return static_cast<c10::ScalarType>(window.type.torch_code); }
 
-// Those of its tensor: the CPU's, and those of a lazy one.
+inline c10::Device to_torch(Device device) { return {static_cast<c10::DeviceType>(device.type), device.index}; }
+
+inline bool is_on(Device device, const c10::TensorImpl* tensor) {
+  return device.is_host() ? tensor->is_cpu() : tensor->device() == to_torch(device);
+}
+
+// Those of a dense tensor on a device.
+[[gnu::noinline]] inline c10::DispatchKeySet keys_of(c10::Device device) {
+  return c10::DispatchKeySet(c10::computeDispatchKey(c10::kFloat, c10::kStrided, device));
+}
+
+// Those of its tensor: its device's, and those of a lazy one.
 inline c10::DispatchKeySet keys_of(const Window& window) {
   constexpr c10::DispatchKeySet cpu(c10::DispatchKey::CPU), none;
+  const c10::DispatchKeySet dense = window.device.is_host() ? cpu : keys_of(to_torch(window.device));
   constexpr c10::DispatchKeySet conjugate(c10::DispatchKey::Conjugate), negative(c10::DispatchKey::Negative);
-  return cpu | (window.is_conj ? conjugate : none) | (window.is_neg ? negative : none);
+  return dense | (window.is_conj ? conjugate : none) | (window.is_neg ? negative : none);
 }
 
 inline c10::DimVector look_up(const Plan& plan, const std::vector<SizeId>& ids) {
@@ -69,6 +83,7 @@ inline c10::DimVector look_up(const Plan& plan, const std::vector<SizeId>& ids) 
 
 inline bool has_layout(const Plan& plan, const Window& window, const c10::TensorImpl* tensor) {
   const auto actual_sizes = tensor->sizes(), actual_strides = tensor->strides();
+  if (!is_on(window.device, tensor)) return false;
   if (tensor->dtype() != dtype_of(window) || actual_sizes.size() != window.sizes.size()) return false;
   for (size_t dim = 0; dim < actual_sizes.size(); ++dim) {
     if (actual_sizes[dim] != plan.sizes[window.sizes[dim]]) return false;

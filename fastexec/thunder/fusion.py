@@ -13,6 +13,7 @@ from fastexec.codegen.lean import write_function
 from fastexec.codegen.phases import can_be_phased
 from fastexec.compat import thunder_core as core
 from fastexec.graph.calls import TorchCall, facts_of, known_layout, leaves, nodes_of
+from fastexec.graph.devices import has_programs
 from fastexec.graph.measures import depends_on_data
 from fastexec.graph.nodes import Node
 from fastexec.graph.size_formulas import origins_of_symbols, symbols_in
@@ -51,12 +52,13 @@ def _engine_for(bsym: core.BoundSymbol, ambient: Modes, settings: Settings) -> E
         return Engine.LEAN
     if any(each is None for each in facts.layouts):
         return Engine.LEAN
-    devices = {each.device.type for each in facts.layouts if each is not None}
-    devices |= {each.device.type for node in nodes for each in node.writes}  # a whole step may visit a GPU
-    if devices <= {"cpu"} and settings.options.native:
+    devices = {each.device for each in facts.layouts if each is not None}
+    devices |= {each.device for node in nodes for each in node.writes}  # a whole step may visit another device
+    if settings.options.native and all(map(has_programs, devices)):
         return Engine.NATIVE if settings.has_library else Engine.LEAN
-    is_plain = "meta" not in devices and not any(type(each) is Number for each in facts.layouts)
-    return Engine.INDUCTOR if settings.executor.compiles and is_plain and inductor.allows(nodes) else Engine.LEAN
+    is_plain = settings.executor.compiles and not any(type(each) is Number for each in facts.layouts)
+    is_compiled = is_plain and inductor.allows(nodes) and all(map(inductor.supports, devices))
+    return Engine.INDUCTOR if is_compiled else Engine.LEAN
 
 
 def fuse(trace: core.TraceCtx, ambient: Modes, settings: Settings) -> core.TraceCtx:

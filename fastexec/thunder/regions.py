@@ -8,18 +8,20 @@ from typing import Any
 
 from fastexec.codegen import inductor
 from fastexec.codegen.cheapen import cheapen
+from fastexec.codegen.compiled_subgraphs import subgraph_of
 from fastexec.codegen.explicit_casts import with_explicit_casts
 from fastexec.codegen.lean import TraceWriter, write_function
 from fastexec.codegen.listing import listing
 from fastexec.codegen.packed import Program
 from fastexec.codegen.phases import PhasedProgram
 from fastexec.codegen.program import program_of
+from fastexec.codegen.subgraphs import subgraphs_in, with_subgraphs
 from fastexec.compat import thunder_core as core
-from fastexec.errors import CompileError
+from fastexec.errors import CompileError, SlowPathWarning
 from fastexec.graph.branches import undoing, undone_by_python
 from fastexec.graph.calls import facts_of, layout_of, leaves, nodes_of
 from fastexec.graph.measures import depends_on_data
-from fastexec.graph.nodes import Bump, Graph
+from fastexec.graph.nodes import AtenCall, Bump, Graph
 from fastexec.source import source_of
 from fastexec.state import Modes
 from fastexec.thunder.partition import Engine
@@ -76,6 +78,8 @@ class Region:
         self.program: Program | PhasedProgram | None = None
         self.failure = ""
         self.compiled_calls = 0
+        #: What its program leaves to torch.compile on a device, as the texts of `subgraph_of`.
+        self.subgraphs: list[str] = []
         self.declined = _Declined(trace, ambient, settings.executor.compiles)
         self._source = ""
         self._ambient, self._settings = ambient, settings
@@ -128,11 +132,29 @@ class Region:
                     raise
 
         def build(graph: Graph) -> Program:
+            graph = self._with_compiled_subgraphs(graph) if settings.executor.compiles else graph
             with settings.stage("building programs"):
                 return program_of(graph, exact=not settings.executor.compiles, disk_cache=settings.options.disk_cache)
 
         self.program = PhasedProgram(graph, build) if depends_on_data(graph.nodes) else build(graph)
         return self.program.bind(self.declined, single=isinstance(self.trace.output, core.Proxy))
+
+    def _with_compiled_subgraphs(self, graph: Graph) -> Graph:
+        """If torch.compile fails, the program makes all the calls itself."""
+        if all(node.is_on_host for node in graph.nodes if type(node) is AtenCall):
+            return graph
+        changed = with_subgraphs(graph)
+        try:
+            for text in subgraphs_in(changed):
+                with self._settings.stage("torch.compile"):
+                    subgraph_of(text).compile()
+        except CompileError as error:
+            cause = f"operations on a device are not fused, because {error}"
+            self._settings.slow_paths[cause] = ""
+            warnings.warn(f"fastexec takes a slow path: {cause}", SlowPathWarning, stacklevel=2)
+            return graph
+        self.subgraphs += subgraphs_in(changed)
+        return changed
 
     def _through_inductor(self, graph: Graph) -> Callable[..., Any]:
         """The compiled function runs with autocast off, so a region that autocast acts on has its casts written out."""
@@ -156,12 +178,14 @@ class Region:
         if self.program is None:
             return "compiled by torch.compile" if self._source else "not built yet"
         origin = "" if self.program.origin == "built" else f", from the {self.program.origin} cache"
-        return f"compiled to a native program{origin}"
+        parts = f", with {len(self.subgraphs)} of its subgraphs by torch.compile" if self.subgraphs else ""
+        return f"compiled to a native program{origin}{parts}"
 
     @property
     def source(self) -> str:
         """Its program, or what torch.compile was given."""
         names = [each.name for each in self.trace.args]
+        subgraphs = "".join(f"\n{subgraph_of(text).source}" for text in self.subgraphs)
         if isinstance(self.program, PhasedProgram):
-            return self.program.listing(self.name, names)
-        return listing(self.name, self.program.data, names) if self.program else self._source
+            return self.program.listing(self.name, names) + subgraphs
+        return listing(self.name, self.program.data, names) + subgraphs if self.program else self._source

@@ -14,7 +14,8 @@ from fastexec.compat import symbols, torch_state
 from fastexec.compat.thunder_import import after_thunder
 from fastexec.compat.torch_state import interceptor, is_profiling
 from fastexec.errors import FallbackError, Mismatch, Untraceable
-from fastexec.frontend.script import Script
+from fastexec.frontend.script import Script, unindexed_device_type
+from fastexec.graph.devices import current_index, has_programs
 from fastexec.progress import collecting_once
 from fastexec.state import Modes
 from fastexec.thunder.settings import Settings
@@ -88,6 +89,10 @@ def _signature(inputs: Sequence[Any]) -> tuple[Any, ...]:
     )
 
 
+def _with_current_index(state: Callable[[], tuple[Any, ...]], device_type: str) -> tuple[Any, ...]:
+    return *state(), current_index(device_type)
+
+
 def _sharing_symbols(varying: Varying, inputs: Sequence[Any]) -> Varying:
     """Sizes that are equal now and have the same place in their tensors, as in the layers of a cache, share a key."""
     shared: dict[Any, Any] = {}
@@ -121,6 +126,10 @@ class ShapeCache:
             names = [bsym.sym.name for bsym in graph.bound_symbols]
         chooses = any(map(_CHOOSES_BACKEND.search, names))
         self._backends: Callable[[], tuple[Any, ...]] = torch_state.values_of_settings if chooses else tuple
+        # What a device without an index means is fixed when a graph is recorded.
+        self._open_device = unindexed_device_type(graph) if isinstance(graph, Script) else None
+        if self._open_device:
+            self._backends = functools.partial(_with_current_index, self._backends, self._open_device)
         self._failures = self._evictions = 0
 
     def __call__(self, *inputs: Any) -> Any:
@@ -205,9 +214,9 @@ class ShapeCache:
             return None
 
     def _require_symbols(self, varying: Sequence[Any]) -> None:
-        on_cpu = all(each.is_cpu for each in varying if isinstance(each, torch.Tensor))
-        if not (on_cpu and self.settings.options.native and symbols.VARYING.met and self.settings.has_library):
-            raise Untraceable("only native programs, which are for the CPU, take sizes at run time")
+        is_native = all(has_programs(each.device) for each in varying if isinstance(each, torch.Tensor))
+        if not (is_native and self.settings.options.native and symbols.VARYING.met and self.settings.has_library):
+            raise Untraceable("only native programs take sizes at run time")
         if len(self.symbolic) >= MOST_VARIANTS:
             raise Untraceable(f"it has {MOST_VARIANTS} programs for different kinds of sizes already")
 
@@ -225,7 +234,7 @@ class ShapeCache:
     def _variant(self, inputs: Sequence[Any], varying: Varying) -> Variant:
         self.builds += 1
         settings, on_disk = self.settings, None
-        is_stored = settings.options.disk_cache and settings.options.native
+        is_stored = settings.options.disk_cache and settings.options.native and not self._open_device
         if isinstance(self._graph, Script) and is_stored and settings.has_library:
             with settings.stage("reading the disk cache"):
                 on_disk = DiskEntries(self._graph, inputs, varying, exact=not settings.executor.compiles)

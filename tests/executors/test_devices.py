@@ -1,4 +1,4 @@
-"""The paths of a GPU, as far as a CPU can take them. Tensors here only claim to be elsewhere."""
+"""The paths of a GPU, as far as a CPU can take them. Tensors here only claim to be elsewhere, if at all."""
 
 import pytest
 import torch
@@ -6,33 +6,59 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import fastexec
-from fastexec.codegen import inductor
+from fastexec.codegen import inductor, subgraphs
 from fastexec.codegen.explicit_casts import with_explicit_casts
 from fastexec.compat import torch_tensors
 from fastexec.compat.missing_fakes import FAKE_KERNELS
 from fastexec.graph.calls import name_of
 from fastexec.graph.fakes import Memory
+from fastexec.graph.nodes import AtenCall
 from fastexec.graph.observer import Observer
 from fastexec.graph.values import Value
 from fastexec.state import Modes
 from fastexec.thunder import closure
 from fastexec.thunder.fusion import regions_in
+from tests.processes import run
 
 import thunder
 
-pytestmark = pytest.mark.filterwarnings("error:fastexec runs some calls operation by operation")
+pytestmark = pytest.mark.filterwarnings("error:fastexec runs some calls operation by operation", "error:fastexec takes")
 
 
 def statuses(traces):
     return [each.status for each in regions_in(traces[-1:])]
 
 
-def test_a_step_that_visits_another_device_gets_no_program(monkeypatch):
+def test_on_a_stand_in_for_an_accelerator():
+    run("-m", "pytest", "-q", "tests/executors/on_stand_in.py", CUDA_VISIBLE_DEVICES="")
+
+
+def test_inductor_computes_a_subgraph_as_eager_does(monkeypatch):
+    """The CPU passes for an accelerator. The subgraph has transposed, reshaped and expanded windows on its results."""
+
+    def step(x, weight):
+        for _ in range(3):
+            x = F.linear(x, weight).tanh() * 2
+            x = x - x.mean(0, keepdim=True).expand_as(x)
+        gradient = torch.autograd.grad(x.sigmoid().sum(), weight)[0]
+        weight.data.sub_(gradient, alpha=0.1)
+        return x.detach()[0] + 1
+
+    monkeypatch.setattr(subgraphs, "is_accelerator", lambda device: True)
+    monkeypatch.setattr(AtenCall, "is_on_host", False)
+    jitted = fastexec.jit(step, compile=True, strict=True, fastexec_disk_cache=False)
+    x, weight = torch.randn(2, 3, 4), torch.randn(4, 4)
+    ours, eagers = (weight.clone().requires_grad_() for _ in range(2))
+    assert_close((jitted(x, ours), ours), (step(x, eagers), eagers), rtol=1e-4, atol=1e-4)
+    assert "with 1 of its subgraphs by torch.compile" in statuses(thunder.last_traces(jitted))[0]
+
+
+def test_a_step_that_visits_a_device_without_storages_gets_no_program(monkeypatch):
     """Its inputs and results are all on the CPU."""
 
     def joined(*args, join=closure.joined):
         facts = join(*args)
-        facts.nodes[0].writes[0].buffer.device = torch.device("cuda")
+        facts.nodes[0].writes[0].buffer.device = torch.device("xla")
         return facts
 
     monkeypatch.setattr(closure, "joined", joined)
@@ -63,7 +89,7 @@ def test_what_attention_saves_may_be_on_another_device_than_its_fake(monkeypatch
     x = torch.randn(1, 1, 4, 8, requires_grad=True)
     assert_close(*[torch.autograd.grad(each(x).sum(), x) for each in (jitted, fn)])
     for traces in (thunder.last_traces(jitted), thunder.last_backward_traces(jitted)):
-        assert {"lean", "compiled to a native program"} <= {each.partition(",")[0] for each in statuses(traces)}
+        assert any(each.program and each.program.calls for each in regions_in(traces[-1:]))
 
 
 def test_torch_compile_takes_an_input_at_any_address():

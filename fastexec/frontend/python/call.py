@@ -21,7 +21,7 @@ from fastexec.frontend.python.loops import LoopHead, LoopWatch
 from fastexec.frontend.python.operators import VaryingSizes
 from fastexec.frontend.python.results import EpilogueWriter
 from fastexec.frontend.python.tracer import Language, Tracer
-from fastexec.graph import branches, restarts
+from fastexec.graph import branches, devices, restarts
 from fastexec.graph.calls import facts_of
 from fastexec.graph.evaluation import FailsOnData
 from fastexec.graph.items import NeedsViews
@@ -156,6 +156,10 @@ class _Attempt:
         state = records.StateIs(records.STATE, records.GlobalState.current())
         self.outcome = self._trace()
         self.guards = [*tracer.reads.guards.values(), *tracer.reads.distinctness(), state]
+        # The trace has read a device without an index, as in `x.to("cuda")`, as the current one.
+        for name in {each.type for each in tracer.recorder.memory.devices if devices.is_accelerator(each)}:
+            current = Call(devices.current_index, Fixed(name, name), label=f"the current device of {name}")
+            self.guards.append(records.Equals(current, devices.current_index(name)))
 
     def _trace(self) -> Traced | Failed:
         before = Snapshot()

@@ -43,7 +43,8 @@ def _to_list(tracer: "Tracer", tensor: torch.Tensor) -> Any:
         raise Untraceable(f"it calls tolist() on more than {_LONGEST_LIST} elements", "return the tensor")
     if not shape:
         return tracer.call(torch.Tensor.item, tensor)
-    rows = tracer.call(torch.Tensor.unbind, tracer.call(torch.Tensor.detach, tensor)) if shape[0] else ()
+    on_host = tracer.call(torch.Tensor.cpu, tracer.call(torch.Tensor.detach, tensor))  # to wait for a device only once
+    rows = tracer.call(torch.Tensor.unbind, on_host) if shape[0] else ()
     return [_to_list(tracer, row) for row in rows]
 
 

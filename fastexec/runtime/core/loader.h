@@ -41,6 +41,7 @@ class Loader {
   virtual Prepare find_kernel(const std::string& name) = 0;
   virtual ElementType element_type(std::string_view name) = 0;
   virtual std::span<char> constant(Data content) = 0;
+  virtual Device device_named(std::string_view name) { refuse("there is no device ", name); }
   // Reads the operator and the arguments of an "aten" row, and lists the windows among them. Returns its entry.
   virtual int add_operator(Data row, std::vector<WindowId>& operands) = 0;
 
@@ -96,13 +97,18 @@ class Loader {
     Buffer& buffer = program_.buffers.emplace_back();
     buffer.nbytes = size(row[0]);
     if (!row[1].is_none()) buffer.constant = constant(row[1]);
+    if (row.size() > 2) buffer.device = device_named(row[2].text());
+    program_.uses_devices |= buffer.meets_device = !buffer.device.is_host();
+    require(buffer.device.is_host() || !buffer.constant, "a constant is on a device");
   }
 
   void add_window(Data row) {
-    const Window& added = program_.windows.emplace_back(
+    Window& added = program_.windows.emplace_back(
         Window{position(row[0], program_.buffers.size()), element_type(row[1].text()), row[2].boolean(),
                row[6].boolean(), row[7].boolean(), size(row[3]), sizes(row[4]), sizes(row[5])});
     require(added.sizes.size() == added.strides.size() && !(added.is_number && !added.sizes.empty()), "bad window");
+    added.device = program_.buffers[added.buffer].device;
+    require(added.device.is_host() || !added.is_number, "a number is on a device");
   }
 
   Arithmetic::Operand operand(Data row, Instruction& instruction) const {
@@ -143,6 +149,7 @@ class Loader {
     for (const WindowId id : call.operands) {
       const Window& operand = program_.windows[id];
       require(!operand.is_lazy(), "a kernel is given a lazy window");
+      require(operand.device.is_host(), "a kernel is given a window on a device");
       key.insert(key.end(), {Index(operand.type.dtype.value_or(DType(kNone))), Index(operand.sizes.size())});
       key.insert(key.end(), operand.sizes.begin(), operand.sizes.end());
       key.insert(key.end(), operand.strides.begin(), operand.strides.end());
@@ -166,6 +173,7 @@ class Loader {
       Arithmetic arithmetic{position(row[1].text(), arithmetic::kNames), number(row[2]), {}};
       for (const Data each : row[3].items()) arithmetic.operands.push_back(operand(each, added));
       require(!arithmetic.operands.empty(), "arithmetic has no operands");
+      require(program_.windows[arithmetic.out].device.is_host(), "arithmetic writes to a device");
       added.written = {arithmetic.out};
       added.what = std::move(arithmetic);
     } else if (kind == "check") {
@@ -213,8 +221,11 @@ class Loader {
       has_effect |= buffer.input != kNone;
       instruction.touched.push_back(id);
     }
+    const auto is_on_device = [&](WindowId id) { return !program_.windows[id].device.is_host(); };
+    const bool calls_device = call && std::any_of(instruction.touched.begin(), instruction.touched.end(), is_on_device);
     for (const WindowId id : instruction.touched) {
       Buffer& buffer = buffer_of(id);
+      buffer.meets_device |= calls_device && !program_.windows[id].is_number;
       if (buffer.first == kNone) buffer.first = at, buffer.only_window = id;
       if (!call || buffer.only_window != id || program_.windows[id].is_number) buffer.only_window = kNone;
       buffer.last = at;

@@ -139,7 +139,7 @@ class Planner {
     if (state_[id] != kUnplaced) return;
     state_[id] = kPlaced;
     const Buffer& buffer = program_.buffers[id];
-    const bool is_own = buffer.is_output || buffer.constant || plan_.is_adopted[id];
+    const bool is_own = buffer.is_output || buffer.constant || buffer.meets_device || plan_.is_adopted[id];
     if (const Index offset = is_own ? kNone : arena_.take(aligned(nbytes(id))); offset != kNone) {
       plan_.buffers[id] = {0, offset};
       return;
@@ -190,7 +190,7 @@ class Planner {
     if (span.is_empty() || (saved.begin <= span.begin && span.end <= saved.end)) return;
     if (plan_.dense_count(window) && span.end - span.begin > saved.end - saved.begin) saved = span;
     plan_.steps.push_back({Step::kSaveWindow, at, id});
-    undo_bytes_ += plan_.numel(window) * window.type.bytes;
+    if (window.device.is_host()) undo_bytes_ += plan_.numel(window) * window.type.bytes;
   }
 
   void add(int at, const Instruction& instruction) {

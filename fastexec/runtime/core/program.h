@@ -51,8 +51,19 @@ struct Expression {
   Index first, second;
 };
 
+// Where memory lies, as the numbers of a c10::Device. An exported file has only the host's.
+struct Device {
+  int8_t type = 0, index = -1;
+
+  bool is_host() const { return type == 0; }
+};
+
 struct Buffer {
   SizeId nbytes;
+  Device device;
+  // Whether it is on a device, or used together with one. A copy to or from a device may outlast its instruction, and
+  // holds on to its operands' storages for that long. So such a buffer never lies in the workspace.
+  bool meets_device = false;
   std::optional<std::span<char>> constant;  // its content, which the runtime keeps alive
   int input = kNone;                        // the first input that lies in it
   bool is_output = false, is_written = false;
@@ -75,6 +86,7 @@ struct Window {
   bool is_number, is_conj, is_neg;
   SizeId offset;
   std::vector<SizeId> sizes, strides;
+  Device device = {};  // that of its buffer
 
   // Whether its values are the conjugates or the negatives of what its memory holds. Only the dispatcher can read it.
   bool is_lazy() const { return is_conj || is_neg; }
@@ -145,11 +157,12 @@ struct Program {
   std::vector<WindowId> inputs, outputs;
   std::vector<Signature> signatures;
   std::vector<Instruction> instructions;
-  std::vector<int> bumps;       // among the instructions
-  std::vector<int> undos;       // likewise
-  int commit = kNone;           // an error before it restarts the call
-  int end_of_undoing = kNone;   // the last check or commit
-  int first_effect = 0;         // what comes before it may be run again
+  std::vector<int> bumps;      // among the instructions
+  std::vector<int> undos;      // likewise
+  int commit = kNone;          // an error before it restarts the call
+  int end_of_undoing = kNone;  // the last check or commit
+  int first_effect = 0;        // what comes before it may be run again
+  bool uses_devices = false;
   std::vector<SizeId> symbols;  // the expressions that read an input
 };
 
