@@ -17,9 +17,9 @@ from fastexec.errors import ExportError, ExportWarning, FallbackError, FallbackW
 if TYPE_CHECKING:
     from fastexec.api.explanation import explain
     from fastexec.api.jitting import jit
+    from fastexec.entry.executors import compile_executor, executor
     from fastexec.ops import custom_op
     from fastexec.state import no_autocast
-    from fastexec.thunder.executors import compile_executor, executor
 
 __all__ = [
     "ExportError",
@@ -38,12 +38,11 @@ __all__ = [
     "no_autocast",
 ]
 
-_WITHOUT_THUNDER = {"custom_op": "ops", "no_autocast": "state"}
+_WITHOUT_THUNDER = {"custom_op": "ops", "jit": "api.jitting", "no_autocast": "state"}
 _WITH_THUNDER = {
-    "compile_executor": "thunder.executors",
-    "executor": "thunder.executors",
+    "compile_executor": "entry.executors",
+    "executor": "entry.executors",
     "explain": "api.explanation",
-    "jit": "api.jitting",
 }
 
 
@@ -92,4 +91,4 @@ late.once_imported(
 late.once_imported("fastexec.compat.thunder_core", lambda: importlib.import_module("fastexec.api.registration"))
 late.once_imported("thunder", lambda: _compat("thunder_core"), _repairing_thunder)
 # A traced function may read these names, and a trace cannot import.
-late.once_imported("fastexec.api.jitting", lambda: [*map(__getattr__, _WITHOUT_THUNDER | _WITH_THUNDER)])
+late.once_imported("fastexec.api.with_thunder", lambda: [*map(__getattr__, _WITHOUT_THUNDER | _WITH_THUNDER)])

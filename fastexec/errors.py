@@ -55,6 +55,18 @@ class CompileError(Exception):
     """A region cannot run natively or through torch.compile. The message says why, and what to try."""
 
 
+class NotStorable(Exception):
+    """A trace cannot be kept on disk, for the reason in the message, so a restart makes it again."""
+
+
+class DoesNotFit(Exception):
+    """A stored trace is not for this call. `guards_held` says how near it came."""
+
+    def __init__(self, cause: str, guards_held: int = 0) -> None:
+        super().__init__(cause)
+        self.cause, self.guards_held = cause, guards_held
+
+
 class Mismatch(Exception):
     """A check on data has failed, and all that came before it is undone. Its arguments: the label, the value seen."""
 

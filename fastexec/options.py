@@ -18,6 +18,12 @@ class Policy(NamedTuple):
 LEAN, COMPILING = Policy("fastexec", compiles=False), Policy("fastexec_compile", compiles=True)
 
 
+def policy_among(executors: Any) -> Policy | None:
+    """That of the first of our executors in a list of executors and names, or None."""
+    names = (getattr(each, "name", each) for each in (executors if isinstance(executors, (list, tuple)) else ()))
+    return next((policy for name in names for policy in (LEAN, COMPILING) if name == policy.name), None)
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     strict: bool = False

@@ -70,6 +70,10 @@ def tuple_of(items: Iterable[str]) -> str:
     return f"({parts[0]},)" if len(parts) == 1 else f"({', '.join(parts)})"
 
 
+def indent(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
 def define(name: str, source: str, bindings: dict[str, Any]) -> FunctionType:
     """Run `source`, which defines the function `name`, with a copy of `bindings` as its globals.
 

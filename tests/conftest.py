@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fastexec
+from fastexec.artifact import keys as artifact_keys
 from fastexec.state import Snapshot
 
 # Or each of the many processes that the tests start would compile fastexec again, and torch too if uv installed it.
@@ -27,6 +28,12 @@ def private_disk_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     os.environ.setdefault("FASTEXEC_CACHE_DIR", str(shared / "fastexec"))
+
+
+@pytest.fixture(autouse=True)
+def own_stored_traces(monkeypatch, request):
+    """No test finds the traces that another has stored, so their order does not matter. They do share programs."""
+    monkeypatch.setattr(artifact_keys, "PYTHON", (*artifact_keys.PYTHON, request.node.nodeid))
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""Runs a story, a generator that takes `jit`, once in eager and once jitted, and compares all that it yields."""
+"""Runs a story, a generator that takes `jit`, in eager and twice jitted, and compares all that it yields."""
 
 import enum
 import functools
@@ -48,10 +48,11 @@ def tell(story, jit):
 
 def compare(story, **options):
     expected = tell(story, lambda function, **_: function)
-    actual = tell(story, functools.partial(fastexec.jit, **options))
-    assert expected and len(actual) == len(expected)
-    for step, pair in enumerate(zip(actual, expected, strict=True)):
-        assert_same(*pair, f"step {step}")
+    for run in ("traced", "from stored traces"):
+        actual = tell(story, functools.partial(fastexec.jit, **options))
+        assert expected and len(actual) == len(expected)
+        for step, pair in enumerate(zip(actual, expected, strict=True)):
+            assert_same(*pair, f"step {step}, {run}")
 
 
 def traced(story):

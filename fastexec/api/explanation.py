@@ -1,5 +1,6 @@
 """`fastexec.explain`: how calls were served, why, and at what cost. Nothing here runs on a hit."""
 
+import inspect
 import textwrap
 import types
 from collections import Counter
@@ -12,8 +13,11 @@ import torch
 from fastexec.api import host_report
 from fastexec.api.graphs import GRAPHS, Graph
 from fastexec.compat import dynamo
+from fastexec.compat.dynamo_marks import never_traced
 from fastexec.compat.thunder_core import thunder
+from fastexec.entry.counters import Report
 from fastexec.entry.stats import Stats
+from fastexec.entry.stored import StoredTraces
 from fastexec.frontend.wrappers import on_wrappers
 from fastexec.graph.calls import FROM_NUMPY, HANDS_OVER, LINKED, WITH_NUMPY, TorchCall, facts_of, layout_of, tensors_in
 from fastexec.source import source_of
@@ -63,15 +67,18 @@ class _Subject:
     restarts: int = 0
     #: What all calls have taken outside programs, by kind.
     seconds: dict[str, float] = field(default_factory=dict)
+    stored: Sequence[StoredTraces] = ()
 
 
-@dynamo.never_traced
+@never_traced
 def explain(jitted: Any, source: bool = False) -> str:
     """Report on what `fastexec.jit`, `thunder.jit`, `thunder.compile`, `thunderfx` or `torch.compile` returned.
 
     It takes one screen. With `source`, nothing is cut short, and the guards, programs and generated functions follow.
     """
-    stats, backends = thunder.compile_stats(jitted), list(dynamo.backends_of(jitted))
+    # A decorator may have been put on a jitted function before that had the marks that `functools.wraps` copies.
+    stats = thunder.compile_stats(inspect.unwrap(jitted, stop=thunder.compile_stats))
+    backends = list(dynamo.backends_of(jitted))
     if isinstance(stats, Stats) and not backends:
         subjects = [_of_jitted(stats)]
     elif backends:
@@ -109,6 +116,7 @@ def _of_jitted(stats: Stats) -> _Subject:
         _AROUND_PROGRAMS: sum(_seconds_around_programs(entry) for each in caches for entry in _entries_of(each)),
         "host calls, with any programs that they start": host_report.host_seconds(jitted.splitter),
     }
+    subject.stored = [jitted.stored]
     return _with_parts(subject, jitted) if jitted.splitter.functions else subject
 
 
@@ -138,7 +146,9 @@ def _with_parts(subject: _Subject, jitted: Any) -> _Subject:
 def _seconds_around_programs(entry: Any) -> float:
     built = entry.report.built
     programs = [region.program for region in regions_in(built.traces) if region.program]
-    return 0.0 if built.sole_region and programs else max(entry.seconds - sum(each.seconds for each in programs), 0.0)
+    return (
+        0.0 if entry.artifact.computation.program else max(entry.seconds - sum(each.seconds for each in programs), 0.0)
+    )
 
 
 def _entries_of(jitted: Any) -> list[Any]:
@@ -150,10 +160,9 @@ def _of_graphs(graphs: Sequence[Graph]) -> _Subject:
     # The first call of a graph may build nothing, yet Dynamo missed.
     misses = sum(max(graph.builds, 1) for graph in graphs)
     builds = [
-        (f"{graph.code.co_name if graph.code else 'a graph'}, for {kind}", variant.built)
+        (f"{graph.code.co_name if graph.code else 'a graph'}, for {kind}", report.built)
         for graph in graphs
-        for variant in graph.variants
-        for kind in ["any shape" if variant.admits or variant is graph.generic else "fixed shapes"]
+        for kind, report in _reports_of(graph)
     ]
     heading = [
         f"graphs from Dynamo: {len(graphs)}",
@@ -162,10 +171,19 @@ def _of_graphs(graphs: Sequence[Graph]) -> _Subject:
     codes, limit = Counter(graph.code for graph in graphs), dynamo.recompile_limit()
     reasons = ["nothing was cached yet"] if graphs else []
     reasons += [each for code in codes for each in dynamo.recompile_reasons(code)]
-    reasons += [f"specialised for {each}" for graph in graphs for each, _ in graph.specialised if each]
+    reasons += [f"specialised for {each}" for graph in graphs for each in graph.specialised.values() if each]
     advice = [_GRAPH_BREAK.format(graph.graph_break) for graph in graphs if graph.graph_break]
     advice += [_AT_LIMIT.format(code.co_name, limit) for code, n in codes.items() if code and limit and n >= limit]
-    return _Subject(heading, calls, builds, [each.settings for each in graphs], reasons, advice=advice)
+    stored = [graph.stored for graph in graphs if graph.stored]
+    return _Subject(heading, calls, builds, [each.settings for each in graphs], reasons, advice=advice, stored=stored)
+
+
+def _reports_of(graph: Graph) -> Iterator[tuple[str, Report]]:
+    for entry in graph.table.entries:
+        assert entry.report is not None
+        yield "any shape" if entry in graph.symbolic else "fixed shapes", entry.report
+    if graph.unrecorded.calls:
+        yield "any shape", graph.unrecorded.report
 
 
 def _report(subject: _Subject, in_full: bool) -> list[str]:
@@ -183,6 +201,8 @@ def _report(subject: _Subject, in_full: bool) -> list[str]:
     seconds = sum((Counter(each.seconds) for each in subject.settings), Counter[str]())
     lines = [*subject.heading, _calls(subject)]
     lines += [_RESTARTS.format(subject.restarts)] if subject.restarts else []
+    if loaded := sum(each.loaded for each in subject.stored):
+        lines.append(f"traces from the disk cache: {loaded}")
     lines += section("What to change", [*_advice(subject.settings, builds, regions), *subject.advice])
     lines += section("Fallbacks", subject.fallback_reasons)
     lines += section("Time of a call, from samples", _times(subject, regions))
@@ -191,6 +211,7 @@ def _report(subject: _Subject, in_full: bool) -> list[str]:
     counted = ", ".join(f"{name} ({count})" for name, count in dispatched.most_common())
     lines += section("Dispatcher calls inside programs", [counted] if counted else [])
     lines += section("Misses", subject.misses)
+    lines += section("Disk cache", (note for each in subject.stored for note in each.notes))
     stages = ", ".join(f"{stage}: {value:.3f} s" for stage, value in seconds.items())
     lines += section("Compile time", [stages] if stages else [])
     if not in_full:

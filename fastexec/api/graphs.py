@@ -10,12 +10,12 @@ import torch
 
 from fastexec.compat import dynamo, fx_nodes
 from fastexec.compat.probe import TRACING
+from fastexec.entry.shapes import ShapeCache
 from fastexec.frontend.script import script_of
 from fastexec.graph.scalars import fix_shaping_scalars
 from fastexec.options import PREFIX, Policy, parse_options
 from fastexec.progress import timed
 from fastexec.thunder.settings import Settings
-from fastexec.thunder.shapes import ShapeCache
 
 #: For how many lengths of a sequence Dynamo may trace the recurrent layers of one function.
 MOST_SEQUENCE_LENGTHS = 3
@@ -34,8 +34,9 @@ class Graph(ShapeCache):
         self.fixed_lengths = fx_nodes.fixed_sequence_lengths(graph)
         GRAPHS[next(_serials)] = self
 
-    last_traces = property(lambda self: self.last.built.traces)
-    last_backward_traces = property(lambda self: self.last.built.backward_traces)
+    _last = property(lambda self: self.counters.last or self.unrecorded.report)
+    last_traces = property(lambda self: self._last.built.traces)
+    last_backward_traces = property(lambda self: self._last.built.backward_traces)
     cache_misses = property(lambda self: self.builds)
     cache_hits = property(lambda self: self.calls - self.builds)
 

@@ -8,7 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from fastexec.compat import thunder_hooks
-from fastexec.thunder import executors
+from fastexec.compat.thunder_core import ThunderModule
+from fastexec.entry import executors
+from fastexec.entry.module import JittedModule
 
 
 class FastexecRecipe(thunder_hooks.Recipe):
@@ -28,7 +30,9 @@ def _late(module: str, name: str) -> Callable[..., Any]:
     return lambda *args, **kwargs: getattr(importlib.import_module(f"fastexec.{module}"), name)(*args, **kwargs)
 
 
-_is_ours = _late("thunder.executors", "ours_among")
+# Jitted modules may have been made before Thunder was imported. From now on, Thunder knows all of them as its own.
+JittedModule.__bases__ = (ThunderModule,)
+_is_ours = _late("entry.executors", "ours_among")
 thunder_hooks.wrap_jit(_is_ours, _late("api.jitting", "make_jitted"))
-thunder_hooks.wrap_thunderfx(_is_ours, _late("api.jitting", "for_thunderfx"))
+thunder_hooks.wrap_thunderfx(_is_ours, _late("api.with_thunder", "for_thunderfx"))
 thunder_hooks.register_recipe("fastexec", FastexecRecipe, FastexecPlugin)

@@ -1,4 +1,4 @@
-"""Programs on disk: a file for each key, private to its user, written atomically, least recently used out.
+"""Programs and artifacts on disk: a file for each key, private, written atomically, least recently used out.
 
 A file is a line with the format, the key and a checksum, then compressed JSON.
 """
@@ -24,6 +24,10 @@ _ABANDONED_SECONDS = 600
 _warned = False
 # Listing a full folder takes longer than building a program, so it waits until this process has written that much.
 _room: dict[tuple[Path, int], int] = {}
+
+
+def is_on() -> bool:
+    return _limit() > 0
 
 
 def read(key: str) -> bytes | None:

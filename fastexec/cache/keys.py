@@ -46,7 +46,6 @@ def debug_lines(components: Mapping[str, Sequence[Any]]) -> Iterator[str]:
 
 @functools.cache
 def _own_version() -> str:
-    """A digest of the files that write or read a program, which a release number would miss while editing."""
-    package = Path(__file__).parent.parent
-    files = (file for room in ("passes", "codegen", "runtime") for file in sorted((package / room).rglob("*")))
-    return digest(b"".join(file.read_bytes() for file in files if file.suffix in (".py", ".h", ".cpp")))
+    """A digest of fastexec's source. A release number would miss an edit."""
+    files = sorted(each for each in Path(__file__).parent.parent.rglob("*") if each.suffix in (".py", ".h", ".cpp"))
+    return digest(b"".join(file.read_bytes() for file in files))

@@ -15,7 +15,7 @@ from fastexec.compat.torch_tensors import TensorBase
 from fastexec.errors import Mismatch, Restart
 from fastexec.graph.branches import calls_in, is_commit
 from fastexec.graph.calls import TorchCall, facts_of, name_of
-from fastexec.source import Namespace, define, is_plain_name, tuple_of
+from fastexec.source import Namespace, define, indent, is_plain_name, tuple_of
 from fastexec.state import Invocation, Modes, switch
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "matmul": "@"}
@@ -133,10 +133,6 @@ def _is_patched(function: Any) -> bool:
     name = name_of(function)
     found = (getattr(cls, name, function) for cls in (torch.Tensor, torch.nn.Parameter))
     return name.startswith("__") and any(each is not function for each in found)
-
-
-def indent(lines: Sequence[str]) -> list[str]:
-    return [f"    {line}" for line in lines]
 
 
 def _needed_modes(body: Sequence[core.BoundSymbol], ambient: Modes) -> Iterator[Modes]:

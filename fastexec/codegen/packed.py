@@ -22,7 +22,7 @@ class Program:
     """`origin` is "built", "memory" or "disk". Its data is kept packed, since only `explain` reads it again."""
 
     def __init__(self, packed: bytes, origin: str, generators: list[torch.Generator]) -> None:
-        self.packed, self.origin = packed, origin
+        self.packed, self.origin, self.generators = packed, origin, generators
         runtime, kernels = library.runtime()
         try:
             data = self.data

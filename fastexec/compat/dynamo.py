@@ -3,11 +3,10 @@
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
-from fastexec.compat.dispatcher import never_compile_alone
 from fastexec.compat.probe import probe
 
 _LESS = "fastexec.explain tells less about a backend"
@@ -16,24 +15,8 @@ _guard_failures = probe("torch._dynamo.utils:guard_failures", without=_LESS)
 _config = probe("torch._dynamo:config", without=_LESS)
 _WRAPPED = ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable", "compiler_fn", "_inner_convert")
 
-#: Returns None unless Dynamo is waiting for this thread's frames.
-frame_callback = probe(
-    "torch._C:_dynamo.eval_frame.get_eval_frame_callback", without="calls can be slower after an error"
-)
 #: Once it has run, Dynamo has every new module call this. It matters to Dynamo alone.
 tag_module = probe("torch._dynamo.mutation_guard:GenerationTracker.tag", without="making a module falls back")
-#: Dynamo traces the function in this attribute instead of the one that has it.
-INLINE_AS = "_torchdynamo_inline"
-
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def never_traced(function: _Function) -> _Function:
-    """Keep Dynamo out of `function` and all that it calls. Unlike `torch.compiler.disable`, it adds no wrapper."""
-    never_compile_alone(function)
-    vars(function)["_torchdynamo_disable"] = True  # or a caller's graph would inline it
-    return function
 
 
 def code_being_compiled() -> CodeType | None:
@@ -107,11 +90,6 @@ def wrapped_by_dynamo(function: Any) -> Any:
     return (
         (vars(function).get("_torchdynamo_orig_callable") or vars(function).get("__wrapped__")) if is_dynamos else None
     )
-
-
-def pass_for_method(call: Callable[..., Any]) -> None:
-    """Dynamo in torch 2.9 fails on a module whose `__call__` has no `__func__`, which it compares with Module's."""
-    vars(call)["__func__"] = None
 
 
 def forward_of(graph: torch.fx.GraphModule) -> Callable[..., Any]:

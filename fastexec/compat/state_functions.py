@@ -18,6 +18,11 @@ STATE_QUERIES = _existing(
     "_cuda_getDeviceCount",
     "get_num_threads",
 )
+#: Functions that tell whether something expects to see autograd at work.
+WATCHER_QUERIES = (
+    torch.is_anomaly_enabled,
+    *filter(None, [getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)]),
+)
 #: Functions whose answer the state guard and the test for unusual calls already fix, or that change nothing.
 SETTLED_QUERIES = _existing(
     "_get_tracing_state",

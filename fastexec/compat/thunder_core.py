@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from fastexec.compat.thunder_marks import JITTED_CLASSES, is_jitted_object
+
 import thunder
 from thunder.common import CompileData, CompileStats
 from thunder.core import devices, dtypes, prims
@@ -36,6 +38,7 @@ __all__ = [
     "compile_data_and_stats",
     "dce",
     "has_tags",
+    "is_jitted_object",
     "is_tracing",
     "prims",
     "register_executor",
@@ -43,6 +46,7 @@ __all__ = [
     "tracectx",
 ]
 
+JITTED_CLASSES.append(ThunderModule)
 stock_jit = thunder.jit  # which is wrapped as soon as this module is imported
 KEEP = prims.OpTags.DONT_DCE
 _FRAME = (prims.PrimIDs.UNPACK_TRIVIAL, prims.PrimIDs.RETURN, prims.PrimIDs.DEL, prims.PrimIDs.COMMENT)
@@ -82,9 +86,15 @@ def _thunders_device(device: torch.device) -> devices.Device:
 def tensor_proxy(trace: TraceCtx, like: torch.Tensor, name: str | None = None) -> TensorProxy:
     """A size that depends on data has no number yet, and is shown as 0."""
     shape = tuple(size if type(size) is int else 0 for size in like.shape)
-    device, dtype = _thunders_device(like.device), dtypes.to_dtype(like.dtype)
+    return tensor_proxy_of(trace, name, shape, like.dtype, like.device, like.requires_grad)
+
+
+def tensor_proxy_of(
+    trace: TraceCtx, name: str | None, shape: Any, dtype: torch.dtype, device: torch.device, requires_grad: bool
+) -> TensorProxy:
+    place, kind = _thunders_device(device), dtypes.to_dtype(dtype)
     with tracectx(trace):
-        return TensorProxy(name, shape=shape, device=device, dtype=dtype, requires_grad=like.requires_grad)
+        return TensorProxy(name, shape=shape, device=place, dtype=kind, requires_grad=requires_grad)
 
 
 def value_proxy(trace: TraceCtx, name: str | None = None) -> Proxy:
@@ -187,11 +197,6 @@ def is_jitted(function: Any) -> bool:
     """`functools.wraps` copies the marks of a jitted function to a wrapper, which is not jitted itself."""
     made_by_jit = function.__globals__ is vars(thunder) or function.__code__.co_filename.startswith("<fastexec call")
     return made_by_jit and "_lc_cd" in vars(function)
-
-
-def is_jitted_object(value: Any) -> bool:
-    kind = type(value)
-    return issubclass(kind, ThunderModule) or (issubclass(kind, functools.partial) and "_lc_cd" in vars(value))
 
 
 def is_thunder_language(function: Any) -> bool:

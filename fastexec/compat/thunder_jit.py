@@ -3,18 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from fastexec.compat.thunder_core import CACHE_OPTIONS, CompileData, CompileStats, ThunderModule, stock_jit
 
 from thunder.core.langctxs import Languages, resolve_language
 from thunder.core.options import SHARP_EDGES_OPTIONS
-
-#: What a ThunderModule keeps for itself.
-MODULE_SLOTS = ("_model", "_forward_fn", "_overrides_parameters", "_overrides_buffers", "_module_cache", "_null")
-#: Thunder's interpreter reads the function in this attribute instead of the callable that has it.
-INTERPRET_AS = "__thunder_interpreter_orig_fn"
-MARK_SLOTS = ("_lc_cd", "_lc_cs", "_lc_transforms")
 
 
 def prepare(fn: Any, options: dict[str, Any]) -> tuple[Callable[..., Any], CompileData, CompileStats]:
@@ -54,21 +46,6 @@ def with_constant_values(data: CompileData) -> CompileData:
     plain = CompileData.__new__(CompileData)
     vars(plain).update(vars(data), cache_option=CACHE_OPTIONS.CONSTANT_VALUES)
     return plain
-
-
-def module_parts(module: ThunderModule) -> tuple[torch.nn.Module, dict[str, Any], dict[str, Any]]:
-    """The model, and the parameters and buffers that transforms have put in the place of its own."""
-    return module._model, module._overrides_parameters, module._overrides_buffers
-
-
-def python_entry(module: ThunderModule) -> Callable[..., Any]:
-    return module._forward_fn
-
-
-def fill_module(module: ThunderModule, model: torch.nn.Module, entry: Callable[..., Any], *overrides: Any) -> None:
-    """Unlike Thunder's constructor, this takes no snapshot of the model."""
-    for name, value in zip(MODULE_SLOTS, (model, entry, *overrides, {}, object()), strict=True):
-        object.__setattr__(module, name, value)
 
 
 def transforms_without(data: CompileData, kinds: Sequence[type]) -> list[Any]:

@@ -35,7 +35,6 @@ _Key, _KeySet = TRACING("torch._C:DispatchKey"), TRACING("torch._C:DispatchKeySe
 _Excluding = TRACING("torch._C:_ExcludeDispatchKeyGuard")
 TRACING("torch._ops:OpOverload._op_dk", instance=torch.ops.aten.relu.default)
 
-without_dispatch_modes = TRACING("torch._C:_DisableTorchDispatch")
 _preserving_keys = TRACING("torch._C:_PreserveDispatchKeyGuard")
 below_autograd = TRACING("torch._C:_AutoDispatchBelowAutograd")
 to_copy = TRACING("torch:ops.aten._to_copy.default")

@@ -24,6 +24,7 @@ _private_backend_name = probe("torch._C:_get_privateuse1_backend_name", without=
 _DeviceContext = probe("torch.utils._device:DeviceContext", without="a default device means a fallback")
 _TensorGuards = probe("torch._C._dynamo.guards:TensorGuards", without="tensors are checked in Python")
 _GlobalStateGuard = probe("torch._C._dynamo.guards:GlobalStateGuard", without="global state is checked in Python")
+without_dispatch_modes = TRACING("torch._C:_DisableTorchDispatch") or contextlib.nullcontext
 set_grad_enabled = TRACING("torch._C:_set_grad_enabled") or torch.set_grad_enabled
 with (_block := torch.inference_mode(False)):
     TRACING("torch:inference_mode._inference_mode_context", instance=_block)

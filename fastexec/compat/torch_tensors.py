@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from fastexec.compat import public_names
 from fastexec.compat.probe import TRACING
 from fastexec.errors import DATA_DEPENDENT_REMEDY, Untraceable
 
@@ -14,7 +15,7 @@ FakeTensor = TRACING.class_at("torch._subclasses.fake_tensor:FakeTensor")
 TorchDispatchMode = TRACING.class_at("torch.utils._python_dispatch:TorchDispatchMode")
 _set_conj, _set_neg = TRACING("torch._C:_set_conj"), TRACING("torch._C:_set_neg")
 DisableTorchFunction = TRACING("torch._C:DisableTorchFunction")
-TensorBase: Any = TRACING("torch._C:TensorBase") or torch.Tensor
+TensorBase = public_names.TensorBase
 _FakeTensorMode = TRACING("torch._subclasses.fake_tensor:FakeTensorMode")
 TRACING("torch:Tensor._version")
 TRACING("torch:UntypedStorage._cdata")

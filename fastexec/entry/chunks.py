@@ -13,11 +13,12 @@ from fastexec import interrupts
 from fastexec.bytecode.flow import RETURNS
 from fastexec.compat import thunder_core as core
 from fastexec.entry import native
+from fastexec.entry.counters import Counters
 from fastexec.entry.entries import Entry, fallback_entry
 from fastexec.entry.jitted import Jitted
 from fastexec.entry.miss import MISS
 from fastexec.entry.pipeline import Pipeline
-from fastexec.entry.stats import Counters, Stats
+from fastexec.entry.stats import Stats
 from fastexec.frontend.python.call import ExitRules, Failed, Traced
 from fastexec.frontend.python.chunks import Chunk, LoopEnds, upcoming
 from fastexec.frontend.python.exits import CodePoint

@@ -9,18 +9,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fastexec.codegen.lean import indent
+from fastexec.artifact.schema import Artifact
 from fastexec.entry import native
+from fastexec.entry.counters import Counters, Report
 from fastexec.entry.miss import MISS, Miss
-from fastexec.entry.stats import Counters, Report
 from fastexec.errors import Mismatch, Restart
-from fastexec.frontend.python.call import Traced
-from fastexec.graph.calls import leaves
 from fastexec.guards.emit import GuardWriter
-from fastexec.guards.epilogue import Epilogue, as_python
-from fastexec.guards.records import Guard, TensorIs
-from fastexec.guards.sources import BROKEN_PATH, Fetch, Source
-from fastexec.source import Namespace, define
+from fastexec.guards.epilogue import as_python
+from fastexec.guards.records import Guard
+from fastexec.guards.sources import BROKEN_PATH, Fetch
+from fastexec.source import Namespace, define, indent
 
 #: Takes `args` and `kwargs`, and returns the result or a Miss.
 Serve = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -49,7 +47,7 @@ class Entry:
     serve: Serve
     calls_cell: "array[int]"
     report: Report | None = None  # None if it runs the original function
-    epilogue: Epilogue | None = None
+    artifact: Artifact | None = None  # likewise
     make_profiled: Callable[[], Serve] | None = None
     native_guards: Any = None
 
@@ -73,42 +71,15 @@ class Entry:
         lines += indent([guard.describe() for guard in self.guards])
         if self.decisions:
             lines.append(f"for the branches {self.decisions}")
-        if self.epilogue:
-            lines += ["after the computation:", *indent(as_python(self.epilogue, new_writer(), "outputs[{}]".format))]
+        if self.artifact:
+            lines += ["after the computation:", *indent(_epilogue_in_python(self.artifact, new_writer()))]
         return "\n".join(lines)
 
 
-@dataclass
-class _Computation:
-    function: Callable[..., Any]
-    inputs: Sequence[Source]
-    outputs: Sequence[int]  # where each output of the trace is among what it returns
-    returns_one: bool = False  # instead of a tuple
-
-
-def _whole(function: Callable[..., Any], traced: Traced) -> _Computation:
-    return _Computation(function, traced.inputs, range(traced.output_count))
-
-
-def _direct(traced: Traced, report: Report, guards: Sequence[Guard]) -> _Computation:
-    """A trace that is just one region needs no frame of its own, and the guards have checked its inputs."""
-    built = report.built
-    if built.sole_region:
-        region, positions = built.sole_region
-        places = {proxy.name: at for at, proxy in enumerate(leaves(region.trace.output))}
-        wanted = [proxy.name for proxy in built.traces[-1].output]
-        if sorted(wanted) == sorted(places):
-            any_size = any(isinstance(guard, TensorIs) and guard.any_size for guard in guards)
-            function = region.function if any_size else region.unchecked
-            inputs, outputs = [traced.inputs[at] for at in positions], [places[name] for name in wanted]
-            return _Computation(function, inputs, outputs, not isinstance(region.trace.output, (tuple, list)))
-    return _whole(built.function, traced)
-
-
 def traced_entry(
-    guards: Sequence[Guard],
+    artifact: Artifact,
+    with_profiler: Artifact | None,
     fetch: Fetch,
-    traced: Traced,
     report: Report,
     count: "array[int]",
     counters: Counters,
@@ -116,21 +87,27 @@ def traced_entry(
     extension: native.Native,
     sampler: Serve | None = None,
 ) -> Entry:
-    """A native entry shows some of its hits to `sampler`, as runner.h says."""
-    fetched = {source: at for at, source in enumerate(dict.fromkeys([*traced.inputs, *traced.epilogue.sources()]))}
+    """`with_profiler` has the same guards, and serves under torch.profiler. Without one, such calls miss.
+
+    A native entry shows some of its hits to `sampler`, as runner.h says.
+    """
+    artifacts = [artifact, with_profiler] if with_profiler else [artifact]
+    sources = (source for each in artifacts for source in (*each.computation.inputs, *each.epilogue.sources()))
+    fetched = {source: at for at, source in enumerate(dict.fromkeys(sources))}
     last, writer, check = counters.last_cell, new_writer(), None
     if extension:
-        check = native.evaluator(extension, guards, list(fetched), fetch)
+        check = native.evaluator(extension, artifact.guards, list(fetched), fetch)
     else:
-        writer.write(guards, fetch)
+        writer.write(artifact.guards, fetch)
         for source in fetched:
             writer.variable(source)
 
-    def serve_by(computation: _Computation, sampler: Serve | None = None) -> Serve:
+    def serve_by(artifact: Artifact, sampler: Serve | None = None) -> Serve:
+        computation, decisions = artifact.computation, artifact.decisions
         if not extension:
             names = {"count": count, "last": last, "report": report, "original": original}
-            lines = _run_in_python(computation, traced, writer)
-            return define_checked(writer, lines, computation=computation.function, decisions=traced.decisions, **names)
+            lines = _run_in_python(artifact, writer)
+            return define_checked(writer, lines, computation=computation.function, decisions=decisions, **names)
         return native.runner(
             extension,
             check,
@@ -140,22 +117,22 @@ def traced_entry(
             computation=computation.function,
             inputs=[fetched[each] for each in computation.inputs],
             returns_one=computation.returns_one,
-            epilogue=native.encoded_epilogue(traced.epilogue, fetched, computation.outputs),
-            reruns_on_error=traced.reruns_on_error,
-            decisions=traced.decisions,
+            epilogue=native.encoded_epilogue(artifact.epilogue, fetched),
+            reruns_on_error=artifact.reruns_on_error,
+            decisions=decisions,
             report=report,
             last_report=last,
         )
 
     def make_profiled() -> Serve:
-        return serve_by(_whole(report.built.profiled, traced))
+        return serve_by(with_profiler) if with_profiler else lambda args, kwargs: MISS
 
-    serve = serve_by(_direct(traced, report, guards), sampler)
-    return Entry(guards, traced.decisions, serve, count, report, traced.epilogue, make_profiled, check)
+    serve = serve_by(artifact, sampler)
+    return Entry(artifact.guards, artifact.decisions, serve, count, report, artifact, make_profiled, check)
 
 
-def _run_in_python(computation: _Computation, traced: Traced, writer: GuardWriter) -> list[str]:
-    outputs = ["outputs" if computation.returns_one else f"outputs[{at}]" for at in computation.outputs]
+def _run_in_python(artifact: Artifact, writer: GuardWriter) -> list[str]:
+    computation = artifact.computation
     return [
         "count[0] += 1",
         "last[0] = report",
@@ -164,12 +141,17 @@ def _run_in_python(computation: _Computation, traced: Traced, writer: GuardWrite
         "except Mismatch as error:",
         "    count[0] -= 1",
         "    return Miss(decisions, error.args)",
-        f"except {'Exception' if traced.reruns_on_error else 'Restart'}:",
+        f"except {'Exception' if artifact.reruns_on_error else 'Restart'}:",
         "    count[1] += 1",  # the original runs after this block, so that its error does not have this as its context
         "else:",
-        *indent(as_python(traced.epilogue, writer, outputs.__getitem__)),
+        *indent(_epilogue_in_python(artifact, writer)),
         "return original(*args, **kwargs)",
     ]
+
+
+def _epilogue_in_python(artifact: Artifact, writer: GuardWriter) -> list[str]:
+    output_at = "outputs" if artifact.computation.returns_one else "outputs[{}]"
+    return as_python(artifact.epilogue, writer, output_at.format)
 
 
 def fallback_entry(

@@ -6,16 +6,26 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from fastexec.compat import thunder_marks
+
 
 class JittedFunction(functools.partial[Any]):
     """To tracers, a partial of the hot function. Unlike that function, it pickles."""
 
     # As a slot, `__call__` reaches the entry with no Python frame in between.
-    __slots__ = ("__call__",)
+    __slots__ = ("__call__", "fastexec_add_thunder")
 
+    #: Set if it was jitted before Thunder was imported.
+    fastexec_add_thunder: Callable[[], Any]
     fastexec_rebuild: Callable[..., Any]
     __wrapped__: Callable[..., Any]
     __qualname__: str
+
+    def __getattr__(self, name: str) -> Any:
+        """Only Thunder can make its marks."""
+        if name in thunder_marks.MARK_SLOTS:
+            self.fastexec_add_thunder()
+        return object.__getattribute__(self, name)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -46,3 +56,6 @@ class JittedFunction(functools.partial[Any]):
 
     def __repr__(self) -> str:
         return f"<jitted {self.__wrapped__!r}>"
+
+
+thunder_marks.JITTED_CLASSES.append(JittedFunction)

@@ -1,28 +1,29 @@
-"""The cache of one jitted function, and all that is off its hot path: misses, fallbacks and unusual calls."""
+"""The cache of one jitted function: when it traces, when it falls back, and when it stops tracing."""
 
 import functools
 import linecache
 import warnings
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from fastexec import interrupts
-from fastexec.compat import thunder_core as core
 from fastexec.compat import thunder_jit, torch_state
 from fastexec.entry import native
+from fastexec.entry.cache import EntryCache
+from fastexec.entry.counters import Counters
 from fastexec.entry.entries import Entry, fallback_entry
-from fastexec.entry.function import JittedFunction
 from fastexec.entry.maker import EntryMaker, Made, Splitter
-from fastexec.entry.miss import MISS, Handover, Miss
+from fastexec.entry.miss import MISS
 from fastexec.entry.payoff import Payoff
 from fastexec.entry.pipeline import Pipeline
 from fastexec.entry.reasons import why_missed
-from fastexec.entry.stats import Counters, Stats
+from fastexec.entry.stats import Stats
+from fastexec.entry.stored import StoredTraces
 from fastexec.entry.table import Decisions, Table
+from fastexec.entry.warm_start import WarmStart
 from fastexec.entry.wrong_calls import ExpectedToRaise
 from fastexec.errors import DATA_DEPENDENT_REMEDY, FallbackError, FallbackWarning, NeedsThunder, Untraceable
 from fastexec.frontend.python.call import ExitRules, Failed, Request, Traced
@@ -31,7 +32,6 @@ from fastexec.graph.evaluation import FailsOnData
 from fastexec.guards import records
 from fastexec.guards.sources import Fetch
 from fastexec.progress import AMPLE_STACK, LEAST_STACK, compiling, stack_bytes
-from fastexec.source import define
 
 #: The most paths through its branches on data that one function is traced for.
 MOST_PATHS = 64
@@ -42,22 +42,11 @@ _MOST_WRONG_CALLS = 16
 #: A function that has stopped tracing asks after so many calls whether it should go on.
 _CALLS_BETWEEN_SAMPLES = 1000
 
-_HOT_FUNCTION = f"""\
-def call(*args, **kwargs):
-    if {torch_state.UNUSUAL_TEST}:
-        result = jitted.unusual(args, kwargs)
-    elif type(result := jitted.table.look_up(args, kwargs)) is Miss:
-        result = jitted.miss(args, kwargs, result)
-    while type(result) is Handover:
-        result = result[0](result[1])
-    return result
-"""
 
+class Jitted(EntryCache):
+    """Decides what a call that fits none of a function's entries does: load a stored trace, trace, or fall back.
 
-class Jitted:
-    """Owns the entries of one function, and decides what a call that fits none does: trace, or fall back.
-
-    The hot function calls it only then. The caches of a split function's parts, in split.py, derive from it.
+    The caches of a split function's parts, in split.py, derive from it.
     """
 
     def __init__(
@@ -72,16 +61,13 @@ class Jitted:
         definition: tuple[str, int],
     ) -> None:
         """`start` is what is traced, and `slow_path` what a call that falls back runs."""
-        self.pipeline, self.stats, self.options = pipeline, stats, pipeline.settings.options
-        self.splitter, self.name = splitter, name
-        self.table = Table()
-        self.tables: dict[torch.device | None, Table] = defaultdict(Table, {None: self.table})
+        super().__init__(name, pipeline.settings.options, stats.counters, slow_path)
+        self.pipeline, self.stats, self.splitter = pipeline, stats, splitter
         self.maker = EntryMaker(pipeline, stats, splitter, name)
-        #: Weakly, the function or module that users call, until it has been given the native hot function.
-        self.front: Callable[[], Any] | None = None
-        self._start, self._slow_path, self._definition = start, slow_path, definition
+        #: Set for the cache of a whole function. The traces of its parts are not stored.
+        self.stored: StoredTraces | None = None
+        self._start, self._definition = start, definition
         self._payoff = Payoff()
-        self._additions = 0  # to the tables, by which a thread sees that another has traced
         self._traces = 0  # that count toward the limit
         self._other_paths = 0  # how many entries were made for a new path
         self._most_branches = BRANCHES_BEFORE_EXITS
@@ -93,26 +79,13 @@ class Jitted:
         #: The lines at which a trace has failed as a wrong call would, though the call was right.
         self._harmless_lines: set[tuple[str, int] | None] = set()
 
-    def hot_function(self) -> Callable[..., Any]:
-        names = {"jitted": self, "Miss": Miss, "Handover": Handover, **torch_state.UNUSUAL_TEST_NAMES}
-        return define("call", _HOT_FUNCTION, names)
-
-    def new_front(self) -> JittedFunction:
-        """A callable that is served by this cache."""
-        front = JittedFunction(hot_function := self.hot_function())
-        front.__call__, self.front = hot_function, weakref.ref(front)  # type: ignore[method-assign]
-        self.install_native_hot_function()
-        return front
-
-    def install_native_hot_function(self) -> None:
-        """Give the front the native hot function."""
-        front, flags, extension = self.front and self.front(), torch_state.usual_flags(), self.maker.native
-        if extension and front is not None and flags:
-            front.__call__, self.front = extension.HotFunction(front.__call__, self.table.roots, self.miss, flags), None
-
-    @property
-    def has_entries(self) -> bool:
-        return any(table.entries for table in self.tables.values())
+    def take_over(self, warm_start: WarmStart) -> None:
+        """Share its tables, and count what it has loaded."""
+        self.table, self.tables, self.stored = warm_start.table, warm_start.tables, warm_start.stored
+        for restored, reason, known in warm_start.restored:
+            self.maker.note_restored(restored)
+            self._count_trace(restored.entry, None, is_new_path=bool(known))
+            self._count_miss(reason)
 
     @property
     def slow_path(self) -> Callable[..., Any]:
@@ -141,9 +114,6 @@ class Jitted:
     def before_tracing(self, fetch: Fetch) -> None:
         """Called before each trace, with the call's values."""
 
-    def note_wrong_turn(self) -> None:
-        """Called after a call that has had to start again on another path."""
-
     def leave_branches_to_python(self, table: Table) -> None:
         """From now on each trace ends at its first branch on data."""
         if self._most_branches:
@@ -159,33 +129,7 @@ class Jitted:
         """Called the first time that it stops tracing. Returns what serves the calls that fit no entry."""
         return self.slow_path
 
-    def unusual(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if interceptor := torch_state.interceptor():
-            cause = Untraceable(f"it is called under {interceptor}", "jit a function that is called outside it")
-            return self._fall_back(cause, args, kwargs)
-        return self.miss(args, kwargs)
-
-    def miss(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any = MISS) -> Any:
-        """`result` is what the look-up has given already."""
-        if core.is_tracing():  # inside a function that is on Thunder's own path
-            return self._slow_path(*args, **kwargs)
-        device = torch_state.default_device()
-        table, profiling, known, turns = self.tables[device], torch_state.is_profiling(), (), 0
-        while type(result) is Miss:
-            if result is not MISS:
-                if len(result.known) <= len(known):
-                    cause = Untraceable("a branch on data is so close that rounding decides it", DATA_DEPENDENT_REMEDY)
-                    return self._fall_back(cause, args, kwargs)
-                known, turns = result.known, turns + 1
-            additions = self._additions
-            result = table.serve(known, turns, profiling, args, kwargs)
-            if result is MISS:
-                result = self._serve_unknown(additions, device, known, args, kwargs)
-        if turns:
-            self.note_wrong_turn()
-        return result
-
-    def _serve_unknown(
+    def serve_unknown(
         self, additions: int, device: torch.device | None, known: Decisions, args: tuple[Any, ...], kwargs: Any
     ) -> Any:
         """Serve a call that fits no entry: by a new trace, unless something speaks against one."""
@@ -196,7 +140,7 @@ class Jitted:
             return self._stop(cause, table, args, kwargs)
         if known and not table.on_path(known) and self._other_paths + 1 >= MOST_PATHS:
             cause = Untraceable(f"its branches on data reached the limit of {MOST_PATHS} paths", DATA_DEPENDENT_REMEDY)
-            return self._fall_back(cause, args, kwargs)
+            return self.fall_back(cause, args, kwargs)
         if self._wrong_calls >= _MOST_WRONG_CALLS and not self._is_cleared_to_trace:
             self.stats.counters.fallbacks_cell[0] += 1
             result = self.slow_path(*args, **kwargs)
@@ -211,7 +155,7 @@ class Jitted:
         if stack_bytes() >= LEAST_STACK:
             return trace()
         cause = Untraceable("this thread's stack is too small for tracing", "make the first call in another thread")
-        return self._fall_back(cause, args, kwargs)
+        return self.fall_back(cause, args, kwargs)
 
     def _serve_all_by(self, function: Callable[..., Any], table: Table, args: tuple[Any, ...], kwargs: Any) -> Any:
         fetch, count = Fetch(args, kwargs), self.stats.counters.new_cell(True)
@@ -224,7 +168,7 @@ class Jitted:
     ) -> Any:
         table, deliveries, made = self.tables[device], interrupts.deliveries(), None
         with compiling(self.name), interrupts.held():
-            if additions == self._additions:  # or another thread has traced meanwhile
+            if additions == table.additions:  # or another thread has traced meanwhile
                 made = native.from_depth_zero(functools.partial(self._trace, table, device, known, args, kwargs))
         if made is None:
             return MISS
@@ -232,13 +176,11 @@ class Jitted:
             return self._after_failure(table, made.guards, made.outcome, args, kwargs)
         if not isinstance(made.outcome, Entry):
             return made.outcome(*args, **kwargs)
-        self.stats.first_calls += 1
-        result = (made.outcome.profiled if torch_state.is_profiling() else made.outcome.serve)(args, kwargs)
-        self.stats.first_calls -= type(result) is Miss
+        result = self.serve_first_call(made.outcome, args, kwargs)
         if result is not MISS or deliveries != interrupts.deliveries():
             return result
         change = records.first_failure(made.guards, Fetch(args, kwargs))[1]
-        return self._fall_back(Untraceable(f"what it reads keeps changing ({change})"), args, kwargs)
+        return self.fall_back(Untraceable(f"what it reads keeps changing ({change})"), args, kwargs)
 
     def _trace(
         self, table: Table, device: torch.device | None, known: Decisions, args: tuple[Any, ...], kwargs: Any
@@ -250,25 +192,43 @@ class Jitted:
             known = ()
         self.before_tracing(fetch)
         self.maker.note_values(reason.guards, fetch)
-        exits = self.exit_rules() if self._may_exit else None
-        language, varies = self.pipeline.language, self.maker.varies
-        request = Request(self._start, args, kwargs, varies, device, language, assumed=known)
-        made = self.maker.make(request, exits, table, self.slow_path, self.without_entry)
+        obstacle = self.pipeline.obstacle_to_storing or ("it has a default device" if device else "")
+        made = None if obstacle else self._restore(table, known, fetch)
+        if made is None:
+            exits = self.exit_rules() if self._may_exit else None
+            language, varies = self.pipeline.language, self.maker.varies
+            request = Request(self._start, args, kwargs, varies, device, language, assumed=known)
+            made = self.maker.make(request, exits, table, self.slow_path, self.without_entry)
+            if self.stored and isinstance(made.outcome, Entry):
+                self.stored.keep(made.outcome, fetch, obstacle)
         if isinstance(made.outcome, Entry):
             self._add(table, made.outcome, fetch)
-            self._payoff.note_trace(made.outcome, made.operations, reason.guard)
-            self._other_paths += is_new_path
-            self._traces += not is_new_path and thunder_jit.caches(self.pipeline.data)
+            self._count_trace(made.outcome, reason.guard, is_new_path)
         if not (isinstance(made.outcome, Failed) and isinstance(made.outcome.error, NeedsThunder)):
-            self.stats.cache_misses += 1
-            self.stats.miss_reasons.append(reason.text + self.maker.note_on_sizes())
+            self._count_miss(reason.text + self.maker.note_on_sizes())
         return made
+
+    def _restore(self, table: Table, known: Decisions, fetch: Fetch) -> Made | None:
+        takes_branches = self._most_branches > 0
+        restored = self.stored and self.stored.restore(table, known, fetch, self.counters, takes_branches)
+        if not restored:
+            return None
+        self.maker.note_restored(restored)
+        return Made(list(restored.entry.guards), restored.entry)
+
+    def _count_trace(self, entry: Entry, failed_guard: records.Guard | None, is_new_path: bool) -> None:
+        self._payoff.note_trace(entry, entry.artifact.operations if entry.artifact else 0, failed_guard)
+        self._other_paths += is_new_path
+        self._traces += not is_new_path and thunder_jit.caches(self.pipeline.data)
+
+    def _count_miss(self, reason: str) -> None:
+        self.stats.cache_misses += 1
+        self.stats.miss_reasons.append(reason)
 
     def _add(self, table: Table, entry: Entry, fetch: Fetch) -> None:
         if thunder_jit.caches(self.pipeline.data):
             self.maker.note_numbers(entry.guards)
             table.add(entry, fetch, self.maker.native)
-            self._additions += 1
         self.install_native_hot_function()
 
     def _reason_to_stop(self) -> Untraceable | None:
@@ -362,7 +322,7 @@ class Jitted:
             count = counters.new_fallback_cell()
             return fallback_entry(guards, failed.decisions, fetch, count, slow_path, self.maker.native)
 
-    def _fall_back(self, cause: Untraceable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def fall_back(self, cause: Untraceable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.report(Failed(cause, None, False))
         self.stats.counters.fallbacks_cell[0] += 1
         return self.slow_path(*args, **kwargs)

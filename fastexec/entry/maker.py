@@ -11,15 +11,19 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from fastexec import interrupts
+from fastexec.artifact.schema import Artifact, Computation
 from fastexec.compat import thunder_core as core
 from fastexec.compat import thunder_jit, torch_state
 from fastexec.compat import thunder_passes as passes
 from fastexec.entry import native
+from fastexec.entry.counters import Report
 from fastexec.entry.entries import Entry, traced_entry
 from fastexec.entry.miss import Handover
 from fastexec.entry.pipeline import Pipeline
-from fastexec.entry.sizes import LONGEST_TO_SPECIALISE, Sizes, sampler
-from fastexec.entry.stats import Report, Stats
+from fastexec.entry.shortening import shortened, with_profiler
+from fastexec.entry.sizes import Sizes, Specialiser, is_worth_specialising
+from fastexec.entry.stats import Stats
+from fastexec.entry.stored import Restored
 from fastexec.entry.table import Table
 from fastexec.errors import CompileError, Untraceable
 from fastexec.frontend.python.call import ExitRules, Failed, Request, Traced, capture
@@ -31,6 +35,8 @@ from fastexec.guards import records
 from fastexec.guards.epilogue import Action, Epilogue, Output, build_list, build_tuple
 from fastexec.guards.sources import BROKEN_PATH, Call, Fetch, Fixed, Source
 from fastexec.progress import LEAST_STACK, collecting_once, compiling, stack_bytes
+from fastexec.thunder.build import Built
+from fastexec.thunder.recording import size_test_program
 
 #: A number from outside becomes an input of the trace once it has had this many values.
 VALUES_BEFORE_VARYING = 2
@@ -54,7 +60,6 @@ class Made(NamedTuple):
     guards: list[records.Guard]
     #: A callable serves just this call.
     outcome: Entry | Failed | Callable[..., Any]
-    operations: int = 0
 
 
 @dataclasses.dataclass
@@ -76,13 +81,13 @@ class EntryMaker:
         #: Whether each of its traces is only a part of the user's call, even if it has no exit.
         self.makes_parts = False
         self._pipeline, self._stats, self._splitter, self._name = pipeline, stats, splitter, name
-        self._is_dynamic = pipeline.settings.options.dynamic or thunder_jit.is_symbolic(pipeline.data)
-        self._sizes = Sizes(at_once=self._is_dynamic)
+        self._is_dynamic = pipeline.is_dynamic
+        self._sizes, self._specialiser = Sizes(at_once=self._is_dynamic), Specialiser()
         self.counters: set[Source] = set()  # numbers that the function itself changes
 
     @property
     def native(self) -> native.Native:
-        return native.extension() if self._pipeline.settings.options.native else None
+        return native.extension_for(self._pipeline.settings.options)
 
     def varies(self, source: Source) -> bool:
         if source in self.counters or (self._is_dynamic and source.from_arguments):
@@ -195,44 +200,66 @@ class EntryMaker:
                 traced = captured.traced = dataclasses.replace(traced, epilogue=_handing_over(traced.epilogue, split))
         with pipeline.settings.stage("building callables"):
             self._sizes.note(guards)
-            sample = None
             if traced.size_conditions:
-                guards = self._sizes.with_size_test(guards, traced.size_conditions, fetch)
-                if operations <= LONGEST_TO_SPECIALISE:
-                    specialise = functools.partial(
-                        _specialise, weakref.ref(self), weakref.ref(table), captured, slow_path
-                    )
-                    sample = sampler(self._sizes, tuple(guards), specialise)
-            any_size = traced.fits_any_size and not traced.size_conditions and pipeline.can_serve_any_size(traced.trace)
-            report, returns_result = self._run_pipeline(traced, fetch, any_size)
-        if report.built.backward_traces:  # its stages look up their sizes anyway, so settling would gain nothing
-            sample = None
+                test = size_test_program(traced.size_conditions.graph)
+                guards = self._sizes.with_size_test(guards, traced.size_conditions, test, fetch)
+            built, returns_result = self._run_pipeline(traced, fetch)
+        sampler = None
+        # The stages of a backward pass look up their sizes anyway, so an entry for one set would gain nothing.
+        if is_worth_specialising(guards, operations) and not built.backward_traces:
+            specialise = functools.partial(_specialise, weakref.ref(self), weakref.ref(table), captured, slow_path)
+            sampler = self._specialiser.sampler(tuple(guards), specialise)
         if returns_result:
             traced = dataclasses.replace(traced, output_count=1, epilogue=Epilogue((), Output(0)))
-        report.interpreter_log, report.departure = captured.log, traced.departure
         self.counters.update(traced.counters)
         with pipeline.settings.stage("writing guards"):
-            guards = self._completed(list(map(records.for_any_size, guards)) if any_size else guards)
-            cell = self._stats.counters.new_cell(thunder_jit.caches(pipeline.data))
-            entry = traced_entry(
-                guards, fetch, traced, report, cell, self._stats.counters, slow_path, self.native, sample
-            )
-        return Made(guards, entry, operations)
+            guards, report = self._completed(guards), Report(lambda: built, captured.log, traced.departure)
+            return Made(guards, self._entry_of(guards, traced, report, fetch, slow_path, sampler))
+
+    def _entry_of(
+        self,
+        guards: list[records.Guard],
+        traced: Traced,
+        report: Report,
+        fetch: Fetch,
+        slow_path: Callable[..., Any],
+        sampler: Any = None,
+    ) -> Entry:
+        built, counters = report.built, self._stats.counters
+        whole = Artifact(
+            guards,
+            Computation(built.function, traced.inputs),
+            traced.epilogue,
+            premises=traced.premises,
+            decisions=traced.decisions,
+            reruns_on_error=traced.reruns_on_error,
+            counters=traced.counters,
+            operations=len(core.body_of(traced.trace)),
+        )
+        artifacts = shortened(whole, built), with_profiler(whole, built)
+        count = counters.new_cell(thunder_jit.caches(self._pipeline.data))
+        return traced_entry(*artifacts, fetch, report, count, counters, slow_path, self.native, sampler)
 
     def specialise(
         self, table: Table, captured: _Capture, slow_path: Callable[..., Any], guards: list[records.Guard], fetch: Fetch
     ) -> None:
         """Give one set of sizes of a trace with symbols an entry of its own. That is no miss: nothing is traced."""
-        traced, counters, stage = captured.traced, self._stats.counters, self._pipeline.settings.stage
+        traced, stage = captured.traced, self._pipeline.settings.stage
         with compiling(self._name), interrupts.held(), self._as_thunder_compiles(), stage("building callables"):
-            report, _ = self._run_pipeline(traced, fetch, any_size=False)
-            report.departure, guards, cell = traced.departure, self._completed(guards), counters.new_cell(True)
-            entry = traced_entry(guards, fetch, traced, report, cell, counters, slow_path, self.native)
-            table.add(entry, fetch, self.native)
+            built, _ = self._run_pipeline(traced, fetch)
+            report = Report(lambda: built, departure=traced.departure)
+            table.add(self._entry_of(self._completed(guards), traced, report, fetch, slow_path), fetch, self.native)
 
-    def _run_pipeline(self, traced: Traced, fetch: Fetch, any_size: bool) -> tuple[Report, bool]:
+    def note_restored(self, restored: Restored) -> None:
+        """Learn from a stored trace as from one of its own."""
+        assert restored.entry.artifact is not None
+        self.note_numbers(restored.seen)
+        self._sizes.note(restored.seen)
+        self.counters.update(restored.entry.artifact.counters)
+
+    def _run_pipeline(self, traced: Traced, fetch: Fetch) -> tuple[Built, bool]:
         is_part = self.makes_parts or traced.departure is not None
-        return self._pipeline.run(traced.trace, [fetch(each) for each in traced.inputs], any_size, is_part)
+        return self._pipeline.run(traced.trace, [fetch(each) for each in traced.inputs], is_part)
 
     def _completed(self, guards: list[records.Guard]) -> list[records.Guard]:
         pipeline = self._pipeline

@@ -16,7 +16,7 @@ import numpy
 import torch
 
 from fastexec.compat import torch_modules
-from fastexec.compat.thunder_core import is_jitted_object, is_tracing, thunder
+from fastexec.compat.thunder_marks import is_jitted_object, is_tracing, stats_of
 from fastexec.errors import FallbackWarning
 
 _HEAP_TYPE = 1 << 9
@@ -211,7 +211,7 @@ def _may_compute(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bo
 
 
 def _tell(jitted: torch.nn.Module, reason: str, rest: str) -> None:
-    reasons = thunder.compile_stats(jitted).fallback_reasons
+    reasons = stats_of(jitted).fallback_reasons
     if reason not in reasons:
         reasons.append(reason)
         warnings.warn(f"{reason}, {rest}", FallbackWarning, stacklevel=4)

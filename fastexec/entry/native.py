@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fastexec.compat import dynamo, torch_state
+from fastexec.compat import dynamo_marks, torch_state
 from fastexec.entry.function import JittedFunction
 from fastexec.entry.miss import MISS, Handover
 from fastexec.entry.module import JittedModule
@@ -21,6 +21,7 @@ from fastexec.guards.emit import compares_plainly
 from fastexec.guards.epilogue import Action, Epilogue, Operand, build_dict, build_list, build_tuple
 from fastexec.guards.records import Guard
 from fastexec.guards.sources import ARGS, BROKEN_PATH, KWARGS, Attribute, Call, Fetch, Fixed, Item, Source, stored_item
+from fastexec.options import Options
 from fastexec.runtime import library
 
 #: The extension, or None where guards are checked in Python.
@@ -49,7 +50,7 @@ def extension() -> Native:
     def number_settings() -> int:
         return numbers.setdefault(torch_state.settings(), len(numbers))
 
-    frame_callback = dynamo.frame_callback or (lambda: True)
+    frame_callback = dynamo_marks.frame_callback or (lambda: True)
     has_accelerator = torch.accelerator.current_accelerator() is not None
     native.configure(MISS, Handover, Mismatch, Restart, BROKEN_PATH, number_settings, frame_callback, has_accelerator)
     native.shorten_calls(vars(JittedFunction)["__call__"], vars(JittedModule)["__call__"])
@@ -59,6 +60,10 @@ def extension() -> Native:
 def from_depth_zero(work: Callable[[], Any]) -> Any:
     """Do `work` with all of the recursion limit ahead of it, however deep the user's call is."""
     return native.from_depth_zero(work) if (native := extension()) else work()
+
+
+def extension_for(options: Options) -> Native:
+    return extension() if options.native else None
 
 
 def evaluator(native: types.ModuleType, guards: Sequence[Guard], results: Sequence[Source], fetch: Fetch) -> Any:
@@ -103,8 +108,8 @@ def runner(
     return native.Runner(guards, *cells, original, reruns_on_error, holds_signals, *work, decisions, sampler)
 
 
-def encoded_epilogue(epilogue: Epilogue, fetched: Mapping[Source, int], outputs: Sequence[int]) -> Any:
-    """`fetched` has the place of each source among the guards' results, and `outputs` that of each Output."""
+def encoded_epilogue(epilogue: Epilogue, fetched: Mapping[Source, int]) -> Any:
+    """`fetched` has the place of each source among the guards' results."""
     made = {action: at for at, action in enumerate(epilogue.actions)}
 
     def encoded(operand: Operand) -> tuple[int, Any]:
@@ -114,7 +119,7 @@ def encoded_epilogue(epilogue: Epilogue, fetched: Mapping[Source, int], outputs:
             return _OperandKind.FETCHED, fetched[operand]
         if isinstance(operand, Action):
             return _OperandKind.MADE, made[operand]
-        return _OperandKind.OUTPUT, outputs[operand.position]
+        return _OperandKind.OUTPUT, operand.position
 
     actions = [(_kind_of(each), each.function, tuple(map(encoded, each.operands))) for each in epilogue.actions]
     return tuple(actions), encoded(epilogue.result)
@@ -171,7 +176,7 @@ class _GuardEncoder:
         elif key and (_is_call_of(source, stored_item) or (_is_call_of(source, *_INDEXERS) and type(key.value) is int)):
             self._keyed_step(Op.ITEM, source.parents[0], key.value)
         else:
-            self._step(Op.CALL, source.parents, source.function if type(source) is Call else source.step)
+            self._step(Op.CALL, source.parents, source.function if isinstance(source, Call) else source.step)
 
     def check(self, guard: Guard) -> None:
         kind, source, expected = type(guard), guard.source, guard.expected

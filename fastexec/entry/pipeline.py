@@ -10,16 +10,14 @@ from fastexec.compat import symbols, thunder_jit
 from fastexec.compat import thunder_core as core
 from fastexec.compat import thunder_passes as passes
 from fastexec.entry import methods
-from fastexec.entry.stats import Report
+from fastexec.entry.executors import FastExecutor
 from fastexec.frontend.python.tracer import Language
-from fastexec.graph.calls import TorchCall, facts_of, layout_of, set_layout
+from fastexec.graph.calls import TorchCall, layout_of, set_layout
 from fastexec.options import PREFIX, parse_options
 from fastexec.state import Modes
 from fastexec.thunder import sharing
 from fastexec.thunder.build import Built, build
-from fastexec.thunder.executors import FastExecutor
 from fastexec.thunder.settings import SETTINGS, Settings
-from fastexec.thunder.shapes import ShapeCache
 
 
 class Pipeline:
@@ -58,10 +56,18 @@ class Pipeline:
         """Whether the original function computes something other than the jitted one."""
         return bool(self.transforms or any(self.overrides))
 
-    def can_serve_any_size(self, trace: core.TraceCtx) -> bool:
-        """Under `cache="symbolic values"`, a trace that read no size serves all sizes if it switches no mode."""
-        modes = {facts_of(bsym).modes for bsym in core.body_of(trace)}
-        return thunder_jit.is_symbolic(self.data) and self._is_ours_alone(trace) and modes <= {None, Modes.current()}
+    @property
+    def is_dynamic(self) -> bool:
+        return self.settings.options.dynamic or thunder_jit.is_symbolic(self.data)
+
+    @property
+    def obstacle_to_storing(self) -> str:
+        """Why its traces do not belong in the disk cache, if so."""
+        if self.is_shared or self.changes_meaning:
+            return "it has transforms or other executors"
+        keeps_log = self.data.debug_options.record_interpreter_history
+        is_plain = thunder_jit.caches(self.data) and self.traced_function is self.data.fn and not keeps_log
+        return "" if is_plain else "one of Thunder's options changes how it is traced"
 
     @property
     def takes_symbols(self) -> bool:
@@ -72,20 +78,17 @@ class Pipeline:
     def obstacle_to_symbols(self, trace: core.TraceCtx) -> str:
         return "" if self._is_ours_alone(trace) else "another executor's operator needs them"
 
-    def run(self, trace: core.TraceCtx, values: Sequence[Any], any_size: bool, is_part: bool) -> tuple[Report, bool]:
-        """Returns the report, and whether its callable returns the final result instead of the trace's outputs.
+    def run(self, trace: core.TraceCtx, values: Sequence[Any], is_part: bool) -> tuple[Built, bool]:
+        """Returns what is built, and whether its callable returns the final result instead of the trace's outputs.
 
         `is_part` says that other traces or Python make the rest of the user's call.
         """
         ambient, settings, traces = Modes.current(), self.settings, [trace]
         prologue, twins = self._prologue(trace, values)
-        if any_size:
-            return Report(
-                Built(ShapeCache(trace, settings, {at: {} for at in range(len(values))}, at_once=True), traces),
-                [prologue],
-            ), False
         if self._is_ours_alone(trace):
-            return Report(build(trace, ambient, settings, values, is_part), [prologue]), False
+            built = build(trace, ambient, settings, values, is_part)
+            built.prologue_traces.append(prologue)
+            return built, False
         trace, lifted = sharing.lift(
             core.assemble(trace, "computation", (*trace.args, *twins), core.body_of(trace), trace.output, "fastexec")
         )
@@ -112,8 +115,9 @@ class Pipeline:
             lambda: _between(before, built.profiled, after),
             built.note,
             inner_functions=[built.function, *built.inner_functions] if before or after else built.inner_functions,
+            prologue_traces=[prologue],
         )
-        return Report(whole, [prologue]), after is not None
+        return whole, after is not None
 
     def _is_ours_alone(self, trace: core.TraceCtx) -> bool:
         only_our_calls = all(isinstance(bsym.sym, TorchCall) for bsym in core.body_of(trace))

@@ -31,6 +31,10 @@ def why_missed(table: Table, known: Decisions, fetch: Fetch) -> MissReason:
     return MissReason(text, entry.guards[held] if held < len(entry.guards) else None, entry.guards)
 
 
+def name_of(function: Any) -> str:
+    return str(getattr(function, "__qualname__", type(function).__qualname__))
+
+
 def definition_of(function: Any) -> tuple[str, int]:
     code = getattr(getattr(function, "forward", function), "__code__", None)
     return (code.co_filename, code.co_firstlineno) if code else ("<unknown>", 0)

@@ -3,17 +3,20 @@
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from fastexec.artifact.schema import SizeTest
+from fastexec.codegen.packed import Program
 from fastexec.errors import Untraceable
-from fastexec.frontend.python.call import SizeConditions
 from fastexec.graph.devices import has_programs
 from fastexec.guards import records
 from fastexec.guards.records import Guard
 from fastexec.guards.sources import Call, Fetch, Source
-from fastexec.thunder.shapes import size_test
+
+if TYPE_CHECKING:
+    from fastexec.frontend.python.call import SizeConditions
 
 #: A size or a stride varies once it has had this many values.
 SIZES_BEFORE_VARYING = 2
@@ -43,7 +46,6 @@ class Sizes:
         self._first: dict[tuple[Hashable, int], records.TensorFacts] = {}
         self._seen: dict[Dimension, dict[int, None]] = defaultdict(dict)  # in order, where there was more than one
         self._pins: Counter[Dimension] = Counter()
-        self.specialised = 0
         #: By grad mode, why the function is traced for each set of sizes after all.
         self.obstacles: dict[bool, str] = {}
 
@@ -83,39 +85,52 @@ class Sizes:
                 keys[dim] = place
         return keys
 
-    def with_size_test(self, guards: Iterable[Guard], size_conditions: SizeConditions, fetch: Fetch) -> list[Guard]:
-        """`guards`, with the test of `size_conditions` in place of the sizes and strides of its tensors."""
+    def with_size_test(
+        self, guards: Iterable[Guard], size_conditions: "SizeConditions", program: Program, fetch: Fetch
+    ) -> list[Guard]:
+        """`guards`, with a test by `program` in place of the sizes and strides of the tensors of `size_conditions`."""
         self._pins.update((_tensor_at(source), rank, dim) for source, rank, dim in size_conditions.pinned)
-        admitted = set(size_conditions.sources)
-        kept = [records.for_any_size(each) if each.source in admitted else each for each in guards]
-        label = f"the test of the sizes of {', '.join(each.label for each in size_conditions.sources)[:100]}"
-        test = records.Is(Call(size_test(size_conditions.graph), *size_conditions.sources, label=label), ())
+        tested = set(size_conditions.sources)
+        kept = [records.for_any_size(each) if each.source in tested else each for each in guards]
+        test = records.Is(SizeTest(program, *size_conditions.sources), ())
         if test.failure(fetch):
             raise Untraceable("a native program does not take these tensors")
         return [*kept, test]
 
 
-def sampler(
-    sizes: Sizes, guards: Sequence[Guard], specialise: Callable[[list[Guard], Fetch], None]
-) -> Callable[[tuple[Any, ...], dict[str, Any]], int]:
-    """Calls `specialise` with the guards for sizes that come often. `guards` are from `Sizes.with_size_test`."""
-    test, counts, turns = guards[-1], Counter[Hashable](), itertools.count()
+class Specialiser:
+    """Watches the entries of one function whose sizes are symbols, for sizes that come often."""
 
-    def sample(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-        fetch = Fetch(args, kwargs)
-        facts = {source: records.TensorFacts.of(fetch(source)) for source in test.source.parents}
-        if len(counts) >= _MOST_COUNTED:
-            counts.clear()
-        counts[key := tuple(facts.values())] += 1
-        if counts[key] == _SAMPLES_TO_SPECIALISE and sizes.specialised < MOST_SPECIALISED and not test.failure(fetch):
-            sizes.specialised += 1
-            exact = {source: records.TensorIs(source, each) for source, each in facts.items()}
-            specialise(
-                [exact.get(each.source, each) if type(each) is records.TensorIs else each for each in guards[:-1]],
-                fetch,
-            )
-        # Uneven, so that it sees all of a cycle of sizes, and ever longer, so that sizes that never repeat pay little.
-        turn = next(turns)
-        return _HITS_BETWEEN_SAMPLES + turn % 17 + turn // 16 if sizes.specialised < MOST_SPECIALISED else 0
+    def __init__(self) -> None:
+        self._count = 0
 
-    return sample
+    def sampler(
+        self, guards: Sequence[Guard], specialise: Callable[[list[Guard], Fetch], None]
+    ) -> Callable[[tuple[Any, ...], dict[str, Any]], int]:
+        """It calls `specialise` with the guards for such sizes. `guards` are from `Sizes.with_size_test`."""
+        (test,) = (each for each in guards if isinstance(each.source, SizeTest))
+        others, counts, turns = [each for each in guards if each is not test], Counter[Hashable](), itertools.count()
+
+        def sample(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+            fetch = Fetch(args, kwargs)
+            facts = {source: records.TensorFacts.of(fetch(source)) for source in test.source.parents}
+            if len(counts) >= _MOST_COUNTED:
+                counts.clear()
+            counts[key := tuple(facts.values())] += 1
+            if counts[key] == _SAMPLES_TO_SPECIALISE and self._count < MOST_SPECIALISED and not test.failure(fetch):
+                self._count += 1
+                exact = {source: records.TensorIs(source, each) for source, each in facts.items()}
+                specialise(
+                    [exact.get(each.source, each) if type(each) is records.TensorIs else each for each in others], fetch
+                )
+            # Uneven, so that it sees all of a cycle of sizes, and ever longer, so that sizes that never repeat pay
+            # little.
+            turn = next(turns)
+            return _HITS_BETWEEN_SAMPLES + turn % 17 + turn // 16 if self._count < MOST_SPECIALISED else 0
+
+        return sample
+
+
+def is_worth_specialising(guards: Sequence[Guard], operations: int) -> bool:
+    has_symbols = any(type(each) is records.TensorIs and each.any_size for each in guards)
+    return has_symbols and operations <= LONGEST_TO_SPECIALISE

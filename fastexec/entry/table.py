@@ -23,7 +23,7 @@ def _starts_with(decisions: Decisions, start: Decisions) -> bool:
     return decisions[: len(start)] == start
 
 
-def _agree(one: Decisions, other: Decisions) -> bool:
+def agree(one: Decisions, other: Decisions) -> bool:
     return _starts_with(one, other) or _starts_with(other, one)
 
 
@@ -36,6 +36,8 @@ class Table:
         #: Of the tree of the traced entries, and of that of the fallbacks that hold whatever the data.
         self.roots: list[Node] = [None, None]
         self.look_up: Serve = functools.partial(look_up_in_python, self.roots)
+        #: How many entries were ever added, by which a thread sees that another has added one.
+        self.additions = 0
         self._trees = Tree(), Tree()
         self._served_at: dict[Entry, int] = {}
         self._on_path: dict[Decisions, list[Entry]] = {}
@@ -52,6 +54,7 @@ class Table:
                 self.look_up = entry.serve
         (self.fallbacks if is_fallback else self.entries).append(entry)
         self._on_path = {}
+        self.additions += 1
 
     def remove(self, entries: Set[Entry]) -> None:
         for is_fallback, tree in enumerate(self._trees):
@@ -73,7 +76,7 @@ class Table:
         if (found := remembered.get(known)) is None:
             if len(remembered) >= _MOST_REMEMBERED:
                 remembered.clear()
-            found = remembered[known] = [each for each in self.entries if _agree(each.decisions, known)]
+            found = remembered[known] = [each for each in self.entries if agree(each.decisions, known)]
         return found
 
     def serve(

@@ -121,7 +121,6 @@ def _record(recorder: Recorder, call: WrappedCall, name: str, args: Any, kwargs:
     start = len(recorder.body)
     made = recorder.call(on_wrappers, (call, parts, *given), {})
     result, rebuilt = call.take_recorded()
-    recorder.read_sizes = True  # the wrapper's code may have
 
     facts = [facts_of(bsym) for bsym in recorder.body[start:]]
     if any(each.writes for each in facts):  # the wrapper's own version would not advance

@@ -49,7 +49,6 @@ class Draft:
         self.fake_mode = torch_tensors.new_fake_mode()
         self.memory = Memory()
         self.failure: Untraceable | None = None
-        self.read_sizes = False
         self.locate: Callable[[], tuple[str, int] | None] = lambda: None
         self.path = Path(self)
         self.scratch_depth = 0
@@ -164,14 +163,12 @@ class Draft:
         facts = Facts(Modes.current(), irregular=True, may_fail=True, obstacle=WITH_NUMPY)
         args, kwargs = map_leaves(self.proxy, (args, kwargs))
         self.append(function, facts, args, kwargs, self._number_proxy(result))
-        self.read_sizes = True
 
     def call_symbol(self, symbol: core.Symbol, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Record another executor's operator, whose own meta function gives the shapes of its results."""
         operands = [self.stand_in(each) for each in leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
         result, body = core.trace_symbol(self.trace, symbol, *map_leaves(self.proxy, (args, kwargs)))
         self.body += body
-        self.read_sizes = True
 
         def fake_of(proxy: Any) -> Any:
             if not isinstance(proxy, core.TensorProxy):

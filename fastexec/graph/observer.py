@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fastexec.compat import symbols, torch_ops
+from fastexec.compat import symbols, torch_ops, torch_state
 from fastexec.compat.missing_fakes import FAKE_KERNELS
 from fastexec.compat.torch_tensors import FakeTensor, TorchDispatchMode
 from fastexec.graph import known_zeros, measures
@@ -112,7 +112,7 @@ class Observer(TorchDispatchMode):
             return value
         if isinstance(given, torch.Tensor):  # what `torch.tensor` has made of Python's numbers
             if is_accelerator(given.device):  # as in eager, each call copies it from the host
-                with torch_ops.without_dispatch_modes():
+                with torch_state.without_dispatch_modes():
                     given = given.cpu()
             constant = Buffer(given.untyped_storage().nbytes(), given.device, given)
             return Value(constant, given.dtype, tuple(given.shape), given.stride(), int(given.storage_offset()))

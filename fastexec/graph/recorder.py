@@ -123,9 +123,6 @@ class Recorder(Draft):
                 return self._answer(name, result)
             if any(not isinstance(each, torch.Tensor | None) for each in leaves(result)):
                 raise self.fail(Untraceable(f"{name}() turns a tensor into a Python value", DATA_DEPENDENT_REMEDY))
-            # What these return depends on sizes and strides in ways that later code can see.
-            self.read_sizes |= "squeeze" in name or "memory_format" in kwargs
-            self.read_sizes |= name in ("contiguous", "broadcast_tensors", "sum_to_size")
             returns_operand = bool(tensors) and not seen.ops and set(map(id, tensors)) <= set(map(id, operands))
             if not (returns_operand and run is None and self._is_no_op(name, result)):
                 facts = describe(function, operands, counted, tensors, seen, run is not None)
@@ -212,7 +209,6 @@ class Recorder(Draft):
             return None if each is None or (self.knows(each) and not renames) else self._new_proxy(each)
 
         outputs = map_leaves(output, result)
-        self.read_sizes |= isinstance(outputs, (tuple, list))
         self.append(
             function, facts, traced_args, traced_kwargs, outputs if any(map(_is_some, leaves(outputs))) else None
         )
@@ -220,7 +216,6 @@ class Recorder(Draft):
     def _answer(self, name: str, result: Any) -> Any:
         if any(isinstance(each, (torch.SymInt, torch.SymBool)) for each in leaves(result)):
             raise self.fail(Untraceable("Python code reads a size that depends on data", DATA_DEPENDENT_REMEDY))
-        self.read_sizes |= name in SIZE_QUERIES
         return result
 
     def _item(self, fake: torch.Tensor) -> TracedNumber:

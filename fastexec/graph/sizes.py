@@ -218,7 +218,6 @@ class SizedRecorder(Recorder):
                 result = (
                     args[0].size(0) if name_of(function).strip("_") == "len" else applier(function)(*args, **kwargs)
                 )
-            self.read_sizes = True
             is_symbolic = any(isinstance(each, torch.SymInt) for each in leaves(result))
             return self.size(function, args, kwargs, result) if is_symbolic else result
         if self.memory.measured and name_of(function).strip("_") == "squeeze" and args:

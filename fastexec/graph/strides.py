@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fastexec.compat import symbols, torch_ops
+from fastexec.compat import symbols, torch_ops, torch_state
 from fastexec.graph.calls import leaves, map_leaves, name_of
 from fastexec.graph.values import contiguous_strides
 
@@ -45,7 +45,7 @@ def _made(described: Any) -> Any:
 
 @functools.lru_cache(maxsize=1024, typed=True)
 def _real_layouts(op: Any, /, *args: Any, **kwargs: Any) -> list[Any] | None:
-    with torch_ops.without_dispatch_modes():
+    with torch_state.without_dispatch_modes():
         given = {key: torch.Generator() if key == "generator" else _made(each) for key, each in kwargs.items()}
         try:
             return list(map(_described, leaves(op(*map(_made, args), **given))))

@@ -9,7 +9,8 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from fastexec.compat import torch_state
-from fastexec.guards.sources import BROKEN_PATH, Call, Fetch, Source
+from fastexec.graph.devices import current_index
+from fastexec.guards.sources import BROKEN_PATH, Call, Fetch, Fixed, Source
 from fastexec.state import Modes, autocast_dtypes
 
 
@@ -216,7 +217,25 @@ def for_any_size(guard: Guard) -> Guard:
 
 
 class StateIs(Guard):
-    pass
+    """On `STATE`."""
+
+
+class Premise(Is):
+    """Cannot fail in the process that made the trace, so only one that loads the trace from disk checks it."""
+
+
+class OnlyInThisProcess(Premise):
+    """The trace depends on a hash or the like, so it cannot be stored. The label of its source says on what."""
+
+
+class HasAddress(Premise):
+    """`id()` has given the trace the number `expected`. It can be stored only if that number is nowhere in it."""
+
+
+def on_current_device(device_type: str) -> Guard:
+    """A trace reads a device without an index, as in `x.to("cuda")`, as the one that is current when it is made."""
+    current = Call(current_index, Fixed(device_type, device_type), label=f"the current device of {device_type}")
+    return Equals(current, current_index(device_type))
 
 
 def distinct(sources: Sequence[Source]) -> Guard:

@@ -84,7 +84,7 @@ class Fixed(Source):
     def __init__(self, value: Any, label: str = "constant", view_of: Any = None) -> None:
         """A class hands out a new view of its `__dict__` each time, and all of them are one source."""
         super().__init__(label, id(value) if view_of is None else ("view", id(view_of)))
-        self.value = value
+        self.value, self.view_of = value, view_of
 
     def step(self, *parents: Any) -> Any:
         return self.value

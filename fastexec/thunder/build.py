@@ -13,9 +13,8 @@ from fastexec.graph.calls import facts_of, leaves
 from fastexec.graph.restarts import without_costly_commit
 from fastexec.state import Modes
 from fastexec.thunder.closure import without_needless_autograd
-from fastexec.thunder.fusion import callable_of, fuse, is_compiled_region, sole_region
+from fastexec.thunder.fusion import callable_of, fuse, is_compiled_region
 from fastexec.thunder.partition import names_in, without_dead_code
-from fastexec.thunder.regions import Region
 from fastexec.thunder.settings import Settings
 from fastexec.thunder.stages import Stages
 
@@ -31,10 +30,11 @@ class Built:
     backward_traces: list[core.TraceCtx] = field(default_factory=list)
     make_profiled: Callable[[], Callable[..., Any]] | None = None
     note: str = ""
-    #: Set if `function` only calls this region, with the inputs at these positions, so that a caller can do so itself.
-    sole_region: tuple[Region, list[int]] | None = None
+    #: Set if `function` does no more than call the regions of this trace, so that a caller can do so itself.
+    fused: core.TraceCtx | None = None
     inner_functions: list[Callable[..., Any]] = field(default_factory=list)  # for `explain`
     copies_inputs: bool = False  # in each call, so that it can undo its writes
+    prologue_traces: list[core.TraceCtx] = field(default_factory=list)
 
     @functools.cached_property
     def profiled(self) -> Callable[..., Any]:
@@ -72,7 +72,7 @@ def build(
         return build(cheaper, ambient, settings, values, is_part)
     traces += [fused, *settings.post_optimise(fused)]
     make_profiled = functools.partial(callable_of, last := traces[-1], ambient, name_regions=True)
-    built = Built(callable_of(last, ambient), traces, [], make_profiled, note, sole_region(last))
+    built = Built(callable_of(last, ambient), traces, [], make_profiled, note, last)
     if stages:
         stages.listing.forward_traces[:0] = built.traces
         built.traces, built.backward_traces = stages.listing.forward_traces, stages.listing.backward_traces
@@ -91,5 +91,5 @@ def _undoing(built: Built, trace: core.TraceCtx) -> Built:
     if function is built.function:
         return built
     inner = [built.function, *built.inner_functions]
-    changes: Any = {"make_profiled": lambda: wrap(built.profiled), "sole_region": None, "inner_functions": inner}
+    changes: Any = {"make_profiled": lambda: wrap(built.profiled), "fused": None, "inner_functions": inner}
     return dataclasses.replace(built, function=function, copies_inputs=bool(_undone(trace).written), **changes)

@@ -99,14 +99,14 @@ def regions_in(traces: Sequence[core.TraceCtx]) -> list[Region]:
     return list(dict.fromkeys(region for region in found if isinstance(region, Region)))
 
 
-def _region_of(bsym: core.BoundSymbol) -> Region | None:
+def region_of(bsym: core.BoundSymbol) -> Region | None:
     """A transform may have replaced the callable of a region, which must then be the one to run."""
     function = core.implementation_of(bsym) if isinstance(bsym.sym, RegionSymbol) else None
     return function if isinstance(function, Region) else None
 
 
 def is_compiled_region(bsym: core.BoundSymbol) -> bool:
-    region = _region_of(bsym)
+    region = region_of(bsym)
     return region is not None and region.is_compiled
 
 
@@ -123,7 +123,7 @@ def _named(region: Region) -> Callable[..., Any]:
 def sole_region(fused: core.TraceCtx) -> tuple[Region, list[int]] | None:
     """If `fused` is just one compiled region: that region, and the positions of the inputs that it takes."""
     body = core.body_of(fused)
-    region = _region_of(body[0]) if len(body) == 1 else None
+    region = region_of(body[0]) if len(body) == 1 else None
     if region is None or not region.is_compiled:
         return None
     positions = {proxy.name: position for position, proxy in enumerate(fused.args)}
@@ -156,12 +156,12 @@ def callable_of(
         return _handing_over(fused, *sole)
     body: list[core.BoundSymbol] = []
     for bsym in core.body_of(fused):
-        region = _region_of(bsym)
+        region = region_of(bsym)
         inline = region is not None and not region.is_compiled and not name_regions
         body += map(cheapen, bsym.subsymbols if inline else [bsym])
 
     def callee(bsym: core.BoundSymbol) -> Any:
-        region = _region_of(bsym)
+        region = region_of(bsym)
         return region and (_named(region) if name_regions else region.function)
 
     return write_function(core.with_body(fused, body, "fastexec"), ambient, callee=callee, consumes_list=consumes_list)

@@ -18,8 +18,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fastexec.compat import batches, dynamo, torch_autograd
+from fastexec.compat import batches, torch_autograd
 from fastexec.compat import thunder_core as core
+from fastexec.compat.dynamo_marks import never_traced
 from fastexec.compat.torch_state import without_function_modes
 from fastexec.errors import FallbackError
 from fastexec.graph.calls import leaves
@@ -194,7 +195,7 @@ class Node:
         bindings = {**_BINDINGS, "backwards": self._backwards, "unusual": self._unusual, "in_part": self._in_part}
         forward = define("forward", _FORWARD.format(**text), {})
         # Autograd may call it from inside a function that was given to torch.compile.
-        self._backward = dynamo.never_traced(define("backward", _BACKWARD.format(**text), bindings))
+        self._backward = never_traced(define("backward", _BACKWARD.format(**text), bindings))
         methods = {"forward": staticmethod(forward), "backward": staticmethod(self._backward)}
         apply = torch_autograd.fast_apply(type("Fastexec", (torch.autograd.Function,), methods))
         edge_makers = {f"edge_to{at}": torch_autograd.edge_maker() for at in self._places}

@@ -13,7 +13,7 @@ import fastexec
 from fastexec.api import backend as backends
 from fastexec.api import graphs
 from fastexec.compat import interpreter
-from fastexec.thunder import shapes
+from fastexec.entry import shapes
 
 import thunder
 from thunder.dynamo import thunderfx
@@ -135,11 +135,11 @@ def test_sizes_that_were_equal_by_chance_may_part(backend):
     for lengths in ((2, 3, 4), (5, 5, 5), (6, 6, 6), (7, 7, 3), (4, 9, 2), (3, 3, 3)):
         parts = list(map(torch.randn, lengths))
         assert_close(compiled(*parts), fn(*parts))
-    assert (last_graph().builds, last_graph().generic.calls) == (3, 0)
+    assert (last_graph().builds, last_graph().unrecorded.calls) == (3, 0)
 
 
 def test_specialisations_are_bounded(monkeypatch):
-    monkeypatch.setattr(shapes, "MOST_VARIANTS", 2)
+    monkeypatch.setattr(shapes, "MOST_ENTRIES", 2)
     monkeypatch.setattr(shapes, "MOST_COUNTERS", 3)
     compiled = torch.compile(pooled, backend="fastexec", dynamic=True, options={"native": False})
     for length in [*range(4, 12), *sorted([4, 5, 6, 7] * shapes.CALLS_BEFORE_SPECIALISING)]:
@@ -149,7 +149,7 @@ def test_specialisations_are_bounded(monkeypatch):
 
 
 def test_more_shapes_than_are_kept_are_not_traced_for_ever(monkeypatch):
-    monkeypatch.setattr(shapes, "MOST_VARIANTS", 2)
+    monkeypatch.setattr(shapes, "MOST_ENTRIES", 2)
     monkeypatch.setattr(shapes, "CALLS_BEFORE_SPECIALISING", 2)
     compiled = torch.compile(pooled, backend="fastexec", dynamic=True, options={"native": False})
     for length in [4, 5, 6, 7] * 64:

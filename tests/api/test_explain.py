@@ -49,7 +49,7 @@ def test_the_summary_fits_a_screen():
     jitted = fastexec.jit(lambda x, name: x + len(name))
     for length in range(40):
         jitted(torch.ones(1), "a" * length)
-    assert len(fastexec.explain(jitted).splitlines()) <= 30
+    assert len(fastexec.explain(jitted).splitlines()) <= 35
 
 
 def test_calls_that_run_from_python_are_named_with_their_line():

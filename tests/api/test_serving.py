@@ -189,15 +189,16 @@ def test_a_restart_records_nothing_even_from_a_moved_cache(backend, tmp_path, mo
         assert_close(compiled(torch.zeros(6, 4), torch.ones(4))[0], torch.full((6, 4), 0.25))
 
 
-def test_a_call_that_a_stored_program_declines_runs_lean():
+def test_a_call_that_a_stored_program_declines_runs_lean_and_the_next_is_recorded():
     serve("fastexec", (3,))
     restart()
     compiled, _ = serve("fastexec", (3,))
     x = torch.randn(3, 4)
     twin, state = x.clone(), torch.from_numpy(x.numpy()[0])  # Dynamo does not see that these overlap
     assert_close(compiled(x, state), with_views(twin, twin[0]), **EXACT["fastexec"])
-    assert served(compiled) == (1, 1)
-    assert "from the disk cache; calls that ran lean: 1" in fastexec.explain(compiled)
+    assert "a stored trace was given up, because" in fastexec.explain(compiled)
+    compiled(torch.randn(3, 4), torch.randn(4))
+    assert served(compiled)[0] == 1
 
 
 def test_an_entry_serves_only_its_own_graph_and_inputs():

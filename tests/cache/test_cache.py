@@ -23,6 +23,11 @@ from tests.processes import run_code
 import thunder
 
 
+@pytest.fixture
+def own_stored_traces():
+    """Each test here has a folder of its own, which its child processes share."""
+
+
 @pytest.fixture(autouse=True)
 def entries(tmp_path, monkeypatch):
     monkeypatch.setenv("FASTEXEC_CACHE_DIR", str(tmp_path / "cache"))
@@ -32,8 +37,8 @@ def entries(tmp_path, monkeypatch):
 
 
 def origin(factor=2.0, size=4, compile=True, **options):
-    """Of the program of a newly jitted function, which must be right."""
-    jitted, x = fastexec.jit(lambda x: x.abs() * factor, compile=compile, **options), torch.randn(size)
+    """Of the program of a newly jitted function, which must be right. Its hash keeps its trace off the disk."""
+    jitted, x = fastexec.jit(lambda x: x.abs() * (hash(""), factor)[1], compile=compile, **options), torch.randn(size)
     assert_close(jitted(x), x.abs() * factor, rtol=0, atol=0)
     (region,) = regions_in(thunder.last_traces(jitted)[-1:])
     assert region.program.calls == 1
@@ -76,12 +81,11 @@ def test_no_path_is_in_a_key_or_an_entry(entries, caplog):
         origin(), service["serve"]((3, 5))
     texts = [each.getMessage() for each in caplog.records if each.msg.startswith("region cache key")]
     for payload in (each.read_bytes().partition(b"\n")[2] for each in entries.iterdir()):
-        entry = json.loads(payload) if payload.startswith(b"{") else {}
-        programs = [
-            base64.b64decode(text) for name in ("program", "size_conditions") if (text := entry.pop(name, None))
-        ]
-        texts += [str(entry), *(zlib.decompress(each).decode() for each in programs or [payload])]
-    assert sum("'tail'" in each for each in texts) == 2
+        entry = json.loads(zlib.decompress(payload))
+        sizes = [row.pop(2) for row in entry.get("rows", ()) if row[0] == "sizes"]
+        programs = [base64.b64decode(text) for text in (entry.pop("program", None), *sizes) if text]
+        texts += [str(entry), *(zlib.decompress(each).decode() for each in programs)]
+    assert sum("'rows'" in each for each in texts) == 2
     assert [each for each in texts if re.search(r"/\w", each)] == []
 
 
@@ -119,7 +123,8 @@ def test_a_restart_elsewhere_from_a_read_only_cache(entries, tmp_path):
     """
     said = run_code(code, cwd=tmp_path, FASTEXEC_CACHE_DIR=str(moved)).stdout
     assert re.findall(r"calls: (\d+) natively", said) == ["3", "1", "1"]
-    assert said.count("from the disk cache") == 2
+    assert re.findall(r"traces from the disk cache: (\d+)", said) == ["2"]
+    assert "program, from the disk cache" in said.partition("<lambda>")[2]
 
 
 @pytest.mark.parametrize(

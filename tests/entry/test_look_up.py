@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 import fastexec
 from fastexec.compat.thunder_core import stock_jit
-from fastexec.thunder import takeover
+from fastexec.entry import takeover
 
 import thunder
 

@@ -21,66 +21,24 @@ from fastexec.graph.calls import leaves, map_leaves, name_of
 from fastexec.graph.draft import is_array
 from fastexec.graph.fakes import has_known_sizes
 from fastexec.graph.scalars import NUMBER_TYPES, Scalar, TracedNumber, concrete, example_of
+from fastexec.guards.arrays import (
+    ON_FIRST,
+    ON_KNOWN_DATA,
+    PLAIN_NUMBERS,
+    PURE_FUNCTIONS,
+    numbers_in,
+    tensor_of,
+    with_keywords,
+)
+from fastexec.guards.epilogue import build_list, build_tuple
 from fastexec.guards.sources import Call, Fixed, Source
 
 if TYPE_CHECKING:
     from fastexec.frontend.python.tracer import Tracer
 
 
-def _named(owner: Any, names: str) -> list[Any]:
-    return [getattr(owner, name) for name in names.split()]
-
-
-_SIGNS = "add sub mul truediv floordiv mod pow matmul and or xor"
-_DUNDERS = f"{_SIGNS} r{_SIGNS.replace(' ', ' r')} lt le eq ne gt ge neg pos abs invert"
-#: The shapes of their results follow from the shapes of their arguments.
-_ON_ANY_DATA = [
-    *_named(numpy, "array asarray ascontiguousarray clip dot outer hstack vstack isclose allclose array_equal"),
-    *_named(numpy, "float16 float32 float64 int8 uint8 int16 int32 int64 bool_ nan_to_num"),
-    *_named(numpy.ndarray, "clip dot " + " ".join(f"__{name}__" for name in _DUNDERS.split())),
-]
-#: The same holds for their first argument.
-_REDUCTIONS = "sum prod mean std var min max argmin argmax all any cumsum round reshape ravel squeeze transpose copy"
-_ON_FIRST = [
-    *_named(numpy, f"{_REDUCTIONS} concatenate stack expand_dims moveaxis swapaxes flip roll tile diag diff sort"),
-    *_named(numpy, "zeros_like ones_like full_like atleast_1d atleast_2d shape ndim size"),
-    *_named(numpy.linalg, "norm inv"),
-    *_named(numpy.ndarray, f"{_REDUCTIONS} astype flatten swapaxes item __getitem__ __len__"),
-    *_named(numpy.ndarray, "__float__ __int__ __bool__ __index__"),
-]
-_ON_KNOWN_DATA = _named(numpy, "zeros ones full eye arange linspace where append interp polyval cross")
 _ASK_OF_SHAPE = (numpy.shape, numpy.ndim, numpy.size, numpy.ndarray.__len__)
-_PLAIN_NUMBERS = frozenset((*NUMBER_TYPES, bool))
 _REMEDY = "use torch for this, or move it out of the jitted function"
-
-
-def numbers_in(items: list[Any]) -> list[Any]:
-    """`items`, if they are just numbers and lists of numbers, so that converting them runs no other code."""
-    if not _PLAIN_NUMBERS.issuperset(map(type, items)):
-        for item in items:
-            if type(item) is not list:
-                raise TypeError("expected numbers")
-            numbers_in(item)
-    return items
-
-
-def _tensor_of(items: list[Any], **options: Any) -> torch.Tensor:
-    try:
-        return torch.tensor(numbers_in(items), **options)
-    except RuntimeError as error:  # a source that cannot be had is a miss, and the next trace reports the error
-        raise ValueError(*error.args) from error
-
-
-def _listed(*items: Any) -> list[Any]:
-    return list(items)
-
-
-def _tupled(*items: Any) -> tuple[Any, ...]:
-    return items
-
-
-def _with_keywords(function: Any, names: tuple[str, ...], args: tuple[Any, ...], *values: Any) -> Any:
-    return function(*args, **dict(zip(names, values, strict=True)))
 
 
 def _read_only(value: Any) -> Any:
@@ -111,7 +69,6 @@ class Arrays:
             like = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype).fill_(1)
             needs_grad = fake.requires_grad
             array = self._attempt(torch.Tensor.numpy, (like.requires_grad_(needs_grad),), {})
-        self._recorder.read_sizes = True
         self._waiting[id(array)] = array, call(torch.Tensor.detach, tensor) if needs_grad else tensor
         return array
 
@@ -153,7 +110,7 @@ class Arrays:
         if any(each is value for each in written) or (written and list in map(type, value)):
             return False
         self._reads.compared_by_identity(value)
-        return all(type(each) in _PLAIN_NUMBERS for each in leaves(value)) and tuple not in map(type, value)
+        return all(type(each) in PLAIN_NUMBERS for each in leaves(value)) and tuple not in map(type, value)
 
     def _source(self, value: Any) -> Source:
         if isinstance(value, VaryingNumber):
@@ -167,7 +124,7 @@ class Arrays:
             return Call(slice, *map(self._source, (value.start, value.stop, value.step)))
         if type(value) in (list, tuple):
             self._reads.read_whole(value)
-            return Call(_listed if type(value) is list else _tupled, *map(self._source, value))
+            return Call(build_list if type(value) is list else build_tuple, *map(self._source, value))
         if source is None or not is_array(value):
             raise Untraceable(f"NumPy is given a {self._tracer.type_of(value).__name__}", _REMEDY)
         return source
@@ -204,8 +161,8 @@ class Arrays:
             # No two of these are the same source, as no two calls return the same array.
             source = Call(functools.partial(function, **kwargs), *sources)
         else:
-            named = functools.partial(_with_keywords, function, tuple(kwargs))
-            sources = [Call(_tupled, *sources), *map(self._source, kwargs.values())]
+            named = functools.partial(with_keywords, function, tuple(kwargs))
+            sources = [Call(build_tuple, *sources), *map(self._source, kwargs.values())]
             source = Call(named, *sources)
         source.label = f"{name_of(function).strip('_')}({', '.join(each.label for each in sources)[:80]})"
         if kinds.is_constant(result) and all(map(_is_fixed, sources)):
@@ -221,11 +178,11 @@ class Arrays:
         if function is numpy.ndarray.__getitem__:
             is_known = not any(is_array(each) and each.dtype.kind == "b" for each in leaves(args[1]))
             args = (args[0], args[1] if isinstance(args[1], Scalar) else map_leaves(concrete, args[1]))
-        elif function in _ON_FIRST:
+        elif function in ON_FIRST:
             args, kwargs = (*args[:1], *map_leaves(concrete, args[1:])), map_leaves(concrete, kwargs)
             is_known = not any(map(is_array, leaves((args[1:], kwargs))))
         else:
-            is_known = function not in _ON_KNOWN_DATA or (function is numpy.where and len(args) == 3)
+            is_known = function not in ON_KNOWN_DATA or (function is numpy.where and len(args) == 3)
         if not is_known or not (is_array(result) or isinstance(result, numpy.number | numpy.bool_ | int | float)):
             raise Untraceable(f"numpy.{name_of(function)}() is given what torch has computed", _REMEDY)
         self._tracer.note_exception_handlers()
@@ -273,7 +230,7 @@ class Arrays:
         is_plain &= len(args) == 1
         device = kwargs.get("device") or self._recorder.default_device
         if is_plain and function in (torch.tensor, torch.as_tensor) and self._is_list_of_numbers(data):
-            return self._input(_tensor_of, data, **kwargs | {"device": device or "cpu"})
+            return self._input(tensor_of, data, **kwargs | {"device": device or "cpu"})
         # Only a tensor that shares a read-only array's memory brings a warning.
         if function is torch.tensor and not (is_plain and is_array(data) and args[0].flags.writeable):
             return operators.record(
@@ -290,7 +247,7 @@ class Arrays:
 
 
 def _is_fixed(source: Source) -> bool:
-    is_packed = isinstance(source, Call) and source.function in (_listed, _tupled, slice)
+    is_packed = isinstance(source, Call) and source.function in (build_list, build_tuple, slice)
     return (
         all(map(_is_fixed, source.parents))
         if is_packed
@@ -321,7 +278,7 @@ _CLASSES = {torch.FloatTensor: torch.float32, torch.DoubleTensor: torch.float64,
 _CONVERSIONS = (torch.from_numpy, torch.as_tensor, torch.tensor, torch.asarray)
 
 LOOKASIDES: dict[Any, Callable[..., Any]] = {
-    **{each: _method(Arrays.call, each) for each in (*_ON_ANY_DATA, *_ON_FIRST, *_ON_KNOWN_DATA)},
+    **{each: _method(Arrays.call, each) for each in PURE_FUNCTIONS},
     **{each: _method(Arrays.to_tensor, each) for each in _CONVERSIONS},
     **{each: functools.partial(_subscript, each) for each in (torch.Tensor.__getitem__, torch.Tensor.__setitem__)},
     **{cls: functools.partial(_construct, dtype) for cls, dtype in (*_CLASSES.items(), (torch.Tensor, None))},

@@ -55,7 +55,7 @@ class Traced:
     epilogue: Epilogue  # at an exit, its result is the frame's state
     is_resumed: bool  # whether it starts in the middle of its function
     reruns_on_error: bool  # if the trace raises, only the original function knows what happens next
-    fits_any_size: bool
+    premises: list[records.Premise]
     decisions: tuple[int, ...]  # the outcomes of its branches on data, in order
     counters: list[Source]  # the numbers that it reads and then changes, so that the next call has others
     size_conditions: SizeConditions | None = None
@@ -155,11 +155,10 @@ class _Attempt:
         self._replayed_effect: int | None = None
         state = records.StateIs(records.STATE, records.GlobalState.current())
         self.outcome = self._trace()
-        self.guards = [*tracer.reads.guards.values(), *tracer.reads.distinctness(), state]
-        # The trace has read a device without an index, as in `x.to("cuda")`, as the current one.
-        for name in {each.type for each in tracer.recorder.memory.devices if devices.is_accelerator(each)}:
-            current = Call(devices.current_index, Fixed(name, name), label=f"the current device of {name}")
-            self.guards.append(records.Equals(current, devices.current_index(name)))
+        guards = (each for each in tracer.reads.guards.values() if not isinstance(each, records.Premise))
+        self.guards = [*guards, *tracer.reads.distinctness(), state]
+        accelerators = {each.type for each in tracer.recorder.memory.devices if devices.is_accelerator(each)}
+        self.guards += map(records.on_current_device, sorted(accelerators))
 
     def _trace(self) -> Traced | Failed:
         before = Snapshot()
@@ -260,7 +259,7 @@ class _Attempt:
             results.epilogue(returned),
             is_resumed=is_resumed,
             reruns_on_error=needs_eager_on_error and is_repeatable,
-            fits_any_size=not (recorder.read_sizes or recorder.path.decisions or commit),
+            premises=[each for each in tracer.reads.guards.values() if isinstance(each, records.Premise)],
             decisions=tuple(recorder.path.decisions),
             counters=list(tracer.writes.counters()),
             size_conditions=SizeConditions(recorder.size_conditions(), varying, pinned) if varying else None,

@@ -83,9 +83,9 @@ def _belongs_to_abc(tracer: "Tracer", base: type, value: Any) -> bool:
 def _derives_from_abc(tracer: "Tracer", base: type, cls: type) -> bool:
     """Python keeps a yes for good, and a no until some class is registered. entry/memo.h knows this guard."""
     answer = _abc._abc_subclasscheck(base, cls)
-    if not answer:
-        label = f"issubclass({cls.__name__}, {base.__name__})"
-        tracer.reads.add(records.Is(Call(_abc._abc_subclasscheck, Fixed(base), Fixed(cls), label=label), False))
+    label = f"issubclass({cls.__name__}, {base.__name__})"
+    question = Call(_abc._abc_subclasscheck, Fixed(base), Fixed(cls), label=label)
+    tracer.reads.add(records.Premise(question, True) if answer else records.Is(question, False))
     return answer
 
 

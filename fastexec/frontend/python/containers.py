@@ -117,6 +117,8 @@ def _collection_method(tracer: "Tracer", method: Any, items: Any, args: tuple[An
         return reads.read_index(items, concrete(args[0]))
     if name == "__getitem__" and type(args[0]) is slice and reads.holds_floats(items):
         return reads.read_slice(items, args[0])
+    if name == "__contains__" and is_outside and (is_member := reads.read_membership(items, args[0])) is not None:
+        return is_member
     if name == "__setitem__" and is_outside and type(concrete(args[0])) is int:
         return writes.set_index(method, items, concrete(args[0]), args[1])
     if name in _APPENDS + _EXTENDS and not kwargs:
@@ -139,6 +141,8 @@ def _collection_method(tracer: "Tracer", method: Any, items: Any, args: tuple[An
         args = tuple(each.copy() if type(each) in (set, list) else concrete_key(each) for each in args)
         method = functools.partial(method, reverse=bool(kwargs["reverse"])) if kwargs else method
     reads.read_whole(items)
+    if name == "pop":
+        tracer.portability.note_order(items)
     if name == "__setitem__" and isinstance(args[0], slice):
         args = (args[0], tracer.items(args[1]))
     return writes.change(method, items, *map(concrete, args[:1]), *args[1:])

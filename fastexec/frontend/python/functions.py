@@ -217,7 +217,7 @@ def _is_about_code(guard: records.Guard) -> bool:
             or hasattr(type(guard.expected), "__get__")
             or guard.source.label.endswith(("__defaults__", "__mro__"))
         )
-    return type(guard) in (records.Has, records.TypeIs)
+    return type(guard) in (records.Has, records.TypeIs) or isinstance(guard, records.Premise)
 
 
 def _as_library_code(cls: Any, reads_state: bool) -> Callable[..., Any]:

@@ -23,7 +23,6 @@ def _record(tracer: "Tracer", function: Any, generator: torch.Generator, *args: 
     recorder = tracer.recorder
     tracer.reads.pin(generator)
     tracer.note_exception_handlers()
-    recorder.read_sizes = True  # recording the trace again for other sizes would really make the call
     facts = Facts(Modes.current(), random=True, may_fail=True, obstacle="handles a generator's state")
     output = None if result is None else recorder.adopt(result)
     recorder.append(function, facts, (generator, *map(recorder.proxy, args)), {}, output)

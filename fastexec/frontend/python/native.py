@@ -116,12 +116,13 @@ def call_native(tracer: "Tracer", function: Any, args: tuple[Any, ...], kwargs: 
     if function is getattr(math, "sumprod", None):  # it has more precision for floats than for what stands for them
         args = tuple(list(map(concrete, tracer.items(each))) for each in args)
     args, kwargs = tuple(map(concrete, args)), {key: concrete(value) for key, value in kwargs.items()}
+    moves = function in _MOVERS or function.__name__ in _MOVING_METHODS
+    tracer.portability.note_built_in(function, _owner_of(function), args, kwargs, moves)
     if all(map(kinds.is_constant, (*args, *kwargs.values()))):
         with torch_tensors.DisableTorchFunction():
             return function(*args, **kwargs)
     if function in (str.format, str.format_map) and re.search(r"\{[^}:!]*\.", args[0]):
         raise Untraceable("a format string reads attributes", "use an f-string")
-    moves = function in _MOVERS or function.__name__ in _MOVING_METHODS
     iterated = _iterated_positions(function, len(args))
     args = tuple(_as_plain_iterable(tracer, each) if at in iterated else each for at, each in enumerate(args))
     for value in (*args, *kwargs.values()):

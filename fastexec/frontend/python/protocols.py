@@ -33,6 +33,8 @@ def _try(tracer: "Tracer", receiver: Any, name: str, *args: Any) -> Any:
 def binary(tracer: "Tracer", name: str, left: Any, right: Any, in_place: bool = False) -> Any:
     """`name` is that of an arithmetic or comparison method, without its underscores."""
     if is_number(left) and is_number(right):
+        if tracer.portability.addresses:
+            tracer.portability.note_operands(f"__{name}__", (left, right))
         if traced := [each for each in (left, right) if isinstance(each, TracedNumber)]:
             tracer.note_exception_handlers()
             # A complex power would end in an error in any of torch's optimizers, so its base needs no check.

@@ -143,6 +143,8 @@ class Reads:
         """The trace depends on which of several equal numbers, strings or tuples `value` is."""
         for _, source in self._value_sources.get(id(value), ()):
             self.add(records.Is(source, value))
+            cause = f"it asks whether {source.label} is the very same object as an equal value"
+            self.add(records.OnlyInThisProcess(Fixed(None, cause), None))
 
     def source_of_tuple(self, value: tuple[Any, ...]) -> Source | None:
         found = self._value_sources.get(id(value))
@@ -203,6 +205,16 @@ class Reads:
         else:
             self.add(records.Is(Call(base.__contains__, source, Fixed(key, label or repr(key))), False))
         return value
+
+    def read_membership(self, members: Any, item: Any) -> bool | None:
+        """Whether a set from outside has a name or an atom, with a guard on just that. None for any other question."""
+        base, source = kinds.container_base(members), self.source_of(members)
+        is_plain = type(item) is str or (kinds.is_atom(item) and type(item).__hash__ is object.__hash__)
+        if base not in (set, frozenset) or source is None or id(members) in self.originals or not is_plain:
+            return None
+        question = Call(base.__contains__, source, Fixed(item), label=f"'{item!r:.60} in {source.label}'")
+        self.add(records.Is(question, answer := base.__contains__(members, item)))
+        return bool(answer)
 
     def _appended(self, container: Any) -> int | None:
         """How many items the trace has added at the end of a container, or None if it made other changes."""

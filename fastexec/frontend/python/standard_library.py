@@ -190,6 +190,7 @@ def _get_frame(tracer: "Tracer", depth: Any = 0) -> _Frame:
     frames, depth = [each for each in own if each.globals is not interpreter.INTERNAL_GLOBALS], max(concrete(depth), 0)
     if depth >= len(frames):
         raise Untraceable("it looks at a frame that the trace does not have")
+    tracer.portability.tie_to_process("it looks at a frame, whose line an edit may change")
     return _Frame(frames[-1 - depth].code, frames[-1 - depth].positions.lineno)
 
 

@@ -14,7 +14,7 @@ import numpy
 import torch
 
 from fastexec import interrupts
-from fastexec.compat import dynamo, interpreter, torch_func, torch_ops, torch_tensors
+from fastexec.compat import dynamo, interpreter, thunder_marks, torch_func, torch_ops, torch_tensors
 from fastexec.compat import thunder_core as core
 from fastexec.errors import NeedsThunder, Untraceable
 from fastexec.frontend.python import (
@@ -36,6 +36,7 @@ from fastexec.frontend.python import (
 from fastexec.frontend.python.exits import CodePoint, OuterFrame
 from fastexec.frontend.python.loops import LOOP_OPCODES, LoopWatch
 from fastexec.frontend.python.opcodes import HANDLERS
+from fastexec.frontend.python.portability import Portability
 from fastexec.frontend.python.reads import MISSING, Reads
 from fastexec.frontend.python.writes import Writes
 from fastexec.graph.scalars import Scalar, example_of
@@ -74,7 +75,7 @@ class Tracer:
         self, varies: Callable[[Source], bool], default_device: torch.device | None, language: Language
     ) -> None:
         self.reads = Reads(varies)
-        self.writes = Writes(self.reads)
+        self.writes, self.portability = Writes(self.reads), Portability(self.reads)
         self.recorder = self.reads.recorder = operators.GuardingRecorder(self, default_device)
         self.recorder.memory.measured = set() if language.measures_sizes else None
         self.recorder.locate = lambda: self.location
@@ -243,6 +244,8 @@ class Tracer:
             return self._call(function.__func__, (function.__self__, *args), kwargs)
         if issubclass(kind, (types.BuiltinMethodType, types.MethodWrapperType)) and not kinds.is_atom(function):
             return self._call(unbound(function), (function.__self__, *args), kwargs)
+        if self.portability.addresses and issubclass(kind, (*_BUILT_IN, type)):
+            self.portability.note_operands(function.__name__, args)
         if kind is types.FunctionType or kinds.is_atom(function):
             if function in self.language.lookasides:
                 self.reads.pin(function)
@@ -308,10 +311,9 @@ class Tracer:
 
     def _call_jitted(self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """As in Thunder, the outer function's settings hold for one that is jitted inside it."""
-        if core.thunder.list_transforms(jitted):
+        if thunder_marks.has_transforms(jitted):
             raise Untraceable("it calls a jitted function that has transforms")
-        data: Any = core.thunder.compile_data(jitted)
-        inner = data.fn
+        inner = thunder_marks.original_of(jitted)
         self.reads.adopt(inner, "jitted")
         return self._call(inner, args, kwargs)
 

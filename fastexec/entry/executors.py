@@ -3,7 +3,7 @@
 from typing import Any
 
 from fastexec.compat import thunder_core as core
-from fastexec.options import COMPILING, LEAN
+from fastexec.options import COMPILING, LEAN, policy_among
 
 
 class FastExecutor(core.FusionExecutor):
@@ -17,12 +17,12 @@ class FastExecutor(core.FusionExecutor):
         return core.thunder.get_executor, (self.name,)
 
     def fusion_pass(self, trace: core.TraceCtx) -> core.TraceCtx:
-        from fastexec.thunder import takeover
+        from fastexec.entry import takeover
 
         return takeover.fusion_pass(self, trace)
 
     def fuse(self, region: Any, fusion_counter: int) -> core.BoundSymbol:
-        from fastexec.thunder import takeover
+        from fastexec.entry import takeover
 
         return takeover.fuse(self, region, fusion_counter)
 
@@ -34,8 +34,5 @@ core.register_executor(compile_executor)
 
 def ours_among(executors: Any) -> FastExecutor | None:
     """The first of our executors in a list of executors and names, or None."""
-    for each in executors if isinstance(executors, (list, tuple)) else ():
-        for ours in (executor, compile_executor):
-            if each is ours or (isinstance(each, str) and each == ours.name):
-                return ours
-    return None
+    policy = policy_among(executors)
+    return None if policy is None else compile_executor if policy.compiles else executor

@@ -9,11 +9,11 @@ from typing import Any
 from fastexec.codegen.lean import write_function
 from fastexec.compat import thunder_core as core
 from fastexec.compat import thunder_passes as passes
+from fastexec.entry.shapes import ShapeCache
 from fastexec.options import Options
 from fastexec.thunder.fusion import bind_region
 from fastexec.thunder.partition import inputs_of, names_in, outputs_of
 from fastexec.thunder.settings import SETTINGS, Settings
-from fastexec.thunder.shapes import ShapeCache
 
 
 def fusion_pass(executor: Any, trace: core.TraceCtx) -> core.TraceCtx:
