@@ -53,7 +53,8 @@ def build(source, folder):
     wanted = instruction_set if instruction_set in ("avx2", "avx512") else "portable"
     subprocess.run([sys.executable, "-m", "fastexec.standalone", folder, wanted], check=True)
     compiler, binary = shlex.split(os.environ.get("CC") or "cc"), Path(folder, source.stem)
-    flags = [f"-I{folder}", f"-L{folder}", "-lfastexec", "-lm", "-Wl,-rpath,$ORIGIN"]
+    beside_the_binary = "@loader_path" if sys.platform == "darwin" else "$ORIGIN"
+    flags = [f"-I{folder}", f"-L{folder}", "-lfastexec", "-lm", f"-Wl,-rpath,{beside_the_binary}"]
     subprocess.run([*compiler, "-std=c99", "-Wall", "-Wextra", "-Werror", source, *flags, "-o", binary], check=True)
     return binary
 

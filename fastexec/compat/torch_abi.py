@@ -1,7 +1,9 @@
 """What C++ needs in order to build against this torch."""
 
 import ctypes
+import sys
 import sysconfig
+from pathlib import Path
 
 import torch
 
@@ -26,7 +28,7 @@ def builds() -> list[str]:
 
 
 def build_flags() -> tuple[list[str], list[str]]:
-    """The flags for compiling and for linking. torch has loaded its libraries by then, so no path is stored."""
+    """The flags for compiling and for linking. torch has loaded its libraries by then, so Linux needs no path."""
     from torch.utils import cpp_extension  # it imports setuptools, which only a build should wait for
 
     # The compiler searches /usr/include anyway, and naming it would put it before the headers of the C++ library.
@@ -34,4 +36,9 @@ def build_flags() -> tuple[list[str], list[str]]:
     headers.append(sysconfig.get_path("include"))
     flags = [f"-DFASTEXEC_IMPL_OFFSET={_impl_offset()}", *(f"-isystem{each}" for each in headers)]
     folders = [f"-L{each}" for each in cpp_extension.library_paths()]
-    return flags, [*folders, "-lc10", "-ltorch_cpu", "-ltorch_python"]
+    libraries = ["-lc10", "-ltorch_cpu", "-ltorch_python"]
+    if sys.platform == "darwin":  # which looks for a symbol only in the libraries that are named, and by their paths
+        paths = cpp_extension.library_paths()
+        libraries += [f"-Wl,-rpath,{each}" for each in paths]
+        libraries += ["-lomp"] if any(Path(each, "libomp.dylib").exists() for each in paths) else []
+    return flags, [*folders, *libraries]

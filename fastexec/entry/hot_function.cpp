@@ -3,8 +3,10 @@
 #include "host_call.h"
 #include "runner.h"
 // Python.h must come first.
+#ifdef __linux__
 #include <sys/mman.h>
 #include <ucontext.h>
+#endif
 
 namespace fastexec {
 namespace {
@@ -150,6 +152,9 @@ PyObject* tensor_key(PyObject*, PyObject* object) {
 
 // Calls a function in this thread, so with its modes and locals, but on a stack as large as a main thread's.
 PyObject* on_large_stack(PyObject*, PyObject* function) {
+#ifndef __linux__
+  return PyObject_CallNoArgs(function);  // on macOS, Python gives each of its threads such a stack
+#else
   constexpr size_t kBytes = 16 << 20, kGuardBytes = 64 << 10;
   struct Work {
     ucontext_t outside, inside;
@@ -173,6 +178,7 @@ PyObject* on_large_stack(PyObject*, PyObject* function) {
   swapcontext(&work->outside, &work->inside);
   munmap(stack, kBytes);
   return work->result;
+#endif
 }
 
 template <size_t (Guards::*count)() const>

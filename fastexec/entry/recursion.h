@@ -3,8 +3,7 @@
 #pragma once
 
 #include "object.h"
-// Python.h must come first.
-#include <pthread.h>
+#include "platform.h"
 
 namespace fastexec {
 
@@ -41,15 +40,7 @@ class UncountedLevel {
   static inline thread_local int nesting = 0;
 
   [[gnu::noinline]] static bool is_stack_nearly_full() {
-    static thread_local const uintptr_t lowest = [] {
-      pthread_attr_t attributes;
-      void* address = nullptr;
-      size_t bytes;
-      if (pthread_getattr_np(pthread_self(), &attributes) != 0) return uintptr_t(0);
-      pthread_attr_getstack(&attributes, &address, &bytes);
-      pthread_attr_destroy(&attributes);
-      return reinterpret_cast<uintptr_t>(address);
-    }();
+    static thread_local const uintptr_t lowest = bottom_of_stack();
     return reinterpret_cast<uintptr_t>(__builtin_frame_address(0)) - lowest < kSpareBytes;
   }
 

@@ -3,10 +3,10 @@
 #pragma once
 
 #include <signal.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include <iterator>
+
+#include "platform.h"
 
 namespace fastexec {
 
@@ -14,8 +14,8 @@ namespace fastexec {
 class HeldSignals {
  public:
   HeldSignals() {
-    static thread_local const bool is_main_thread = syscall(SYS_gettid) == getpid();  // no other runs handlers
-    is_holding_ = is_main_thread;
+    static thread_local const bool runs_handlers = is_main_thread();
+    is_holding_ = runs_handlers;
     struct sigaction noting = {};
     noting.sa_handler = note;
     noting.sa_flags = SA_RESTART | SA_ONSTACK;

@@ -99,7 +99,7 @@ class Fitter {
 
   Index largest_tensor() const {
     Index largest = 0;
-    for (const std::span<char> tensor : variant_.tensors) largest = std::max(largest, std::ssize(tensor));
+    for (const std::span<char> tensor : variant_.tensors) largest = std::max<Index>(largest, tensor.size());
     return largest;
   }
 

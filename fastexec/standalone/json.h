@@ -7,6 +7,7 @@
 #include <deque>
 
 #include "core/program.h"
+#include "reals.h"
 
 namespace fastexec {
 
@@ -111,7 +112,7 @@ class JsonDocument {
     std::from_chars_result read = std::from_chars(first, last, made.integer_);
     made.kind_ = Json::kInteger;
     if (read.ec != std::errc() || (read.ptr != last && (*read.ptr == '.' || *read.ptr == 'e' || *read.ptr == 'E'))) {
-      read = std::from_chars(first, last, made.real_);
+      read = read_real(first, last, made.real_);
       made.kind_ = Json::kReal;
     }
     require(read.ec == std::errc(), "its JSON is malformed");
