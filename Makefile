@@ -3,7 +3,7 @@ VENV ?= .venv
 CLANG ?= clang++
 BIN := $(VENV)/bin
 
-.PHONY: native wheel sanitize clang demo test sweep lint bench matrix thunder-tests
+.PHONY: native wheel sanitize clang arm demo test sweep lint bench matrix thunder-tests
 
 $(VENV)/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -29,6 +29,10 @@ sanitize: $(VENV)/installed
 # ARGS names the tests to run on that build.
 clang: $(VENV)/installed
 	$(BIN)/python -m tests.rebuilt '$(CLANG)' $(ARGS)
+
+# Builds the torch-free runtime for aarch64, and tests it under qemu-user. ARGS names other tests.
+arm: $(VENV)/installed
+	$(BIN)/python -m tests.arm $(ARGS)
 
 demo: native
 	$(BIN)/python -m examples.demo

@@ -13,7 +13,7 @@ import platform
 import shlex
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import TypeVar
@@ -35,7 +35,7 @@ _RUNTIME = Path(__file__).parent
 BUILT = _RUNTIME / "built"
 _FLAGS = ("-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-Wall", "-Wextra", "-Wno-psabi")
 _AVX2 = ("-mavx2", "-mfma", "-mf16c", "-mbmi2")
-#: The flags of each instruction set that the kernels are built for.
+#: The flags of each instruction set that the kernels are built for. On 64-bit Arm, "portable" uses NEON.
 INSTRUCTION_SETS = {
     "portable": ("-DFASTEXEC_VECTOR_BYTES=16",),
     "avx2": ("-DFASTEXEC_VECTOR_BYTES=32", *_AVX2),
@@ -53,6 +53,11 @@ class Part:
     uses_torch: bool = False
     uses_core: bool = False
     has_subfolders: bool = False
+    cross_compiler: str = ""
+
+    def built_by(self, cross_compiler: str) -> "Part":
+        """The same part for another machine, or for this one if no compiler is named."""
+        return replace(self, name=f"{self.name}-cross", cross_compiler=cross_compiler) if cross_compiler else self
 
     def files(self, suffix: str) -> list[Path]:
         return sorted(self.folder.glob(f"**/*{suffix}" if self.has_subfolders else f"*{suffix}"))
@@ -65,6 +70,7 @@ class Part:
         files = [*self.files(".cpp"), *self.files(".h"), *shared]
         builds = _torch_abi().builds() if self.uses_torch else []
         identity = [_FLAGS, self.flags, sys.platform, platform.machine(), builds, [each.read_text() for each in files]]
+        identity += [self.cross_compiler] if self.cross_compiler else []
         return f"{self.name}-{digest(repr(identity))[:16]}"
 
 
@@ -74,9 +80,17 @@ def _torch_abi() -> ModuleType:
     return torch_abi
 
 
-def machines_sets() -> list[str]:
-    """The instruction sets of this kind of machine."""
-    return list(INSTRUCTION_SETS) if platform.machine() == "x86_64" else ["portable"]
+def machines_sets(cross_compiler: str = "") -> list[str]:
+    """The instruction sets of this kind of machine, or of the one that a compiler builds for. Raises CompileError."""
+    machine = platform.machine()
+    if cross_compiler:
+        import subprocess
+
+        try:
+            machine = subprocess.check_output([*shlex.split(cross_compiler), "-dumpmachine"], text=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise CompileError(f"expected a compiler like g++ or clang++; {cross_compiler} failed: {error}") from error
+    return list(INSTRUCTION_SETS) if machine.startswith("x86_64") else ["portable"]
 
 
 def kernels(instruction_set: str) -> Part:
@@ -207,6 +221,15 @@ def _compiler() -> list[str]:
     return shlex.split(os.environ.get("CXX") or "c++")
 
 
+def _link_flags(part: Part) -> list[str]:
+    """Unlike Linux, macOS wants each symbol found when it links, and notes in a library where it is to be found."""
+    if sys.platform != "darwin" or part.cross_compiler:
+        return []
+    if part.uses_torch:
+        return ["-undefined", "dynamic_lookup"]  # for Python's functions, which are in the executable
+    return ["-Wl,-install_name,@rpath/libfastexec.so"] if part.name == "standalone" else []
+
+
 def _build(part: Part, folder: Path, rejected: Collection[Path]) -> Path:
     import shutil
     import tempfile
@@ -217,7 +240,7 @@ def _build(part: Part, folder: Path, rejected: Collection[Path]) -> Path:
     from fastexec import interrupts
     from fastexec.runtime.objects import KeptObjects
 
-    compiler = _compiler()
+    compiler = shlex.split(part.cross_compiler) or _compiler()
     if not shutil.which(compiler[0]):
         raise CompileError(
             "its native library is not built, and there is no C++ compiler. Install g++ (or name another in CXX), "
@@ -246,7 +269,7 @@ def _build(part: Part, folder: Path, rejected: Collection[Path]) -> Path:
             sources = sorted(part.files(".cpp"), key=lambda each: -each.stat().st_size)
             objects = list(workers.map(object_of, range(len(sources)), sources))
             library = Path(scratch, "library.so")
-            _run([*command, "-shared", *objects, *libraries, "-o", str(library)])
+            _run([*command, "-shared", *objects, *libraries, *_link_flags(part), "-o", str(library)])
             return library.replace(folder / f"{part.stem}-{digest(library.read_bytes())[:16]}.so")
 
 

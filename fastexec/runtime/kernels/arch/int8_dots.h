@@ -1,10 +1,11 @@
 // Dot products of packed rows of activations with rows of int8 weights, which are read where they lie.
 //
-// There are four ways to multiply, each a struct with the same members. None of them saturates, whatever the values.
+// Each way to multiply is a struct with the same members. None of them saturates, whatever the values.
 // Integer sums wrap around as int32 does, which takes a depth of 2^17.
 
 #pragma once
 
+#include "arch/int8_neon.h"
 #include "arch/quads.h"
 
 #ifdef __SSE2__
@@ -31,6 +32,8 @@ struct Floats {
     return __builtin_convertvector((Vec<int32_t>)_mm512_maskz_cvtepi8_epi32(0xffff, read<__m128i>(from)), Vec<float>);
 #elif defined(__AVX2__) && FASTEXEC_VECTOR_BYTES == 32
     return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
+#elif defined(FASTEXEC_NEON)
+    return neon::floats_of(from);
 #else
     const auto halves = __builtin_convertvector(read<Vec<int8_t, kLanes<float>>>(from), Vec<int16_t, kVectorBytes / 2>);
     return __builtin_convertvector(__builtin_convertvector(halves, Vec<int32_t>), Vec<float>);
@@ -57,6 +60,8 @@ struct Words {
   static FASTEXEC_INLINE Vec<Sum> add(Vec<Sum> sum, const int16_t* x, Vec<int16_t> w) {
 #if defined(__SSE2__) && FASTEXEC_VECTOR_BYTES == 16
     return sum + (Vec<Sum>)_mm_madd_epi16((__m128i)load(x), (__m128i)w);
+#elif defined(FASTEXEC_NEON)
+    return (Vec<Sum>)neon::add_products((int32x4_t)sum, load(x), w);
 #else
     const auto products = (Vec<Sum>)(load(x) * w);  // each fits in 16 bits
     return sum + (Vec<Sum>)(((Vec<int32_t>)(products << 16) >> 16) + ((Vec<int32_t>)products >> 16));

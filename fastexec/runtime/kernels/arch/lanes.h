@@ -32,13 +32,16 @@ FASTEXEC_INLINE bool any_lane(Mask mask) {
 #ifdef __AVX2__
   if constexpr (sizeof(Mask) == 32) return _mm256_movemask_epi8((__m256i)mask);
 #endif
+#ifdef FASTEXEC_NEON
+  if constexpr (sizeof(Mask) == 16) return neon::any_lane((uint32x4_t)mask);
+#endif
   return fold((Vec<uint64_t>)mask, [](auto low, auto high) { return low | high; });
 }
 
 // a * b + c, with one rounding on every processor.
 template <Floats V>
 FASTEXEC_INLINE V fused_multiply_add(V a, V b, V c) {
-#if defined(__AVX512F__) || (defined(__FMA__) && FASTEXEC_VECTOR_BYTES == 32)
+#if defined(__AVX512F__) || (defined(__FMA__) && FASTEXEC_VECTOR_BYTES == 32) || defined(FASTEXEC_NEON)
   return multiply_add(a, b, c);
 #else
   return each_lane([](auto... terms) { return std::fma(terms...); }, a, b, c);
@@ -55,6 +58,9 @@ FASTEXEC_INLINE V square_root(V x) {
   if constexpr (std::is_same_v<V, Vec<float, 32>>) return _mm256_sqrt_ps(x);
   if constexpr (std::is_same_v<V, Vec<double, 32>>) return _mm256_sqrt_pd(x);
 #endif
+#ifdef FASTEXEC_NEON
+  return neon::square_root(x);
+#endif
   return each_lane([](auto lane) { return std::sqrt(lane); }, x);
 }
 
@@ -70,6 +76,9 @@ FASTEXEC_INLINE V rounded(V x) {
 #ifdef __AVX2__
   if constexpr (std::is_same_v<V, Vec<float, 32>>) return _mm256_round_ps(x, mode);
   if constexpr (std::is_same_v<V, Vec<double, 32>>) return _mm256_round_pd(x, mode);
+#endif
+#ifdef FASTEXEC_NEON
+  return neon::rounded(x, static_cast<int>(Way));
 #endif
   const auto one = [](auto lane) {
     if (Way == Towards::kNearest) return std::nearbyint(lane);

@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "arch/neon.h"
 #include "kernel.h"
 
 #ifdef __AVX2__
@@ -16,7 +17,11 @@
 namespace fastexec {
 
 constexpr Index kVectorBytes = FASTEXEC_VECTOR_BYTES;
+#ifdef FASTEXEC_NEON
+constexpr Index kRegisters = 32;
+#else
 constexpr Index kRegisters = kVectorBytes == 64 ? 32 : 16;
+#endif
 
 template <typename T, Index Bytes>
 struct VectorOf {
@@ -72,6 +77,8 @@ FASTEXEC_INLINE Vec<T> load(const T* from, Index count) {
     const Vec<int32_t> mask = Vec<int32_t>{0, 1, 2, 3, 4, 5, 6, 7} < static_cast<int32_t>(count * sizeof(T) / 4);
     return (Vec<T>)_mm256_maskload_ps(reinterpret_cast<const float*>(from), (__m256i)mask);
   }
+#elif defined(FASTEXEC_NEON)
+  if constexpr (sizeof(T) >= 4) return (Vec<T>)neon::load_words(from, count * sizeof(T) / 4);
 #endif
   Vec<T> value{};
   std::memcpy(&value, from, count * sizeof(T));
@@ -107,6 +114,9 @@ FASTEXEC_INLINE V multiply_add(V a, V b, V c) {
 #ifdef __FMA__
   if constexpr (std::is_same_v<V, Vec<float, 32>>) return _mm256_fmadd_ps(a, b, c);
   if constexpr (std::is_same_v<V, Vec<double, 32>>) return _mm256_fmadd_pd(a, b, c);
+#endif
+#ifdef FASTEXEC_NEON
+  if constexpr (std::is_same_v<V, Vec<float>> || std::is_same_v<V, Vec<double>>) return neon::multiply_add(a, b, c);
 #endif
   return a * b + c;
 }
@@ -155,6 +165,8 @@ FASTEXEC_INLINE Vec<float> widen(HalfBits bits) {
 #elif defined(__AVX2__) && FASTEXEC_VECTOR_BYTES == 32
   return is_brain ? (Vec<float>)((Vec<uint32_t>)_mm256_cvtepu16_epi32((__m128i)bits) << 16)
                   : _mm256_cvtph_ps((__m128i)bits);
+#elif defined(FASTEXEC_NEON)
+  return is_brain ? neon::from_bfloat16(bits) : neon::from_float16(bits);
 #else
   const Vec<uint32_t> word = __builtin_convertvector(bits, Vec<uint32_t>);
   if constexpr (is_brain) return (Vec<float>)(word << 16);
@@ -177,6 +189,8 @@ FASTEXEC_INLINE HalfBits narrow(Vec<float> value) {
     return (HalfBits)_mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT);
 #elif defined(__AVX2__) && FASTEXEC_VECTOR_BYTES == 32
     return (HalfBits)_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(FASTEXEC_NEON)
+    return neon::to_float16(value);
 #else
     const Vec<uint32_t> magnitude = word & 0x7fffffff;
     const Vec<uint32_t> normal = (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13;

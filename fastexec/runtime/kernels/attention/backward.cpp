@@ -123,7 +123,7 @@ class AttentionBackward final : public Kernel {
 
 std::unique_ptr<Kernel> prepare_attention_backward(const Request& request) {
   const auto sizes = AttentionSizes::of(request, kQuery, kMask);
-  if (!sizes || !sizes->beats_aten()) return {};
+  if (!sizes || (request.has_rival && !sizes->beats_aten())) return {};
   const Layout* given = request.operands;
   Layout out_grad = given[kOutGrad];
   out_grad.strides[3] = 1;  // it may have any, and that of a sum has 0

@@ -158,7 +158,7 @@ std::unique_ptr<Kernel> prepare_convolution_backward(const Request& request) {
   };
   if (given.has(kWeightGrad) && !(is_like(weight_grad, weight) && is_dense(weight_grad))) return {};
   if (given.has(kBiasGrad) && !is_like(bias_grad, Layout{input.dtype, 1, {weight.sizes[0]}, {}})) return {};
-  if (!convolution_beats_aten(*sizes, input.dtype, sizes->effort())) return {};
+  if (request.has_rival && !convolution_beats_aten(*sizes, input.dtype, sizes->effort())) return {};
   if (input.dtype == DType::kFloat32) return std::make_unique<ConvolutionBackward<float>>(request, given, *sizes);
   if (input.dtype == DType::kFloat64) return std::make_unique<ConvolutionBackward<double>>(request, given, *sizes);
   return {};

@@ -302,6 +302,9 @@ std::unique_ptr<Kernel> prepare_linear(const Request& request) {
 #ifdef FASTEXEC_HAS_QUARTETS
   if (Quartets::is_available()) return std::make_unique<Linear<Quartets>>(request, *operands);
 #endif
+#ifdef FASTEXEC_NEON
+  if (SignedQuartets::is_available()) return std::make_unique<Linear<SignedQuartets>>(request, *operands);
+#endif
 #ifdef FASTEXEC_HAS_PAIRS
   return std::make_unique<Linear<Pairs>>(request, *operands);
 #else
