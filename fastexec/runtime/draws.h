@@ -123,7 +123,7 @@ struct Category {
 template <template <class> class Kind, class T>
 class Draw : public Kernel {
  public:
-  using Result = Kind<T>::Result;
+  using Result = typename Kind<T>::Result;
   static constexpr bool kHasRows = std::is_same_v<Kind<T>, Category<T>>;
 
   Draw(const Shape& shape, bool has_operand) : shape_(shape), has_operand_(has_operand) {
