@@ -47,6 +47,10 @@ class Pervasive(Untraceable):
     """No host call gets round it, as with a tensor subclass, which every later operation would meet again."""
 
 
+class BranchOutOfPlace(Untraceable):
+    """A branch on data among calls that may not run where they are recorded, so that their values cannot be known."""
+
+
 class LongLoop(Untraceable):
     """A loop is too long to unroll."""
 

@@ -1,7 +1,7 @@
 """Keeps signal handlers and debuggers from running in the middle of a trace.
 
 torch runs fake tensors' Python from C++ that cannot pass an exception on, so a KeyboardInterrupt there aborts the
-process or leaves a mode switched on. A handler would also see the trace's provisional writes, and the trace its reads.
+process or leaves a mode switched on. A handler could also change what the trace has read.
 """
 
 import contextlib

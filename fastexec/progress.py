@@ -20,7 +20,7 @@ AMPLE_STACK, LEAST_STACK = 2 << 20, 256 << 10
 
 
 class _Compiler:
-    """Tracing writes to the user's objects for a moment, and neither Dynamo nor Inductor is thread-safe."""
+    """One thread compiles at a time, since neither Dynamo nor Inductor is thread-safe."""
 
     def __init__(self) -> None:
         self.reset()

@@ -111,14 +111,17 @@ class Draft:
         return self._proxies.get(id(self.stand_in(value)), value)
 
     @contextlib.contextmanager
-    def scratch(self) -> Iterator[Scratch]:
-        """Forget the operations recorded in this block, and the tensors that they made. What it yields gets them."""
+    def scratch(self, will_be_kept: bool = False) -> Iterator[Scratch]:
+        """Forget the operations recorded in this block, and the tensors that they made. What it yields gets them.
+
+        With `will_be_kept`, the caller must `keep` them before it records more, or give the trace up.
+        """
         length, proxies, scratch = len(self.body), dict(self._proxies), Scratch()
-        self.scratch_depth += 1
+        self.scratch_depth += not will_be_kept
         try:
             yield scratch
         finally:
-            self.scratch_depth -= 1
+            self.scratch_depth -= not will_be_kept
             scratch.calls, scratch.proxies = self.body[length:], self._proxies
             del self.body[length:]
             self._proxies = {id(self._fakes.get(id(value), value)): proxy for proxy, value in self.inputs} | proxies

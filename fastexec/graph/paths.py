@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fastexec.compat import torch_func, torch_ops, torch_tensors
-from fastexec.errors import DATA_DEPENDENT_REMEDY, Untraceable
+from fastexec.errors import DATA_DEPENDENT_REMEDY, BranchOutOfPlace, Untraceable
 from fastexec.graph import branches
 from fastexec.graph.calls import Facts, TorchCall, layout_of
 from fastexec.graph.evaluation import Evaluation
@@ -33,7 +33,7 @@ class Path:
         """Why the trace so far could not be run ahead of time, or be undone."""
         recorder = self._recorder
         if recorder.scratch_depth and not (is_guessed and torch_func.is_transforming()):
-            return "inside an autograd Function or a torch.func transform"
+            return "inside an autograd Function, a hook or a torch.func transform"
         for bsym in recorder.body:
             if not isinstance(bsym.sym, TorchCall):
                 return f"after another executor's operator {bsym.sym.name}"
@@ -68,7 +68,8 @@ class Path:
             cause = "Python code needs the very value of a float that torch computes"
             raise recorder.fail(Untraceable(cause, DATA_DEPENDENT_REMEDY))
         if where := self.obstacle(is_guessed=guess is not None):
-            raise recorder.fail(Untraceable(f"it branches on the value of a tensor {where}", DATA_DEPENDENT_REMEDY))
+            failure = BranchOutOfPlace if recorder.scratch_depth else Untraceable
+            raise recorder.fail(failure(f"it branches on the value of a tensor {where}", DATA_DEPENDENT_REMEDY))
         if guess is None:
             recorder.before_branch()
         self._branches += guess is None

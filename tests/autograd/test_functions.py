@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.step_harness import native
 from tests.training_harness import natively, right
 
 
@@ -132,3 +133,28 @@ def test_a_view_that_two_stages_use_goes_through_its_backward_once():
         yield torch.autograd.grad(jit(function)(x), x)
 
     right(story)()
+
+
+@native
+def test_a_forward_that_takes_a_lambda_and_branches(jit):
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, measure):
+            scale = measure(x)
+            if scale.sum() < 0:
+                scale = -scale
+            ctx.save_for_backward(scale)
+            return x * scale
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.saved_tensors[0] * 3, None
+
+    weight = torch.randn(3, requires_grad=True)
+
+    @jit
+    def step(x, power):
+        loss = Scaled.apply(weight * x, lambda each: each**power).sum() + Scaled.apply(weight, torch.sin).sum()
+        return torch.autograd.grad(loss, weight)
+
+    yield from (step(torch.ones(3) * sign, 3) for sign in (1, -1, 1, -1))

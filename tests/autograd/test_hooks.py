@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import fastexec
+from tests.step_harness import native
 from tests.training_harness import natively, right, untraceable
 
 import thunder
@@ -146,3 +147,20 @@ def test_a_hook_that_returns_the_wrong_size_raises_eagers_error(jit):
     weight.register_hook(lambda grad: grad[:2])
     with pytest.raises(RuntimeError, match="has changed the size"):
         jit(lambda: weight.sin().sum().backward())()
+
+
+@native
+def test_a_hook_that_branches_on_its_gradient(jit):
+    weight, complaints = torch.ones(3, requires_grad=True), []
+
+    def watch(grad):
+        if grad.isnan().any():
+            complaints.append("nan")
+
+    @jit
+    def step(x):
+        hidden = weight * 2
+        hidden.register_hook(watch)
+        return torch.autograd.grad((hidden * x).sum(), weight)
+
+    yield from ((step(torch.full((3,), value)), complaints) for value in (1.0, torch.nan, 2.0, torch.nan))

@@ -123,7 +123,7 @@ class Arrays:
         if type(value) is slice:
             return Call(slice, *map(self._source, (value.start, value.stop, value.step)))
         if type(value) in (list, tuple):
-            self._reads.read_whole(value)
+            self._reads.read_unchanged(value)
             return Call(build_list if type(value) is list else build_tuple, *map(self._source, value))
         if source is None or not is_array(value):
             raise Untraceable(f"NumPy is given a {self._tracer.type_of(value).__name__}", _REMEDY)
@@ -133,6 +133,7 @@ class Arrays:
         """Call a function of NumPy that changes nothing."""
         if function in (numpy.array, numpy.asarray) and args and kinds.is_tensor(args[0]):
             args = (self.to_array(args[0]), *args[1:])
+        args, kwargs = self._reads.up_to_date((args, kwargs))
         given = list(leaves((args, kwargs)))
         for each in given:
             if not (is_array(each) or isinstance(each, Scalar) or kinds.is_constant(each)):

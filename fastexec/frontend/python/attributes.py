@@ -1,5 +1,6 @@
 """Python's attribute protocol, spelled out so that each dict that it consults is guarded."""
 
+import contextlib
 import ctypes
 import functools
 import sys
@@ -132,7 +133,7 @@ def _look_up(tracer: "Tracer", owner: Any, name: str) -> Any:
     if issubclass(cls, type):
         found = class_attribute(tracer, owner, name)
         found = found if found is MISSING else bind(tracer, found, None, owner, name)
-    elif issubclass(cls, torch.Tensor) and in_class is not MISSING and not _shadows_method(owner, name):
+    elif issubclass(cls, torch.Tensor) and in_class is not MISSING and not _shadows_method(tracer, owner, name):
         found = MISSING  # the tensor's own guard notices a method that is set on it later
     else:
         attributes = instance_dict(tracer, owner)
@@ -144,8 +145,9 @@ def _look_up(tracer: "Tracer", owner: Any, name: str) -> Any:
     return bind(tracer, in_class, owner, cls, name)
 
 
-def _shadows_method(tensor: torch.Tensor, name: str) -> bool:
-    return type(tensor) is not torch_tensors.FakeTensor and name in object.__getattribute__(tensor, "__dict__")
+def _shadows_method(tracer: "Tracer", tensor: torch.Tensor, name: str) -> bool:
+    own = tracer.reads.copies.now(object.__getattribute__(tensor, "__dict__"))
+    return type(tensor) is not torch_tensors.FakeTensor and name in own
 
 
 def instance_dict(tracer: "Tracer", owner: Any) -> Any:
@@ -223,9 +225,15 @@ def _read_slot(tracer: "Tracer", slot: Any, instance: Any, name: str) -> Any:
     reads, source = tracer.reads, tracer.reads.source_of(instance)
     if slot in _EXCEPTION_LINKS or type(instance) is types.TracebackType:
         tracer.give_up(Untraceable(f"it reads the {name} of an exception"), may_be_users_error=True)
-    if source is None or (id(instance), name) in tracer.written_slots:
-        reads.reads_of_writes += source is not None
+    if source is None:
         return slot.__get__(instance)
+    if (written := reads.copies.slots.get((id(instance), name))) is not None:
+        reads.reads_of_writes += 1
+        if written:
+            return written[0]
+        if type(instance) is types.CellType:
+            raise ValueError("Cell is empty")
+        raise AttributeError(f"{type(instance).__name__!r} object has no attribute {name!r}")
     if type(instance) is types.FunctionType and name == "__closure__":
         return _closure(tracer, instance, source)
     if class_attribute(tracer, type(instance), name) is not slot:  # a subclass hides it
@@ -312,30 +320,26 @@ def _write_slot(tracer: "Tracer", slot: Any, owner: Any, name: str, values: tupl
     if tracer.reads.source_of(owner) is None:
         write(owner, *values)
         return
-    if type(slot) is types.GetSetDescriptorType and type(owner) is not types.CellType:
+    if type(owner) is not types.CellType and not (
+        type(slot) is types.MemberDescriptorType and kinds.can_change(slot.__objclass__)
+    ):
         raise Untraceable(f"it assigns to the attribute {name} of a {type(owner).__name__}")
-    try:
-        before = slot.__get__(owner)
-    except (AttributeError, ValueError):
-        before = MISSING
-    write(owner, *values)
-    tracer.reads.overwritten_in_slots.append(before)
-    tracer.written_slots.add((id(owner), name))
+    if not values and type(owner) is not types.CellType:
+        _read_slot(tracer, slot, owner, name)  # which raises if it is empty
+    with contextlib.suppress(AttributeError, ValueError):
+        tracer.reads.overwritten_in_slots.append(slot.__get__(owner))
+    tracer.reads.overwritten_in_slots += tracer.reads.copies.slots.get((id(owner), name), ())
+    tracer.reads.copies.slots[id(owner), name] = values
     tracer.reads.compared_by_identity(owner)
-    tracer.writes.replay(
-        (write, (owner, *values)), lambda: slot.__delete__(owner) if before is MISSING else slot.__set__(owner, before)
-    )
+    tracer.writes.replay((write, (owner, *values)))
 
 
 def _write_class(tracer: "Tracer", cls: type, name: str, values: tuple[Any, ...]) -> None:
-    before = vars(cls).get(name, MISSING)
-    write: Any = type.__setattr__ if values else type.__delattr__
-    if not values:
-        tracer.reads.read_key(tracer.reads.class_dict(cls), name)
-    tracer.reads.before_write(tracer.reads.class_dict(cls), name)
-    tracer.reads.class_attributes = None
-    write(cls, name, *values)
-    tracer.writes.replay(
-        (write, (cls, name, *values)),
-        lambda: type.__delattr__(cls, name) if before is MISSING else type.__setattr__(cls, name, before),
-    )
+    reads, attributes = tracer.reads, tracer.reads.class_dict(cls)
+    if not kinds.is_assignable(cls):
+        raise TypeError(f"cannot set {name!r} attribute of immutable type {cls.__name__!r}")
+    if not values and reads.read_key(attributes, name) is MISSING:
+        raise AttributeError(f"type object {cls.__name__!r} has no attribute {name!r}")
+    copy, reads.class_attributes = reads.before_write(attributes, name), None
+    (copy.__setitem__ if values else copy.__delitem__)(name, *values)
+    tracer.writes.replay((type.__setattr__ if values else type.__delattr__, (cls, name, *values)))

@@ -14,6 +14,7 @@ from fastexec.compat import thunder_core as core
 from fastexec.compat.probe import TRACING
 from fastexec.compat.torch_autograd import private_saved_tensors
 from fastexec.errors import LongLoop, NeedsThunder, Pervasive, Untraceable
+from fastexec.frontend.python.approach import Approach
 from fastexec.frontend.python.chunks import Chunk, ChunkFrame
 from fastexec.frontend.python.exits import CodePoint, Departure, Leaving, OuterFrame, Retreat
 from fastexec.frontend.python.hooks import HookOutlivesTrace
@@ -123,24 +124,28 @@ def capture(request: Request) -> tuple[list[records.Guard], Traced | Failed]:
 
 
 def _attempt(request: Request, retreat: Retreat | None) -> "_Attempt":
-    copies_items = follows_hooks = True
+    approach = Approach()
     while True:
         try:
-            return _Attempt(request, retreat, copies_items, follows_hooks)
+            attempt = _Attempt(request, retreat, approach)
         except NeedsViews:
-            copies_items = False
+            approach = approach._replace(copies_items=False)
         except HookOutlivesTrace:
-            follows_hooks = False
+            approach = approach._replace(follows_hooks=False)
+        else:
+            if attempt.next_approach == approach:
+                return attempt
+            approach = attempt.next_approach
 
 
 class _Attempt:
     """One run of the interpreter over a call, which leaves `guards` and an `outcome`."""
 
-    def __init__(self, request: Request, retreat: Retreat | None, copies_items: bool, follows_hooks: bool) -> None:
+    def __init__(self, request: Request, retreat: Retreat | None, approach: Approach) -> None:
         self._request, self._retreat = request, retreat
         self._tracer = tracer = Tracer(request.varies, request.default_device, request.language)
-        tracer.recorder.path.assumed, tracer.recorder.copies_items = request.assumed, copies_items
-        tracer.recorder.varying_sizes, tracer.gradients.hooks.are_followed = request.varying_sizes, follows_hooks
+        tracer.recorder.path.assumed, tracer.recorder.copies_items = request.assumed, approach.copies_items
+        tracer.recorder.varying_sizes, tracer.approach = request.varying_sizes, approach
         if request.exits:
             tracer.outer_frame = OuterFrame(tracer, request.exits.is_known_exit, request.exits.is_restless, retreat)
             tracer.recorder.path.most_branches = request.exits.most_branches
@@ -154,7 +159,7 @@ class _Attempt:
         self._results: EpilogueWriter | None = None
         self._replayed_effect: int | None = None
         state = records.StateIs(records.STATE, records.GlobalState.current())
-        self.outcome = self._trace()
+        self.outcome, self.next_approach = self._trace(), tracer.approach
         guards = (each for each in tracer.reads.guards.values() if not isinstance(each, records.Premise))
         self.guards = [*guards, *tracer.reads.distinctness(), state]
         accelerators = {each.type for each in tracer.recorder.memory.devices if devices.is_accelerator(each)}
@@ -174,7 +179,7 @@ class _Attempt:
         except Exception as error:
             return self._failed(Untraceable(f"tracing it raised {type(error).__name__}: {error}"), True)
         finally:
-            self._tracer.writes.roll_back()
+            self._tracer.writes.close()
             before.restore()
 
     def _interpret(self) -> Any:
@@ -239,7 +244,8 @@ class _Attempt:
         is_repeatable = self._is_repeatable()
         commit = self._place_of_commit() if needs_eager_on_error and not is_repeatable else 0
         last_line = tracer.location
-        for at, step in enumerate(steps):
+        later = dict(enumerate(steps[len(tracer.writes.effects) :], start=len(tracer.writes.effects)))
+        for at, step in (tracer.writes.lasting_effects() | later).items():
             tracer.location = tracer.effect_locations[at] if at < len(tracer.effect_locations) else last_line
             self._replayed_effect = at
             results.replay(step)

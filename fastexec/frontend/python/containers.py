@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import kinds, weak
-from fastexec.frontend.python.reads import MISSING, concrete_key, contents_of
+from fastexec.frontend.python.copies import contents_of
+from fastexec.frontend.python.reads import MISSING, concrete_key
 from fastexec.graph.scalars import concrete
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ def pairs_of(tracer: "Tracer", value: Any) -> list[tuple[Any, Any]]:
     base = kinds.container_base(value)
     if base in kinds.MAPPINGS and tracer.class_attribute(type(value), "__iter__") is base.__iter__:
         tracer.reads.read_outline(value)
-        return [(key, tracer.reads.read_key(value, key)) for key, _ in contents_of(value)]
+        return [(key, tracer.reads.read_key(value, key)) for key, _ in contents_of(tracer.reads.copies.now(value))]
     keys = tracer.call(getattr, value, "keys", None)
     if keys is not None:
         return [(key, tracer.special(value, "__getitem__", key)) for key in tracer.items(tracer.call(keys))]
@@ -90,6 +91,8 @@ def _mapping_method(tracer: "Tracer", method: Any, mapping: Any, args: tuple[Any
         return mapping if name == "__ior__" else None
     if name == "__missing__":
         return _missing_key(tracer, name, mapping, concrete_key(args[0]), ())
+    if name == "__init__" and reads.source_of(mapping) is not None:
+        raise Untraceable("it initializes a defaultdict again")
     if name in ("clear", "popitem", "move_to_end", "__init__"):
         return writes.reorder(method, mapping, *concrete_key((*args, *kwargs.values())))
     return UNHANDLED
@@ -126,18 +129,20 @@ def _collection_method(tracer: "Tracer", method: Any, items: Any, args: tuple[An
         args = tuple(map(tracer.items, args)) if name in _EXTENDS else args
         if is_bounded or name.endswith("left"):
             reads.shifted.add(id(items))
-            return writes.change(method, items, *args)
-        return writes.append(method, items, args)
+        return writes.change(method, items, *args)
     changes = name in _REARRANGES + _COMPARES_AND_CHANGES or name.endswith("_update") or name == "__ixor__"
     if not changes or (not is_outside and name not in _REARRANGES):
         return UNHANDLED
     if name not in _REARRANGES:
         takes_iterables = name.endswith("update") or name == "__init__"
         args = tuple(tuple(tracer.items(each)) for each in args) if takes_iterables else args
-        compared = map(concrete, reads.read_deep((items, args, tuple(kwargs.values()))))
+        reads.read_whole(items)
+        contents = reads.copies.now(items)
+        compared = map(concrete, reads.read_deep(reads.up_to_date((contents, args, tuple(kwargs.values())))))
         if "key" in kwargs or not all(map(kinds.is_constant, compared)):
             raise Untraceable(f"{name}() compares the items of a container that outlives the call")
         # A copy, since a set that the call made might change before the write is replayed.
+        args = tuple(map(reads.copies.now, args))
         args = tuple(each.copy() if type(each) in (set, list) else concrete_key(each) for each in args)
         method = functools.partial(method, reverse=bool(kwargs["reverse"])) if kwargs else method
     reads.read_whole(items)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fastexec.compat import interpreter, torch_autograd
+from fastexec.compat import interpreter, torch_autograd, torch_tensors
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import attached, kinds, operators
 from fastexec.graph.calls import TorchCall, facts_of, leaves, map_leaves
@@ -47,21 +47,17 @@ def apply_function(tracer: "Tracer", cls: Any, *args: Any, **kwargs: Any) -> Any
     A plain one is recorded like a function of torch. One whose backward is plain is recorded as the calls of its
     forward, with that backward attached. Any other runs as it is, and is interpreted only for shapes and guards.
     """
+    if not kwargs and (cls in tracer.approach.functions_in_line or _has_new_object(tracer, args)):
+        return _apply_in_line(tracer, cls, args)
     recorder, seen = tracer.recorder, list[tuple[_Forward, list[records.Guard] | None]]()
     obstacle = f"the autograd Function {cls.__name__}, which does more than to call torch on its arguments"
 
     def run(*fakes: Any, **keywords: Any) -> Any:
-        needs_grad = [kinds.is_tensor(each) and each.requires_grad and torch.is_grad_enabled() for each in fakes]
-        ctx: Any = torch.autograd.function.FunctionCtx()
-        ctx.needs_input_grad = tuple(needs_grad)
+        ctx = _new_context(fakes)
         forward, guards = _forward(tracer, cls, ctx, fakes, keywords), None
         forward.is_plain &= not any(isinstance(each, Scalar) for each in leaves((args, kwargs)))
         if forward.is_plain or (not kwargs and _is_attachable(tracer, forward, args, fakes)):
-            guards = _backward_guards(tracer, cls, ctx, forward.outputs) if any(needs_grad) else []
-        # Another answer in a guard of the trace's means that the trace has changed that state.
-        known = tracer.reads.guards
-        if any(known.get(each.question, each).expected != each.expected for each in guards or ()):
-            guards = None
+            guards = _backward_guards(tracer, cls, ctx, forward.outputs)
         if guards is None and forward.obstacle:
             raise Untraceable(f"{cls.__name__}.forward {forward.obstacle}")
         seen.append((forward, guards))
@@ -72,41 +68,89 @@ def apply_function(tracer: "Tracer", cls: Any, *args: Any, **kwargs: Any) -> Any
         def output(each: Any) -> Any:
             if not kinds.is_tensor(each) or id(each) in unchanged:
                 return each
-            if any(needs_grad) and (each.is_floating_point() or each.is_complex()):
+            if any(ctx.needs_input_grad) and (each.is_floating_point() or each.is_complex()):
                 return non_leaf(each.detach().requires_grad_(), obstacle)
             return each.detach()
 
         return map_leaves(output, forward.outputs)
 
-    result = operators.record(tracer, cls.apply, args, kwargs, run)
+    with tracer.if_it_branches(functions_in_line=tracer.approach.functions_in_line | {cls}):
+        result = operators.record(tracer, cls.apply, args, kwargs, run)
     forward, guards = seen[-1]
     if guards is None:
         return result
     recorder.body.pop()
+    reads_state = _rely_on(tracer, guards, cls, forward)
+    if forward.is_plain:
+        return operators.record(tracer, _as_library_code(cls, reads_state), args, kwargs)
+    recorder.keep(forward.scratch)
+    return attached.attach(tracer, cls, forward.ctx, args, forward.outputs, reads_state)
+
+
+def _has_new_object(tracer: "Tracer", args: Any) -> bool:
+    """Whether the trace has made one of them, such as a lambda, which a recorded call could not be given."""
+    others = (each for each in leaves(args) if not (kinds.is_tensor(each) or kinds.is_constant(each)))
+    return any(not isinstance(each, Scalar) and tracer.reads.source_of(each) is None for each in others)
+
+
+def _apply_in_line(tracer: "Tracer", cls: Any, args: tuple[Any, ...]) -> Any:
+    """Record the calls of the forward like any others, and attach the backward. There is no other way to fall to."""
+    recorder = tracer.recorder
+    with torch_tensors.DisableTorchFunction():
+        fakes = [recorder.stand_in(each) if kinds.is_tensor(each) else each for each in args]
+        ctx = _new_context(fakes)
+    forward = _forward(tracer, cls, ctx, args, {}, is_in_line=True)
+    recorder.keep(forward.scratch)
+    with torch_tensors.DisableTorchFunction(), recorder.fake_mode:
+        guards = _backward_guards(tracer, cls, ctx, forward.outputs) if _can_attach(tracer, forward, fakes) else None
+    if guards is None:
+        raise Untraceable(f"{cls.__name__} branches on data or takes a new object, and its backward is not plain")
+    return attached.attach(tracer, cls, ctx, args, forward.outputs, _rely_on(tracer, guards, cls, forward))
+
+
+def _new_context(fakes: Any) -> Any:
+    ctx: Any = torch.autograd.function.FunctionCtx()
+    has_grad = torch.is_grad_enabled()
+    ctx.needs_input_grad = tuple(kinds.is_tensor(each) and each.requires_grad and has_grad for each in fakes)
+    return ctx
+
+
+def _rely_on(tracer: "Tracer", guards: list[records.Guard], cls: Any, forward: _Forward) -> bool:
+    """Add the guards of a backward to the trace. Returns whether it reads state, which might change before it runs."""
     for guard in guards:
         tracer.reads.add(guard)
-    conditions = [each for each in guards if not _is_about_code(each)]
-    tracer.gradients.conditions += conditions
-    if forward.is_plain:
-        return operators.record(tracer, _as_library_code(cls, bool(conditions)), args, kwargs)
-    recorder.keep(forward.scratch)
-    return attached.attach(tracer, cls, forward.ctx, args, forward.outputs, bool(conditions))
+    if all(map(_is_about_code, guards)):
+        return False
+    effects = len(tracer.writes.effects)
+
+    def require_same_state() -> None:
+        """Other values than now would be at odds with the guards that have just been added."""
+        if len(tracer.writes.effects) > effects:
+            with torch_tensors.DisableTorchFunction(), tracer.recorder.fake_mode:
+                if _backward_guards(tracer, cls, forward.ctx, forward.outputs) is None:
+                    raise Untraceable(f"it changes what the backward of {cls.__name__} reads")
+
+    tracer.gradients.before_passes.append(require_same_state)
+    return True
 
 
 def _is_attachable(tracer: "Tracer", forward: _Forward, args: Any, fakes: Any) -> bool:
     # A forward has got just an example of a number that changes, and a copy of a container.
-    if not all(kinds.is_tensor(each) or attached.is_fixed(tracer, each) for each in args):
-        return False
+    are_fixed = all(kinds.is_tensor(each) or attached.is_fixed(tracer, each) for each in args)
+    return are_fixed and _can_attach(tracer, forward, fakes)
+
+
+def _can_attach(tracer: "Tracer", forward: _Forward, fakes: Any) -> bool:
     is_ours = all(isinstance(each.sym, TorchCall) for each in forward.scratch.calls)
     return is_ours and attached.can_attach(tracer, forward.ctx, fakes, forward.outputs, forward.effects)
 
 
-def _forward(tracer: "Tracer", cls: Any, ctx: Any, fakes: Any, keywords: Any) -> _Forward:
+def _forward(tracer: "Tracer", cls: Any, ctx: Any, fakes: Any, keywords: Any, is_in_line: bool = False) -> _Forward:
     recorder, reads = tracer.recorder, tracer.reads
     forward, start = tracer.call(getattr, cls, "forward"), len(tracer.writes.effects)
     reads_of_writes, given = reads.reads_of_writes, map_leaves(id, (fakes, keywords))
     passed = [recorder.proxy(each) for each in leaves((fakes, keywords)) if kinds.is_tensor(each)]
-    with recorder.scratch() as scratch, torch.no_grad():
+    with recorder.scratch(will_be_kept=is_in_line) as scratch, torch.no_grad():
         if torch_autograd.has_separate_context_setup(cls):
             outputs = tracer.call(forward, *fakes, **keywords)
             tracer.call(tracer.call(getattr, cls, "setup_context"), ctx, fakes, outputs)
@@ -153,6 +197,8 @@ def _backward_guards(tracer: "Tracer", cls: Any, ctx: Any, outputs: Any) -> list
 
     Besides Python state, it can branch on which gradients are None, on their layout, and on grad mode.
     """
+    if not any(ctx.needs_input_grad):
+        return []
     outputs = list(leaves(outputs))
     for_tensors = (True,) if torch_autograd.materializes_grads(ctx) else (True, False)
     choices = [for_tensors if kinds.is_tensor(each) else (False,) for each in outputs]  # whether it has a gradient
@@ -167,7 +213,10 @@ def _backward_guards(tracer: "Tracer", cls: Any, ctx: Any, outputs: Any) -> list
         if found is None:
             return None
         guards |= {each.question: each for each in found}
-    return list(guards.values())
+    # Another answer in a guard of the trace's means that the trace has changed that state.
+    known = tracer.reads.guards
+    is_changed = any(known.get(question, each).expected != each.expected for question, each in guards.items())
+    return None if is_changed else list(guards.values())
 
 
 def _gradient(output: torch.Tensor, is_usual: bool) -> torch.Tensor:
@@ -181,7 +230,7 @@ def _gradient(output: torch.Tensor, is_usual: bool) -> torch.Tensor:
 def _probe_backward(tracer: "Tracer", cls: Any, ctx: Any, grads: list[Any]) -> list[records.Guard] | None:
     """Eager does not run backward now, so a tracer of its own looks into it, whose failure is not the trace's."""
     other = type(tracer)(lambda source: False, tracer.recorder.default_device, tracer.language)
-    other.recorder.fake_mode = tracer.recorder.fake_mode
+    other.recorder.fake_mode, other.reads.copies = tracer.recorder.fake_mode, tracer.reads.copies.fork()
     given = [other.recorder.adopt(each) for each in leaves((grads, vars(ctx))) if kinds.is_tensor(each)]
     for name, value in vars(ctx).items():
         if attached.is_fixed(tracer, value) and not kinds.is_constant(value):
@@ -196,7 +245,7 @@ def _probe_backward(tracer: "Tracer", cls: Any, ctx: Any, grads: list[Any]) -> l
     except (interpreter.Abort, Exception):  # the Function then runs as it is, and raises what it must
         return None
     finally:
-        other.writes.roll_back()
+        other.writes.close()
     is_plain = not (other.writes.effects or other.recorder.failure) and _is_closed(other.recorder.body, given)
     is_plain &= all(
         each is None or (kinds.is_tensor(each) and not other.reads.source_of(each)) for each in leaves(found)

@@ -18,8 +18,7 @@ from fastexec.graph.calls import HANDS_OVER, Facts
 from fastexec.graph.differentiation import history, leaves_behind
 from fastexec.graph.fakes import origin_of
 from fastexec.graph.scalars import concrete
-from fastexec.guards import records
-from fastexec.guards.sources import Attribute, Call, Fetch
+from fastexec.guards.sources import Attribute, Call
 from fastexec.state import Invocation, Modes
 
 if TYPE_CHECKING:
@@ -42,8 +41,8 @@ class Gradients:
         self._has_run = False
         self._retained: dict[int, torch.Tensor] = {}
         self._swapped: dict[int, list[torch.Tensor]] = {}  # the fakes that have stood for a tensor, in turn
-        #: What must still hold at a backward pass through each autograd Function, which reads Python state.
-        self.conditions: list[records.Guard] = []
+        #: Each raises if the state that an autograd Function's backward reads has changed since its forward.
+        self.before_passes: list[Callable[[], None]] = []
 
     def _assign(self, tensor: torch.Tensor, name: str, value: Any) -> None:
         """Only the last assignment is replayed."""
@@ -61,8 +60,8 @@ class Gradients:
         for question, name in torch_autograd.WATCHERS.items():
             if self._tracer.reads.read(question(), Call(question, label=name)):
                 raise Untraceable(f"it takes derivatives under {name}", "switch that off")
-        if failed := next(filter(None, (each.failure(Fetch((), {})) for each in self.conditions)), None):
-            raise Untraceable(f"it changes what the backward of an autograd Function reads ({failed})")
+        for check in self.before_passes:
+            check()
 
     def grad_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
         reads = self._tracer.reads

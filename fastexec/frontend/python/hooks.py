@@ -2,7 +2,8 @@
 
 A hook is the user's Python, so it is interpreted, and autograd never calls it. The hooks of leaves come after the pass,
 in the order in which autograd reaches the leaves. A hook that the function puts on an intermediate tensor is
-interpreted before the pass, on a placeholder. If it replaces the gradient, the pass runs its recorded calls.
+interpreted before the pass, on a placeholder. If it replaces the gradient, the pass runs its recorded calls. One that
+branches on the gradient is interpreted after the pass instead, and may only watch.
 """
 
 import contextlib
@@ -60,14 +61,12 @@ class Hooks:
 
     def __init__(self, tracer: "Tracer") -> None:
         self._tracer, self._registered = tracer, list[_Registered]()
-        #: False in a second attempt, after HookOutlivesTrace.
-        self.are_followed = True
 
     def register(self, tensor: torch.Tensor, hook: Any) -> Handle:
         recorder, is_outside = self._tracer.recorder, self._tracer.reads.source_of(tensor) is not None
         with torch_tensors.DisableTorchFunction():
             fake = recorder.stand_in(tensor)
-            if is_outside or fake.is_leaf or recorder.scratch_depth or not self.are_followed:
+            if is_outside or fake.is_leaf or recorder.scratch_depth or not self._tracer.approach.follows_hooks:
                 raise Untraceable("it registers a hook that a later backward pass may run")
             self._registered.append(_Registered(fake, fake.grad_fn, hook, Handle()))
         return self._registered[-1].handle
@@ -105,8 +104,11 @@ class HookedPass:
     def run(self, record: Callable[[list[Hook]], Sequence[Any]]) -> list[Any]:
         """`record` records the pass with these hooks, and returns the gradient of each source before its own hooks."""
         recorder, hooks, later = self._recorder, list[Hook](), list[core.BoundSymbol]()
+        only_watch = self._tracer.approach.hooks_only_watch
         for registered in self._inner:
-            hooks.append(self._interpret(registered, later))
+            hook = Hook(registered.fake, self._placeholder_for(registered), None, ())
+            with self._tracer.if_it_branches(hooks_only_watch=True):
+                hooks.append(hook if only_watch else self._interpret(registered, hook.placeholder, later))
         with self._noting_order() as order:
             found = list(record(hooks))
         if not all(id(each.fake) in order for each in self._inner):
@@ -117,6 +119,8 @@ class HookedPass:
             self._read = {each.buffer for node in nodes for each in node.reads}
         with self._after_the_pass():
             recorder.body += later
+            for registered, hook in zip(self._inner, hooks, strict=True) if only_watch else ():
+                self._watch(registered, hook.placeholder)
         turns = {key: at for at, key in enumerate(order)}
         with torch.no_grad():
             for at in sorted(range(len(found)), key=lambda at: turns.get(id(recorder.stand_in(self._sources[at])), 0)):
@@ -150,23 +154,37 @@ class HookedPass:
         if not written.isdisjoint(self._read):
             raise Untraceable("a hook writes to a tensor that the backward pass reads", HOOK_REMEDY)
 
-    def _interpret(self, registered: _Registered, later: list[core.BoundSymbol]) -> Hook:
-        """Adds the hook's calls to `later`. The pass fills the placeholder that they take."""
-        tracer, recorder = self._tracer, self._recorder
+    def _placeholder_for(self, registered: _Registered) -> torch.Tensor:
+        """The tensor that the pass fills with the hook's gradient."""
         with torch_tensors.DisableTorchFunction():
             if registered.fake.grad_fn is not registered.node:
                 raise Untraceable("a tensor is written to after it has got a hook", HOOK_REMEDY)
         with torch.no_grad():
-            placeholder = tracer.call(torch.empty_like, registered.fake)
+            return self._tracer.call(torch.empty_like, registered.fake)
+
+    def _require_harmless(self, calls: Sequence[core.BoundSymbol], placeholder: torch.Tensor, result: Any) -> None:
+        if branches.buffer_of(self._recorder.proxy(placeholder)) in branches.written_by(calls):
+            raise Untraceable("a hook changes a gradient in place", "return a new tensor")
+        if result is placeholder and self._has_leaf_hooks:
+            raise Untraceable("a hook watches an intermediate tensor, and the leaves have hooks too", HOOK_REMEDY)
+
+    def _watch(self, registered: _Registered, placeholder: torch.Tensor) -> None:
+        start = len(self._recorder.body)
+        with torch.no_grad():
+            if self._call_hook(registered.function, placeholder) is not placeholder:
+                raise Untraceable("one hook branches on data, and one replaces a gradient", HOOK_REMEDY)
+        self._require_harmless(self._recorder.body[start:], placeholder, placeholder)
+
+    def _interpret(self, registered: _Registered, placeholder: torch.Tensor, later: list[core.BoundSymbol]) -> Hook:
+        """Adds the hook's calls to `later`."""
+        recorder = self._recorder
+        with torch.no_grad():
             with recorder.scratch() as scratch:
                 result = self._call_hook(registered.function, placeholder)
                 outputs = [recorder.proxy(result)]
             recorder.keep(scratch)
             del recorder.body[len(recorder.body) - len(scratch.calls) :]
-            if branches.buffer_of(recorder.proxy(placeholder)) in branches.written_by(scratch.calls):
-                raise Untraceable("a hook changes a gradient in place", "return a new tensor")
-            if result is placeholder and self._has_leaf_hooks:
-                raise Untraceable("a hook watches an intermediate tensor, and the leaves have hooks too", HOOK_REMEDY)
+            self._require_harmless(scratch.calls, placeholder, result)
             excerpt = None
             if result is not placeholder:
                 excerpt = excerpt_of(recorder, scratch.calls, [recorder.proxy(placeholder)], outputs, "a hook")

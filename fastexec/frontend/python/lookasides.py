@@ -47,9 +47,9 @@ def _call_module(tracer: "Tracer", module: torch.nn.Module, /, *args: Any, **kwa
     """Without hooks a call is just `forward`, which takes far fewer guards to show than interpreting it would."""
     reads, own = tracer.reads, attributes.instance_dict(tracer, module)
     source = reads.source_of(own)
-    hooks = [(own[name], source and Item(source, name)) for name in torch_modules.HOOKS]
+    hooks = [(reads.copies.now(own)[name], source and Item(source, name)) for name in torch_modules.HOOKS]
     hooks += [(table, Fixed(table, name)) for name, table in torch_modules.GLOBAL_HOOKS.items()]
-    if any(table for table, _ in hooks) or not _has_torchs_own_call(tracer, module, own):
+    if any(reads.copies.now(table) for table, _ in hooks) or not _has_torchs_own_call(tracer, module, own):
         return tracer.run_function(_MODULE_CALL, (module, *args), kwargs)
     for _, table in hooks:
         if table is not None:
@@ -128,6 +128,8 @@ def for_real(function: Callable[..., Any]) -> Callable[..., Any]:
 def _guard_settings(tracer: "Tracer", block: Any) -> None:
     """A context manager from outside reads its settings when it is entered. What it saves then is no setting."""
     settings = attributes.instance_dict(tracer, block)
+    if id(settings) in tracer.reads.originals:
+        raise Untraceable(f"it changes a {type(block).__name__} from outside, and then enters it")
     for name, value in list(settings.items()):
         if kinds.is_constant(value) and not name.startswith("prev"):
             concrete(tracer.reads.read_key(settings, name))

@@ -63,6 +63,12 @@ _MATH_ON_OBJECTS = (
     math.isqrt,
 )
 _STORES_ARGUMENTS = (functools.partial, types.SimpleNamespace, types.MethodType, types.CellType, slice)
+#: Their `__new__` does not look into its arguments.
+_MADE_UNREAD = (*_STORES_ARGUMENTS, dict, list, set, collections.deque)
+#: These read containers inside others, but hand none of them back.
+_DEEP_READERS = ("repr", "str", "format", "format_map", "__repr__", "__mod__", "__eq__", "__ne__", "index", "count")
+#: The methods of containers whose result does not depend on the class of a subclass.
+_BLIND_TO_CLASS = ("__iter__", "__reversed__", "keys", "values", "items", "__getitem__", "__contains__", "__eq__")
 _TRUSTED_FILES = (INTERNAL_GLOBALS["__file__"], "/enum.py", "<frozen abc>", "/torch/_tensor.py", "/typing.py")
 _OURS = __name__.partition(".")[0] + "."
 
@@ -100,7 +106,7 @@ def call_native(tracer: "Tracer", function: Any, args: tuple[Any, ...], kwargs: 
     name = _public_name(function)
     if not _is_pure(function):
         raise Untraceable(f"it calls {name}(), whose effects a trace cannot repeat")
-    if function in _STORES_ARGUMENTS or (_owner_of(function) in _STORES_ARGUMENTS and function.__name__ == "__new__"):
+    if function in _STORES_ARGUMENTS or (_owner_of(function) in _MADE_UNREAD and function.__name__ == "__new__"):
         return function(*args, **kwargs)
     is_math = getattr(function, "__module__", None) == "math"
     if is_math and function not in _MATH_ON_OBJECTS:
@@ -116,30 +122,52 @@ def call_native(tracer: "Tracer", function: Any, args: tuple[Any, ...], kwargs: 
     if function is getattr(math, "sumprod", None):  # it has more precision for floats than for what stands for them
         args = tuple(list(map(concrete, tracer.items(each))) for each in args)
     args, kwargs = tuple(map(concrete, args)), {key: concrete(value) for key, value in kwargs.items()}
-    moves = function in _MOVERS or function.__name__ in _MOVING_METHODS
+    moves = function in _MOVERS or function is tuple.__new__ or function.__name__ in _MOVING_METHODS
     tracer.portability.note_built_in(function, _owner_of(function), args, kwargs, moves)
     if all(map(kinds.is_constant, (*args, *kwargs.values()))):
         with torch_tensors.DisableTorchFunction():
             return function(*args, **kwargs)
     if function in (str.format, str.format_map) and re.search(r"\{[^}:!]*\.", args[0]):
         raise Untraceable("a format string reads attributes", "use an f-string")
+    if function is id:
+        tracer.reads.pin(args)
+        return function(*args, **kwargs)
     iterated = _iterated_positions(function, len(args))
     args = tuple(_as_plain_iterable(tracer, each) if at in iterated else each for at, each in enumerate(args))
+    is_method = getattr(function, "__objclass__", None) in kinds.CONTAINERS
+    args = tuple(
+        _contents_now(tracer, function, each) if is_method or at in iterated else each for at, each in enumerate(args)
+    )
+    if function.__name__ in _DEEP_READERS:
+        args, kwargs = tracer.reads.up_to_date((args, kwargs))
     for value in (*args, *kwargs.values()):
         guard_argument(tracer, value, name, moves)
-        if function in (id, hash, repr, format, str) or _owner_of(function) is str:
+        if function in (hash, repr, format, str) or _owner_of(function) is str:
             tracer.reads.pin(value)
 
     def prepared(value: Any, is_callback: bool) -> Any:
         if is_callback and value is not None:
             return _interpreted(tracer, value, name, moves)
-        is_consumed = not moves and function is not id and _owner_of(function) not in (object, type(value))
+        is_consumed = not moves and _owner_of(function) not in (object, type(value))
         return _guarding(tracer, value, name) if is_consumed and _is_built_in_iterator(value) else value
 
     args = tuple(prepared(each, at == _CALLBACKS.get(function)) for at, each in enumerate(args))
     if _owner_of(function) not in (str, *kinds.MAPPINGS):  # whose keywords are data
         kwargs = {key: prepared(each, key in ("key", "func")) for key, each in kwargs.items()}
     return _without_unseen_python(tracer, function, args, kwargs)
+
+
+def _contents_now(tracer: "Tracer", function: Any, value: Any) -> Any:
+    """What to give to a function that only looks at the contents of this argument."""
+    reads, base = tracer.reads, kinds.container_base(value)
+    if base in (None, tuple, frozenset) or reads.source_of(value) is None:
+        return reads.copies.now(value)  # which may be a proxy that the trace has made
+    if type(value) is not base and hasattr(function, "__objclass__") and function.__name__ not in _BLIND_TO_CLASS:
+        reads.read_unchanged(value)
+        return value
+    reads.read_whole(value)
+    # An iterator or a view must show later writes too. A copy of a set may have another order.
+    return reads.copies.now(value) if base in (set, types.MappingProxyType) else reads.copies.own(value)
 
 
 def _sum(tracer: "Tracer", iterable: Any, start: Any = 0) -> Any:
@@ -203,7 +231,7 @@ def _iterated_positions(function: Any, count: int) -> Container[int]:
         return range(count)
     if function is map:
         return range(1, count)
-    if function is str.join or _CALLBACKS.get(function) == 0:
+    if function in (str.join, tuple.__new__) or _CALLBACKS.get(function) == 0:
         return (1,)
     if function in (next, itertools.repeat, itertools.count) or (function in (min, max) and count > 1):
         return ()
@@ -255,5 +283,8 @@ def _without_unseen_python(tracer: "Tracer", function: Any, args: tuple[Any, ...
         return function(*args, **kwargs)
     finally:
         sys.settrace(previous)
+        reads_of_writes = tracer.reads.reads_of_writes
         for each in hashed:
             tracer.special(each, "__hash__")
+        if tracer.reads.reads_of_writes > reads_of_writes:
+            raise Untraceable("a __hash__ reads what the function has changed")

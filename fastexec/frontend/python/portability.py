@@ -10,7 +10,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from fastexec.frontend.python import kinds
-from fastexec.frontend.python.reads import Reads, contents_of
+from fastexec.frontend.python.copies import contents_of
+from fastexec.frontend.python.reads import Reads
 from fastexec.guards import records
 from fastexec.guards.sources import Fixed
 

@@ -126,7 +126,7 @@ def _stored_items(tracer: "Tracer", sequence: Any) -> Iterator[Any]:
     """Read one at a time, numbers among the items can vary."""
     tracer.reads.read_outline(sequence)
     index = 0
-    while index < kinds.container_base(sequence).__len__(sequence):
+    while index < kinds.container_base(sequence).__len__(tracer.reads.copies.now(sequence)):
         yield tracer.reads.read_index(sequence, index)
         index += 1
 
@@ -199,7 +199,11 @@ def _comparing_items(method: Any) -> Callable[..., Any]:
     def compare(tracer: "Tracer", left: Any, right: Any) -> Any:
         if not issubclass(type(right), base):
             return NotImplemented
-        innermost = tracer.reads.read_deep((left, right))
+        reads = tracer.reads
+        reads.read_whole(left)
+        reads.read_whole(right)
+        left, right = reads.copies.now(left), reads.copies.now(right)
+        innermost = reads.read_deep(reads.up_to_date((left, right)))
         if all(kinds.is_constant(each) or isinstance(each, Scalar) for each in innermost):
             return tracer.native(method, (left, right), {})
         ours, theirs = list(base.__iter__(left)), list(base.__iter__(right))

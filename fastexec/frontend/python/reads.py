@@ -14,6 +14,7 @@ import torch
 from fastexec.compat.thunder_core import is_jitted_object
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import kinds
+from fastexec.frontend.python.copies import Copies, contents_of
 from fastexec.frontend.python.varying import VaryingNumber
 from fastexec.graph.recorder import Recorder
 from fastexec.graph.scalars import NUMBER_TYPES, Scalar, concrete
@@ -32,6 +33,7 @@ class Reads:
 
     def __init__(self, varies: Callable[[Source], bool]) -> None:
         self.guards: dict[Hashable, Guard] = {}
+        self.copies = Copies()
         self._varies = varies
         self._known: dict[int, tuple[Any, Source]] = {}
         self._numbers: dict[Source, VaryingNumber] = {}
@@ -175,8 +177,8 @@ class Reads:
 
     def read_key(self, mapping: Any, key: Hashable, label: str | None = None) -> Any:
         """`mapping[key]` as the built-in container stores it, or MISSING."""
-        base, key = kinds.container_base(mapping), concrete_key(key)
-        value = base.get(mapping, key, MISSING)
+        now, key = self.copies.now(mapping), concrete_key(key)
+        value = kinds.container_base(now).get(now, key, MISSING)
         if type(key) is not str or id(mapping) in self.originals or id(mapping) not in self._known:
             return self._guard_key(mapping, key, value, label)
         # Most attributes and globals are read many times, and their guards are made by the first.
@@ -224,12 +226,13 @@ class Reads:
         base = kinds.container_base(container)
         if base not in kinds.SEQUENCES or id(container) in self._read_whole or id(container) in self.shifted:
             return None
-        return base.__len__(container) - len(self._contents(container))
+        return len(self.copies.now(container)) - len(self._contents(container))
 
     def read_length(self, container: Any) -> Any:
         """A list that grows from call to call has a VaryingNumber for its length."""
         base, source = kinds.container_base(container), self.source_of(container)
-        length = base.__len__(container)
+        now = self.copies.now(container)
+        length = kinds.container_base(now).__len__(now)
         if source is None:
             return length
         appended = self._appended(container)
@@ -246,29 +249,30 @@ class Reads:
             self.read_whole(container)
         elif source is not None and not appended:
             self.add(records.Is(Call(bool, source), True) if container else records.Length(source, 0))
-        return bool(container)
+        return bool(self.copies.now(container))
 
     def read_index(self, sequence: Any, index: int) -> Any:
         source, get = self.source_of(sequence), kinds.container_base(sequence).__getitem__
-        appended = None if source is None else self._appended(sequence)
+        appended, now = None if source is None else self._appended(sequence), self.copies.now(sequence)
         if source is None or appended is None or (appended and index >= 0):
             self.read_whole(sequence)
-            return get(sequence, index)
+            return get(now, index)
         if -appended <= index < 0:
-            return get(sequence, index)
+            return get(now, index)
         try:
-            value = get(sequence, index)
+            value = get(now, index)
         except IndexError:
             concrete(self.read_length(sequence))
             raise
         written = self._written_keys.get(id(sequence))
-        if written and index % kinds.container_base(sequence).__len__(sequence) in written:
+        if written and index % len(now) in written:
             return value
         return self.read(value, item_source(sequence, source, index + appended))
 
     def holds_floats(self, value: Any) -> bool:
         """Whether it is a list from outside whose items are best read one by one, so that they can vary."""
-        return type(value) is list and id(value) in self._known and any(isinstance(each, float) for each in value)
+        is_from_outside = type(value) is list and id(value) in self._known
+        return is_from_outside and any(isinstance(each, float) for each in self.copies.now(value))
 
     def read_slice(self, items: list[Any], part: slice) -> list[Any]:
         start, stop, step = map(concrete, (part.start, part.stop, part.step))
@@ -294,6 +298,27 @@ class Reads:
         for key, item in enumerate(contents) if base in kinds.SEQUENCES else contents:
             self.track(item, item_source(container, known[1], key))
 
+    def read_unchanged(self, container: Any) -> None:
+        """`read_whole`, for code that is given the real container, and so does not see what the trace has written."""
+        if id(container) in self.originals:
+            raise Untraceable(f"built-in code reads a {type(container).__name__} that the function has changed")
+        self.read_whole(container)
+
+    def up_to_date(self, value: Any, enclosing: tuple[int, ...] = ()) -> Any:
+        """`value` with copies in the place of the containers that the trace has changed, also inside others."""
+        kind = type(value)
+        if not self.originals or kind not in kinds.CONTAINERS or id(value) in enclosing:
+            return value
+        now = self.copies.now(value) if id(value) in self.originals else value
+        if kind in (list, tuple, dict):
+            items = list(now.values() if kind is dict else now)
+            fresh = [self.up_to_date(each, (*enclosing, id(value))) for each in items]
+            if not all(map(operator.is_, fresh, items)):
+                now = kind(zip(now, fresh, strict=True) if kind is dict else fresh)
+        if now is not value:
+            self.read_whole(value)
+        return now
+
     def read_outline(self, container: Any) -> None:
         """Guard the length that a sequence had, or the keys that a mapping or set had, before any write."""
         if id(container) in self.growing:
@@ -318,7 +343,7 @@ class Reads:
     def read_deep(self, value: Any, compare: bool = False) -> list[Any]:
         """Guard all that code written in C could learn from `value`, and return the innermost items.
 
-        With `compare`, their identities count too.
+        With `compare`, their identities count too. That code must be given what `up_to_date` makes of `value`.
         """
         innermost, pending, seen = [], [value], {}
         while pending:
@@ -327,7 +352,7 @@ class Reads:
                 continue
             seen[id(each)] = each
             if kinds.container_base(each):
-                self.read_whole(each)
+                self.read_unchanged(each)
                 pending += reversed(contents_of(each))
             elif type(each) is slice:
                 pending += (each.start, each.stop, each.step)
@@ -342,19 +367,23 @@ class Reads:
     def has_written(self, container: Any, key: Hashable) -> bool:
         return key in self._written_keys.get(id(container), ())
 
-    def before_write(self, container: Any, key: Hashable = MISSING) -> None:
+    def is_read_whole(self, container: Any) -> bool:
+        return id(container) in self._read_whole
+
+    def before_write(self, container: Any, key: Hashable = MISSING) -> Any:
+        """Returns the copy that is to be written to."""
+        copy = self.copies.own(container)
         if id(container) not in self.originals:
-            self.originals[id(container)] = container, contents_of(container)
+            self.originals[id(container)] = container, contents_of(copy)
             self.compared_by_identity(container)
         if key is not MISSING:
             self._written_keys[id(container)].add(key)
+        return copy
 
-    def before_write_at(self, sequence: Any, index: int) -> int | None:
-        """Guard that `index` names the same item in each call. Returns its place from the start, if there is one."""
+    def before_write_at(self, sequence: Any, index: int) -> Any:
+        """`before_write`, with a guard that `index` names the same item in each call."""
         length = concrete(self.read_length(sequence))
-        place = index % length if -length <= index < length else None
-        self.before_write(sequence, MISSING if place is None else place)
-        return place
+        return self.before_write(sequence, index % length if -length <= index < length else MISSING)
 
     def distinctness(self) -> Iterator[Guard]:
         """Objects that are distinct now might be one object in a later call."""
@@ -372,11 +401,3 @@ class Reads:
 
 def concrete_key(key: Any) -> Any:
     return tuple(map(concrete_key, key)) if type(key) is tuple else concrete(key)
-
-
-def contents_of(container: Any) -> list[Any]:
-    """The items of a container, or the pairs of a mapping, past any method of a subclass."""
-    base = kinds.container_base(container)
-    if base in kinds.MAPPINGS:
-        return [(key, base.get(container, key)) for key in keys_of(container)]
-    return list(base.__iter__(container))

@@ -12,7 +12,7 @@ import torch
 from fastexec.bytecode.rewrite import UNBOUND
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import kinds, weak
-from fastexec.frontend.python.reads import contents_of
+from fastexec.frontend.python.copies import contents_of
 from fastexec.frontend.python.tracer import Tracer, unbound
 from fastexec.frontend.python.varying import VaryingNumber
 from fastexec.graph.scalars import Scalar

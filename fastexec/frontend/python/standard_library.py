@@ -220,16 +220,20 @@ def _compile_pattern(tracer: "Tracer", pattern: Any, flags: Any) -> Any:
     return re.compile(pattern, concrete(flags))
 
 
-_QUERIES: tuple[Any, ...] = (
-    *(logging.getLogger, logging.Logger.isEnabledFor),
-    *(threading.get_ident, sys.getrecursionlimit),
-)
+def _is_enabled(tracer: "Tracer", logger: logging.Logger, *args: Any, **kwargs: Any) -> Any:
+    if id(vars(logger)) in tracer.reads.originals:
+        raise Untraceable("it uses a logger that it has changed")
+    return query(logging.Logger.isEnabledFor)(tracer, logger, *args, **kwargs)
+
+
+_QUERIES: tuple[Any, ...] = (logging.getLogger, threading.get_ident, sys.getrecursionlimit)
 #: The code of closures that are queries too. Interpreting this one would guard a cache of weak references.
 QUERY_CLOSURES = (functools.singledispatch(abs).dispatch.__code__,)
 
 LOOKASIDES: dict[Any, Callable[..., Any]] = {
     **{each: query(each) for each in _QUERIES},
     vars(collections).get("_count_elements"): _count,
+    logging.Logger.isEnabledFor: _is_enabled,
     __import__: _import,
     operator.itemgetter: for_real(operator.itemgetter),
     operator.attrgetter: for_real(operator.attrgetter),

@@ -39,7 +39,7 @@ def record(tracer: "Tracer", function: Any, args: Sequence[Any], kwargs: dict[st
     if recorder.scratch_depth or recorder.default_device or torch_func.is_transforming():
         place = "an autograd Function, a torch.func transform or a default device"
         raise Pervasive(f"a tensor subclass is used under {place}", "use plain tensors there")
-    surveyor, blueprints = Surveyor(reads, tracer.written_slots), []
+    surveyor, blueprints = Surveyor(reads), []
 
     def taken_apart(each: Any) -> Any:
         if not is_wrapper(each):

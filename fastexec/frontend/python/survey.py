@@ -15,7 +15,7 @@ import functools
 import importlib.util
 import sys
 import types
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -24,7 +24,8 @@ from fastexec.compat import torch_tensors
 from fastexec.compat.wrapper_tensors import is_wrapper
 from fastexec.errors import Pervasive
 from fastexec.frontend.python import kinds
-from fastexec.frontend.python.reads import MISSING, Reads, concrete_key, contents_of
+from fastexec.frontend.python.copies import contents_of
+from fastexec.frontend.python.reads import MISSING, Reads, concrete_key
 from fastexec.graph.scalars import concrete
 from fastexec.guards import records
 from fastexec.guards.sources import Attribute
@@ -70,8 +71,7 @@ def _imports_in(code: types.CodeType) -> list[str]:
 class Surveyor:
     """Watches one torch call on wrappers. It is the `Watch` of frontend/wrappers.py."""
 
-    def __init__(self, reads: Reads, written_slots: Container[tuple[int, str]]) -> None:
-        self._written_slots = written_slots
+    def __init__(self, reads: Reads) -> None:
         self._reads, self._reads_of_writes = reads, reads.reads_of_writes
         self._names = {"__torch_function__", "__torch_dispatch__", "__get__", "__getattr__"}
         self._visited: dict[int, Any] = {}
@@ -156,7 +156,7 @@ class Surveyor:
         new = [name for name in names if name not in self._names]
         self._names.update(new)
         for owner, attributes in self._namespaces[:] if new else ():
-            for name in filter(attributes.__contains__, new):
+            for name in filter(self._reads.copies.now(attributes).__contains__, new):
                 self._follow(owner, attributes, name)
 
     def _read(self, mapping: Any, key: Any) -> None:
@@ -172,7 +172,7 @@ class Surveyor:
 
     def _add_namespace(self, owner: Any, attributes: Any) -> None:
         self._namespaces.append((owner, attributes))
-        for name in [name for name in attributes if name in self._names]:
+        for name in [name for name in self._reads.copies.now(attributes) if name in self._names]:
             self._follow(owner, attributes, name)
 
     def _attributes_of(self, instance: Any) -> dict[str, Any]:
@@ -190,6 +190,7 @@ class Surveyor:
     def visit_wrapper(self, wrapper: torch.Tensor) -> None:
         self.visit(type(wrapper))
         attributes = self._attributes_of(wrapper)
+        self._reads.reads_of_writes += id(attributes) in self._reads.originals
         for name, value in attributes.items():
             if not kinds.is_tensor(value):
                 self._follow(wrapper, attributes, name)
@@ -239,7 +240,7 @@ class Surveyor:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             if cell != types.CellType():  # the empty one
                 self._reads.adopt(cell, name)
-                self._reads.reads_of_writes += (id(cell), "cell_contents") in self._written_slots
+                self._reads.reads_of_writes += (id(cell), "cell_contents") in self._reads.copies.slots
                 self._restorers.append((name, functools.partial(_restore_cell, cell, cell.cell_contents)))
                 self._visit_attribute(cell, "cell_contents")
 

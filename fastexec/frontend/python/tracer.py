@@ -16,7 +16,7 @@ import torch
 from fastexec import interrupts
 from fastexec.compat import dynamo, interpreter, thunder_marks, torch_func, torch_ops, torch_tensors
 from fastexec.compat import thunder_core as core
-from fastexec.errors import NeedsThunder, Untraceable
+from fastexec.errors import BranchOutOfPlace, NeedsThunder, Untraceable
 from fastexec.frontend.python import (
     arrays,
     attributes,
@@ -33,6 +33,7 @@ from fastexec.frontend.python import (
     standard_library,
     transforms,
 )
+from fastexec.frontend.python.approach import Approach
 from fastexec.frontend.python.exits import CodePoint, OuterFrame
 from fastexec.frontend.python.loops import LOOP_OPCODES, LoopWatch
 from fastexec.frontend.python.opcodes import HANDLERS
@@ -85,7 +86,6 @@ class Tracer:
         self.tensor_attributes: dict[int, tuple[torch.Tensor, dict[str, Any]]] = {}
         #: For each lookaside that is running, how many frames lie outside it. Eager may have more frames there.
         self.lookaside_depths: list[int] = []
-        self.written_slots: set[tuple[int, str]] = set()
         #: Whether a torch call was made in a function of the user's with a `try` or `with`, and one that may catch.
         self.has_handlers = self.catches_errors = False
         self.may_be_users_error = False
@@ -101,6 +101,8 @@ class Tracer:
         self.culprit: str | None = None
         self._has_given_up = False
         self.language = language
+        #: If the trace fails having changed this, the call is traced again with the new one.
+        self.approach = Approach()
         self.instructions = 0
         #: Set if the trace may end before the function does.
         self.outer_frame: OuterFrame | None = None
@@ -135,6 +137,16 @@ class Tracer:
             self._blame(frames)
         self.recorder.fail(failure)
         raise interpreter.Abort
+
+    @contextlib.contextmanager
+    def if_it_branches(self, **other_approach: Any) -> Iterator[None]:
+        """If this block fails at a branch on data, the next attempt is to have these fields in its Approach."""
+        try:
+            yield
+        except (interpreter.Abort, Untraceable):
+            if isinstance(self.recorder.failure, BranchOutOfPlace):
+                self.approach = self.approach._replace(**other_approach)
+            raise
 
     def _blame(self, frames: list[interpreter.Frame]) -> None:
         """Find the user's line, which is outside installed packages if any is, and the function that it calls."""
@@ -351,7 +363,7 @@ class Tracer:
             reads.track(defaults, Attribute(source, "__defaults__"))
         if function.__kwdefaults__ is not None:
             reads.track(function.__kwdefaults__, Attribute(source, "__kwdefaults__"))
-            reads.read_whole(function.__kwdefaults__)
+            reads.read_unchanged(function.__kwdefaults__)
 
 
 def unbound(method: Any) -> Any:

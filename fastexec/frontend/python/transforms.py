@@ -112,6 +112,7 @@ class _Recording:
 
 
 def with_stand_ins(tracer: "Tracer", tree: Any, taker: str = "a torch.func transform") -> Any:
+    tree = tracer.reads.up_to_date(tree)
     innermost = {id(each) for each in tracer.reads.read_deep(tree)}
     items, spec = torch_func.flatten(tree)
     if not all(id(each) in innermost or kinds.container_base(each) for each in items):
@@ -206,7 +207,8 @@ def _without_writes_that_cancel(tracer: "Tracer") -> Iterator[None]:
     def cancels(function: Any, args: tuple[Any, ...]) -> bool:
         if function.__name__ != "__setitem__" or not isinstance(args[0], dict) or id(args[0]) in earlier:
             return False
-        return dict(tracer.reads.originals[id(args[0])][1]).get(args[1], MISSING) is dict.get(args[0], args[1])
+        before = dict(tracer.reads.originals[id(args[0])][1])
+        return before.get(args[1], MISSING) is tracer.reads.copies.now(args[0]).get(args[1])
 
     kept = [at for at in range(start, len(effects)) if not cancels(*effects[at])]
     tracer.effect_locations[start:] = [tracer.effect_locations[at] for at in kept if at < len(tracer.effect_locations)]

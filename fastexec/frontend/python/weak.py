@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import kinds
-from fastexec.frontend.python.reads import MISSING, contents_of
+from fastexec.frontend.python.copies import contents_of
+from fastexec.frontend.python.reads import MISSING
 from fastexec.guards import records
 from fastexec.guards.sources import Call, Fixed, Source
 
@@ -114,7 +115,8 @@ def _referent_of_key(tracer: "Tracer", reference: Any) -> Any:
 def _look_up(tracer: "Tracer", container: Any, key: Any, target: Any) -> Any:
     """The value under `key`, True for a member of a set, or MISSING."""
     reads, is_set = tracer.reads, type(container) is set
-    found = (key in container or MISSING) if is_set else container.get(key, MISSING)
+    now = reads.copies.now(container)
+    found = (key in now or MISSING) if is_set else now.get(key, MISSING)
     source, target_source = reads.source_of(container), reads.source_of(target)
     if source is None or target_source is None or reads.has_written(container, key):
         reads.reads_of_writes += 1
@@ -154,7 +156,7 @@ def _let_go(tracer: "Tracer") -> Iterator[Any]:
     """What the trace has overwritten in objects from outside, or removed from them."""
     yield from tracer.reads.overwritten_in_slots
     for container, before in tracer.reads.originals.values():
-        now = contents_of(container)
+        now = contents_of(tracer.reads.copies.now(container))
         if kinds.container_base(container) in kinds.MAPPINGS:
             before, now = ([part for pair in pairs for part in pair] for pairs in (before, now))
         kept = set(map(id, now))

@@ -1,95 +1,90 @@
-"""What a trace writes to objects from outside: undone when the trace ends, and replayed by each call."""
+"""What a trace writes to objects from outside: made on copies while it is traced, and replayed by each call."""
 
-import functools
+import operator
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
 
 from fastexec.frontend.python import kinds
-from fastexec.frontend.python.reads import MISSING, Reads, concrete_key, contents_of
+from fastexec.frontend.python.copies import contents_of
+from fastexec.frontend.python.reads import MISSING, Reads, concrete_key
 from fastexec.graph.scalars import NUMBER_TYPES, example_of
 from fastexec.guards.records import Equals
 from fastexec.guards.sources import Attribute, Source, item_source
 from fastexec.state import Invocation
 
+_STORES = (dict.__setitem__, OrderedDict.__setitem__)
+
 
 class Writes:
-    """The journal of one trace. Its undoing is as narrow as it can be, since other threads may write too."""
+    """The journal of one trace. Objects that the trace has made are simply written to."""
 
     def __init__(self, reads: Reads) -> None:
         self.effects: list[Invocation] = []
         self._reads = reads
-        self._undo: list[Callable[[], Any]] = []
-        self._rearranged: set[int] = set()  # the ids of the sequences and sets that are restored whole
+        self._at_the_end: list[Callable[[], Any]] = []
 
     def change(self, method: Callable[..., Any], container: Any, *args: Any) -> Any:
         """Call a mutating method of a built-in sequence or set, or one that reorders a dict."""
         if self._reads.source_of(container) is None:
             return method(container, *args)
-        self._reads.before_write(container)
-        if kinds.container_base(container) not in kinds.MAPPINGS and id(container) not in self._rearranged:
-            self._rearranged.add(id(container))
-            self._undo.append(_restorer(container, contents_of(container)))
-        return self._apply(method, container, *args)
-
-    def _apply(self, method: Callable[..., Any], container: Any, *args: Any) -> Any:
-        result = method(container, *args)
+        copy = self._reads.before_write(container)
+        result = method(copy, *args)
         self.effects.append((method, (container, *args)))
-        return result
-
-    def append(self, method: Callable[..., Any], sequence: Any, args: tuple[Any, ...]) -> Any:
-        """Call a method that adds an item, or a list of items, at the end of a sequence."""
-        if self._reads.source_of(sequence) is None:
-            return method(sequence, *args)
-        self._reads.before_write(sequence)
-        result = self._apply(method, sequence, *args)
-        self._undo_unless_restored(_take_back, sequence, args if method.__name__ == "append" else args[0])
-        return result
+        return container if result is copy else result
 
     def set_index(self, method: Callable[..., Any], sequence: Any, index: int, value: Any) -> None:
         """Replace one item of a sequence from outside."""
-        place = self._reads.before_write_at(sequence, index)
-        before = kinds.container_base(sequence).__getitem__(sequence, index) if place is not None else None
-        self._apply(method, sequence, index, value)
-        self._undo_unless_restored(method, sequence, place, before)
-
-    def _undo_unless_restored(self, undo: Callable[..., Any], sequence: Any, *args: Any) -> None:
-        if id(sequence) not in self._rearranged:
-            self._undo.append(functools.partial(undo, sequence, *args))
+        method(self._reads.before_write_at(sequence, index), index, value)
+        self.effects.append((method, (sequence, index, value)))
 
     def set_key(self, mapping: Any, key: Hashable, value: Any = MISSING) -> None:
         """Store `value`, or delete the key if it is MISSING."""
         base, key = OrderedDict if isinstance(mapping, OrderedDict) else dict, concrete_key(key)
-        step: Invocation = (
-            (base.__delitem__, (mapping, key)) if value is MISSING else (base.__setitem__, (mapping, key, value))
-        )
-        if self._reads.source_of(mapping) is not None:
-            self._reads.pin(key)
-            self._reads.before_write(mapping, key)
-            self.effects.append(step)
-            before = base.get(mapping, key, MISSING)
-            if value is MISSING:  # only this keeps the order of the keys
-                self._undo.append(_restorer(mapping, contents_of(mapping)))
-            else:
-                self._undo.append(
-                    lambda: base.pop(mapping, key) if before is MISSING else base.__setitem__(mapping, key, before)
-                )
-        else:
+        method: Any = base.__delitem__ if value is MISSING else base.__setitem__
+        args = (key,) if value is MISSING else (key, value)
+        if self._reads.source_of(mapping) is None:
             self._reads.compared_by_identity(key)
-        step[0](*step[1])
+            method(mapping, *args)
+            return
+        self._reads.pin(key)
+        method(self._reads.before_write(mapping, key), *args)
+        self.effects.append((method, (mapping, *args)))
 
     def reorder(self, method: Callable[..., Any], mapping: Any, *args: Any) -> Any:
-        if self._reads.source_of(mapping) is not None:
-            self._reads.read_whole(mapping)
-            self._undo.append(_restorer(mapping, contents_of(mapping)))
+        self._reads.read_whole(mapping)
         return self.change(method, mapping, *args)
 
-    def replay(self, step: Invocation, undo: Callable[[], Any] | None = None) -> None:
+    def replay(self, step: Invocation) -> None:
         self.effects.append(step)
-        if undo is not None:
-            self._undo.append(undo)
+
+    def lasting_effects(self) -> dict[int, Invocation]:
+        """The effects that leave a mark, by their places among all.
+
+        What is pushed and popped again, or overwritten, need not be made by each call, nor the tensors in it.
+        """
+        owners = {id(args[0]): args[0] for _, args in self.effects if args}
+        unchanged = {key for key, owner in owners.items() if self._is_as_it_was(owner)}
+        rearranged = {id(args[0]) for function, args in self.effects if args and function not in _STORES}
+        lasting, first_stores = dict[int, Invocation](), dict[Hashable, int]()
+        for at, (function, args) in enumerate(self.effects):
+            if function in _STORES and id(args[0]) not in rearranged and type(args[1]) is str:
+                at = first_stores.setdefault((id(args[0]), args[1]), at)  # which decides the order of the keys
+            if not args or id(args[0]) not in unchanged:
+                lasting[at] = function, args
+        return lasting
+
+    def _is_as_it_was(self, container: Any) -> bool:
+        """Whether the writes to a container are sure to cancel out in each call."""
+        reads = self._reads
+        if not (reads.is_read_whole(container) and id(container) in reads.originals):
+            return False
+        before, now = reads.originals[id(container)][1], contents_of(reads.copies.now(container))
+        if kinds.container_base(container) in kinds.MAPPINGS:
+            before, now = ([part for pair in pairs for part in pair] for pairs in (before, now))
+        return len(before) == len(now) and all(map(operator.is_, before, now))
 
     @property
     def has_python_writes(self) -> bool:
@@ -122,32 +117,9 @@ class Writes:
             if guard is not None and type(guard.expected) in NUMBER_TYPES and guard.expected != number:
                 yield guard.source
 
-    def on_exit(self, undo: Callable[[], Any]) -> None:
-        self._undo.append(undo)
+    def on_exit(self, clean_up: Callable[[], Any]) -> None:
+        self._at_the_end.append(clean_up)
 
-    def roll_back(self) -> None:
-        while self._undo:
-            self._undo.pop()()
-
-
-def _take_back(sequence: Any, appended: Sequence[Any]) -> None:
-    """Remove these very items from near the end. What other threads have appended meanwhile stays."""
-    base = kinds.container_base(sequence)
-    for item in reversed(appended):
-        places = range(base.__len__(sequence) - 1, -1, -1)
-        if (place := next((at for at in places if base.__getitem__(sequence, at) is item), None)) is not None:
-            base.__delitem__(sequence, place)
-
-
-def _restorer(container: Any, contents: list[Any]) -> Callable[[], None]:
-    base = kinds.container_base(container)
-
-    def restore() -> None:
-        base.clear(container)
-        if base in kinds.MAPPINGS:
-            for key, value in contents:
-                base.__setitem__(container, key, value)
-        else:
-            (base.update if base is set else base.extend)(container, contents)
-
-    return restore
+    def close(self) -> None:
+        while self._at_the_end:
+            self._at_the_end.pop()()
