@@ -5,6 +5,7 @@ process or leaves a mode switched on. A handler could also change what the trace
 """
 
 import contextlib
+import functools
 import signal
 import sys
 import threading
@@ -14,6 +15,7 @@ from typing import Any
 
 #: The signals for which a trace is given up at once. The handlers of all others wait until it ends.
 _URGENT = (signal.SIGINT, signal.SIGTERM)
+_ENDING = (*_URGENT, signal.SIGALRM)
 
 
 class Interrupted(BaseException):
@@ -78,6 +80,19 @@ def held() -> Iterator[None]:
             if isinstance(hook := get_hook(), (types.FunctionType, types.MethodType)):  # one in C raises nothing
                 afterwards.callback(set_hook, hook)
                 set_hook(None)
+        yield
+
+
+@contextlib.contextmanager
+def postponed() -> Iterator[None]:
+    """Run the handlers of the signals that end programs after this block. entry/signals.h does the same natively."""
+    handlers = {number: signal.getsignal(number) for number in _ENDING} if _is_main_thread() else {}
+    with contextlib.ExitStack() as waiting, contextlib.ExitStack() as swaps:
+        put_off: Any = waiting.callback
+        for number, handler in handlers.items():
+            if callable(handler):
+                swaps.callback(signal.signal, number, handler)
+                signal.signal(number, functools.partial(put_off, handler))
         yield
 
 

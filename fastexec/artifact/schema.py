@@ -31,6 +31,7 @@ class Artifact:
     premises: Sequence[Premise] = ()
     decisions: tuple[Any, ...] = ()  # the outcomes of the branches on data that it assumes
     reruns_on_error: bool = False  # if the computation raises, only the original function knows what happens next
+    holds_signals: bool = False  # whether Ctrl-C between its lean calls would lose Python writes
     counters: Sequence[Source] = ()  # the numbers that it reads and then changes, so that the next call has others
     operations: int = 0  # how many torch calls it was traced from
 

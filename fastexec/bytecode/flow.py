@@ -217,6 +217,16 @@ class Flow:
             yield handler
             offset = handler.offset
 
+    def is_inside_try(self, offset: int) -> bool:
+        """Whether an `except` or `finally` clause would see an exception of the instruction at this offset."""
+        while offset not in self.operations:  # it has prefixes
+            offset -= 2
+        for handler in self.handlers_around(offset):
+            first = self.operations[handler.offset]
+            if first.name == "PUSH_EXC_INFO" and self.operations[first.following or 0].name != "WITH_EXCEPT_START":
+                return True
+        return False
+
     def location(self, offset: int) -> tuple[str, int]:
         positions = self.operations[offset].instruction.positions
         return self.code.co_filename, (positions and positions.lineno) or self.code.co_firstlineno

@@ -26,8 +26,6 @@ TRACING("torch._ops:OpOverload._schema", instance=torch.ops.aten.relu.default)
 TRACING("torch._ops:OpOverloadPacket._qualified_op_name", instance=torch.ops.aten.relu)
 
 #: Has "namespace/overload/dispatch key" for each kernel that `torch.library` has registered.
-_python_kernels = TRACING("torch.library:_impls")
-_NO_BODIES = ("Meta", "Autograd", "ADInplaceOrView", "AutocastCPU", "AutocastCUDA", "FuncTorchBatched")
 _has_kernel = TRACING("torch._C:_dispatch_has_kernel_for_dispatch_key")
 _EXPLICIT = TRACING("torch._C:DispatchKey.CompositeExplicitAutograd")
 _COMPOSITE = TRACING("torch._C:DispatchKey.CompositeImplicitAutograd")
@@ -88,16 +86,6 @@ def is_masked(function: Any) -> bool:
 
 def is_op_object(value: Any) -> bool:
     return issubclass(type(value), (OpOverload, OpOverloadPacket, _CustomOpDef, HigherOrderOperator))
-
-
-def has_python_kernel(op: Any) -> bool:
-    """Whether an operator's body was registered from Python, so that it can read Python objects."""
-    namespace, name, *_ = path_of(op)
-    if namespace == "aten":
-        return False
-    places = (each.split("/") for each in _python_kernels)
-    bodies = {(space, overload.partition(".")[0]) for space, overload, key in places if key not in _NO_BODIES}
-    return (namespace, name) in bodies
 
 
 def is_op_registry(value: Any) -> bool:

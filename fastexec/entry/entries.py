@@ -18,11 +18,13 @@ from fastexec.guards.emit import GuardWriter
 from fastexec.guards.epilogue import as_python
 from fastexec.guards.records import Guard
 from fastexec.guards.sources import BROKEN_PATH, Fetch
+from fastexec.interrupts import postponed
 from fastexec.source import Namespace, define, indent
 
 #: Takes `args` and `kwargs`, and returns the result or a Miss.
 Serve = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 _SHARED_NAMES = {"MISS": MISS, "Miss": Miss, "Mismatch": Mismatch, "Restart": Restart, "BROKEN_PATH": BROKEN_PATH}
+_SHARED_NAMES |= {"postponed": postponed}
 _VARIABLES = ("args", "kwargs", "entry", "outputs", "error")
 _OWN_NAMES = ("computation", "count", "last", "report", "decisions", "original", "sampler")
 
@@ -119,6 +121,7 @@ def traced_entry(
             returns_one=computation.returns_one,
             epilogue=native.encoded_epilogue(artifact.epilogue, fetched),
             reruns_on_error=artifact.reruns_on_error,
+            holds_signals=artifact.holds_signals and computation.program is None,
             decisions=decisions,
             report=report,
             last_report=last,
@@ -133,9 +136,7 @@ def traced_entry(
 
 def _run_in_python(artifact: Artifact, writer: GuardWriter) -> list[str]:
     computation = artifact.computation
-    return [
-        "count[0] += 1",
-        "last[0] = report",
+    lines = [
         "try:",
         f"    outputs = computation({', '.join(map(writer.name_for, computation.inputs))})",
         "except Mismatch as error:",
@@ -145,8 +146,9 @@ def _run_in_python(artifact: Artifact, writer: GuardWriter) -> list[str]:
         "    count[1] += 1",  # the original runs after this block, so that its error does not have this as its context
         "else:",
         *indent(_epilogue_in_python(artifact, writer)),
-        "return original(*args, **kwargs)",
     ]
+    lines = ["with postponed():", *indent(lines)] if artifact.holds_signals else lines
+    return ["count[0] += 1", "last[0] = report", *lines, "return original(*args, **kwargs)"]
 
 
 def _epilogue_in_python(artifact: Artifact, writer: GuardWriter) -> list[str]:

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from fastexec.entry import generators, native
 from fastexec.entry.jitted import Jitted
 from fastexec.entry.stats import Stats
+from fastexec.frontend.python.authors import is_own_code
 from fastexec.frontend.python.call import Failed
 from fastexec.frontend.python.exits import OPERATIONS_WORTH_TRACING
-from fastexec.frontend.python.tracer import is_own_code
 
 if TYPE_CHECKING:
     from fastexec.entry.split import Splits

@@ -105,11 +105,13 @@ class Jitted(EntryCache):
             most_branches=self._most_branches,
             most_unrolled=self._payoff.most_unrolled,
             long_loops=self.splitter.long_loops,
+            makes_cuts=True,
+            makes_host_calls=self._may_exit,
         )
 
     def accepts_exit(self, failed: Failed) -> bool:
         """Whether to go on with a host call after this failure. A call that may be wrong is first tried in eager."""
-        return not failed.may_be_users_error or failed.location in self._harmless_lines
+        return self.options.strict or not failed.may_be_users_error or failed.location in self._harmless_lines
 
     def before_tracing(self, fetch: Fetch) -> None:
         """Called before each trace, with the call's values."""
@@ -195,7 +197,7 @@ class Jitted(EntryCache):
         obstacle = self.pipeline.obstacle_to_storing or ("it has a default device" if device else "")
         made = None if obstacle else self._restore(table, known, fetch)
         if made is None:
-            exits = self.exit_rules() if self._may_exit else None
+            exits = None if self.pipeline.changes_meaning else self.exit_rules()
             language, varies = self.pipeline.language, self.maker.varies
             request = Request(self._start, args, kwargs, varies, device, language, assumed=known)
             made = self.maker.make(request, exits, table, self.slow_path, self.without_entry)

@@ -233,6 +233,7 @@ class EntryMaker:
             premises=traced.premises,
             decisions=traced.decisions,
             reruns_on_error=traced.reruns_on_error,
+            holds_signals=traced.holds_signals,
             counters=traced.counters,
             operations=len(core.body_of(traced.trace)),
         )

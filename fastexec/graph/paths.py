@@ -1,20 +1,28 @@
 """The path that a trace takes through its branches on data."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from fastexec.compat import torch_func, torch_ops, torch_tensors
 from fastexec.errors import DATA_DEPENDENT_REMEDY, BranchOutOfPlace, Untraceable
 from fastexec.graph import branches
-from fastexec.graph.calls import Facts, TorchCall, layout_of
+from fastexec.graph.calls import Facts, TorchCall, facts_of, layout_of
 from fastexec.graph.evaluation import Evaluation
 from fastexec.graph.nodes import Check
 from fastexec.graph.scalars import TracedNumber
 
 if TYPE_CHECKING:
     from fastexec.graph.draft import Draft
+
+
+class Obstacle(NamedTuple):
+    """A call that cannot be undone."""
+
+    position: int
+    where: str  # such as "after the op ..."
 
 
 class Path:
@@ -31,26 +39,44 @@ class Path:
 
     def obstacle(self, is_guessed: bool = False) -> str | None:
         """Why the trace so far could not be run ahead of time, or be undone."""
-        recorder = self._recorder
-        if recorder.scratch_depth and not (is_guessed and torch_func.is_transforming()):
+        if self._recorder.scratch_depth and not (is_guessed and torch_func.is_transforming()):
             return "inside an autograd Function, a hook or a torch.func transform"
-        for bsym in recorder.body:
+        first = self.first_obstacle()
+        return None if first is None else first.where
+
+    def first_obstacle(self) -> Obstacle | None:
+        return min(self._obstacles(), default=None)
+
+    def _obstacles(self) -> Iterator[Obstacle]:
+        recorder = self._recorder
+        for at, bsym in enumerate(recorder.body):
             if not isinstance(bsym.sym, TorchCall):
-                return f"after another executor's operator {bsym.sym.name}"
-            if bsym.sym.facts.opaque and torch_ops.is_op_object(bsym.sym.function):
-                return f"after the op {bsym.sym.function}, whose effects cannot be undone"
+                yield Obstacle(at, f"after another executor's operator {bsym.sym.name}")
+            elif bsym.sym.facts.opaque and torch_ops.is_op_object(bsym.sym.function):
+                yield Obstacle(at, f"after the op {bsym.sym.function}, whose effects cannot be undone")
         written = branches.written_by(recorder.body)
         for proxy, value in (each for each in recorder.inputs if isinstance(each[1], torch.Tensor)):
             with torch_tensors.DisableTorchFunction():
-                if not value.is_leaf and recorder.stand_in(value).is_leaf:
-                    return f"after cutting {proxy.name} off from its autograd history"
-                if branches.buffer_of(proxy) not in written:
-                    continue
-                fake, before = recorder.stand_in(value), layout_of(proxy)
-                now = recorder.memory.value_of(fake)
-                if not fake.is_leaf or now is None or (now.sizes, now.strides) != (before.sizes, before.strides):
-                    return f"after changing the shape or the autograd history of {proxy.name}"
+                where = self._lasting_change(proxy, value, is_written=branches.buffer_of(proxy) in written)
+            if where:
+                yield Obstacle(self._first_change(proxy), where)
+
+    def _lasting_change(self, proxy: Any, value: torch.Tensor, is_written: bool) -> str | None:
+        fake = self._recorder.stand_in(value)
+        if not value.is_leaf and fake.is_leaf:
+            return f"after cutting {proxy.name} off from its autograd history"
+        if is_written:
+            now, before = self._recorder.memory.value_of(fake), layout_of(proxy)
+            if not fake.is_leaf or now is None or (now.sizes, now.strides) != (before.sizes, before.strides):
+                return f"after changing the shape or the autograd history of {proxy.name}"
         return None
+
+    def _first_change(self, proxy: Any) -> int:
+        for at, bsym in enumerate(self._recorder.body):
+            is_handled = facts_of(bsym).irregular and any(each is proxy for each in bsym.flat_proxy_args)
+            if is_handled or branches.buffer_of(proxy) in branches.written_by([bsym]):
+                return at
+        return 0
 
     def run_ahead(self, proxy: Any, purpose: str) -> Any:
         """The value that `proxy` has by now, on copies of this call's inputs. `purpose` is for the error."""

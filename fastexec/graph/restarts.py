@@ -8,11 +8,11 @@ the end of the operations that can raise. An error before it undoes the writes a
 from collections.abc import Collection, Hashable, Sequence
 
 from fastexec.compat import thunder_core as core
-from fastexec.graph.branches import buffer_of, commit, is_check, is_commit
+from fastexec.graph.branches import buffer_of, commit, is_check, is_commit, written_by
 from fastexec.graph.calls import HANDS_OVER, Facts, facts_of, known_layout, layout_of, leaves, make_call
 from fastexec.graph.differentiation import is_backward_pass
 from fastexec.graph.nodes import Arithmetic, Commit
-from fastexec.graph.values import Buffer, Number, Value, is_static
+from fastexec.graph.values import Buffer, Number, Size, Value, is_static
 
 #: Python copies no more than this in each call for the sake of a restart.
 _MOST_COPIES, _MOST_COPIED_BYTES = 8, 2**18
@@ -21,7 +21,7 @@ _PARTIAL_FUNCTIONS = ("pow", "sqrt", "exp", "log")
 
 
 def with_commit(trace: core.TraceCtx, position: int, is_required: bool) -> core.TraceCtx:
-    """One that is not required is dropped if undoing would slow every call down. A caught error requires it."""
+    """One that is not required is dropped if undoing would slow every call down. What is at stake requires it."""
     body = core.body_of(trace)
     mark = make_call("commit", commit, Facts(may_fail=True, nodes=(Commit(),)), (is_required,), {}, None)
     return core.with_body(trace, [*body[:position], mark, *body[position:]], "fastexec, with Thunder's interpreter")
@@ -32,26 +32,49 @@ def without_costly_commit(trace: core.TraceCtx, copied: Sequence[core.Proxy]) ->
     sizes = [layout_of(each).buffer.nbytes for each in copied]
     body = core.body_of(trace)
     kept = [bsym for bsym in body if not is_commit(bsym) or bsym.args[0]]
-    is_cheap = len(sizes) <= _MOST_COPIES and is_static(*sizes) and sum(sizes) <= _MOST_COPIED_BYTES
+    is_cheap = _are_cheap_to_copy(sizes)
     return trace if is_cheap or len(kept) == len(body) else core.with_body(trace, kept, "fastexec, without a commit")
 
 
-def end_of_risks(body: Sequence[core.BoundSymbol], safe_numbers: Collection[str]) -> int:
-    """The position after the last call that some data makes raise, or 0. Undoing costs less, the earlier that is.
+def end_of_cheap_copies(body: Sequence[core.BoundSymbol], inputs: Collection[Buffer]) -> int | None:
+    """The position of the write with which Python would have to copy too much, if there is one."""
+    copied: set[Buffer] = set()
+    for at, bsym in enumerate(body):
+        if new := written_by([bsym]).intersection(inputs) - copied:
+            copied |= new
+            if not _are_cheap_to_copy([each.nbytes for each in copied]):
+                return at
+    return None
+
+
+def _are_cheap_to_copy(sizes: Sequence[Size]) -> bool:
+    return len(sizes) <= _MOST_COPIES and is_static(*sizes) and sum(sizes) <= _MOST_COPIED_BYTES
+
+
+def is_one_program(body: Sequence[core.BoundSymbol], end: int) -> bool:
+    """Whether the calls before `end` are likely to run as one program, which undoes its writes at little cost."""
+    keeps_graph = any(facts_of(each).uses_grad for each in body[:end]) and not any(map(is_backward_pass, body))
+    return not keeps_graph and all(facts_of(each).nodes is not None for each in body[:end])
+
+
+def risks_in(body: Sequence[core.BoundSymbol], safe_numbers: Collection[str]) -> list[int]:
+    """The positions of the calls that some data makes raise. Undoing costs less, the earlier the last is.
 
     `safe_numbers` names the results of torch's own arithmetic, such as an optimizer's, which is taken not to raise.
     """
-    end, passed, writes = 0, set[Hashable](), dict[Buffer | None, int]()
+    risks, passed, writes = list[int](), set[Hashable](), dict[Buffer | None, int]()
     for at, bsym in enumerate(body):
         if _may_raise(bsym, safe_numbers) and (test := _test_of(bsym, writes)) not in passed:
-            end = at + 1
+            risks.append(at)
             passed.add(test)
         writes |= {buffer: at for buffer, _ in facts_of(bsym).writes}
-    return end
+    return risks
 
 
 def _may_raise(bsym: core.BoundSymbol, safe_numbers: Collection[str]) -> bool:
     facts = facts_of(bsym)
+    if facts.opaque and not is_backward_pass(bsym):
+        return True
     # A backward pass uses the indices that its forward pass has accepted.
     if not facts.may_fail or is_check(bsym) or facts.obstacle == HANDS_OVER or is_backward_pass(bsym):
         return False
@@ -67,7 +90,7 @@ def _may_raise(bsym: core.BoundSymbol, safe_numbers: Collection[str]) -> bool:
 
 def _test_of(bsym: core.BoundSymbol, writes: dict[Buffer | None, int]) -> Hashable:
     """What decides whether a call raises. The layers of a model write to their caches at one index, for example."""
-    if not facts_of(bsym).writes or facts_of(bsym).random:
+    if not facts_of(bsym).writes or facts_of(bsym).random or facts_of(bsym).opaque:
         return id(bsym)
 
     def part(argument: object) -> Hashable:

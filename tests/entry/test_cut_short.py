@@ -4,15 +4,17 @@ import contextlib
 import functools
 import signal
 import threading
+import time
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import fastexec
-from tests.entry.harness import compare, program_runs, split
+from tests.entry.harness import caches_of, compare, program_runs, split
 from tests.step_harness import BOTH, native, raised
 
 INDICES = [torch.tensor([at]) for at in (0, 1, 99, 1)]
@@ -189,6 +191,130 @@ def test_a_custom_op_sees_earlier_python_writes(jit):
     yield from (step(torch.ones(2), factor) for factor in (2, 3, 2))
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_writes_around_a_custom_op_stay_if_an_operation_raises(strict):
+    def story(jit):
+        log = []
+
+        @jit
+        def step(table, index):
+            STATE["factor"] = len(table)
+            twice = scaled(table)
+            log.append("between")
+            picked = twice[index]
+            log.append("after")
+            return picked
+
+        return [(raised(step, torch.ones(2), index), log[:]) for index in INDICES], step
+
+    (actual, jitted), (expected, _) = story(fastexec.jit(strict=strict)), story(lambda function: function)
+    assert repr(actual) == repr(expected) and program_runs(jitted) >= 3
+
+
+@split
+def test_a_finally_block_runs_if_an_operation_raises_after_a_custom_op(jit):
+    weight = torch.ones(2)
+
+    @jit
+    def step(index):
+        weight.add_(1)
+        try:
+            return scaled(weight)[index]
+        finally:
+            weight.mul_(0.5)
+
+    yield from ((raised(step, index), weight) for index in INDICES)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_writes_stay_if_lean_code_raises_after_writing_to_many_tensors(strict):
+    totals, log = [torch.zeros(2) for _ in range(12)], []
+
+    @fastexec.jit(fastexec_native=False, strict=strict)
+    def step(index):
+        log.append("before")
+        for total in totals:
+            total.add_(1)
+        return totals[0][index]
+
+    assert [type(raised(step, index)) is tuple for index in INDICES] == [False, False, True, False]
+    assert (totals[-1].tolist(), log) == ([4, 4], ["before"] * 4)
+    assert any(entry.report.built.copies_inputs for entry in caches_of(step)[0].table.entries) == strict
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_the_body_of_a_cached_function_always_runs_in_its_turn(strict):
+    log = []
+
+    @functools.lru_cache(4)
+    def scale(name, *, unit):
+        log.append("scale")
+        return len(log) * unit
+
+    def step(x):
+        log.append("step")
+        return x * scale("x", unit=2)
+
+    def story(function):
+        log.clear()
+        results = []
+        for _ in range(3):
+            scale.cache_clear()
+            results += [function(torch.ones(1)).item() for _ in range(3)]
+        return results, log[:]
+
+    assert story(jitted := fastexec.jit(step, strict=strict)) == story(step) and program_runs(jitted) >= 6
+
+
+def interrupt(call, count=20):
+    """Yields after each time that Ctrl-C has ended a series of calls."""
+    for _ in range(3):
+        call()
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for _ in range(count):
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 0.002)
+                while True:
+                    call()
+            yield
+    finally:
+        signal.signal(signal.SIGALRM, before)
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_ctrl_c_in_lean_code_loses_no_write(native):
+    state, weight = SimpleNamespace(started=0, done=torch.zeros(())), torch.ones(64, 64)
+
+    @fastexec.jit(fastexec_native=native)
+    def step():
+        state.started += 1
+        state.done.add_(1)
+        return np.sort((weight @ weight).numpy())
+
+    assert all(state.started == state.done.item() for _ in interrupt(step))
+
+
+def test_ctrl_c_in_a_segment_reaches_the_finally_block():
+    depth, weight = torch.zeros(()), torch.ones(256, 256)
+    seen = []
+
+    @fastexec.jit
+    def step():
+        try:
+            depth.add_((weight @ weight).mean().sign())
+            time.monotonic()
+            stage = depth.add_((weight @ weight).mean().sign()).item()
+            time.monotonic()
+        finally:
+            seen.append(depth.item() < 2 or stage == 2)
+            depth.zero_()
+
+    # An interrupt may also fall into the short `finally` block itself, as in eager.
+    cleaned = [not depth.item() or bool(depth.zero_()) for _ in interrupt(step)]
+    assert sum(cleaned) >= 15 and all(seen)
+
+
 def test_ctrl_c_never_comes_between_a_program_and_its_writes():
     state, weight = SimpleNamespace(started=0, done=torch.zeros((), dtype=torch.int64)), torch.ones(64, 64)
 
@@ -197,18 +323,7 @@ def test_ctrl_c_never_comes_between_a_program_and_its_writes():
         state.started += 1
         state.done.add_((weight @ weight).mean().sign().long())
 
-    for _ in range(3):
-        step()
-    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    try:
-        for _ in range(20):
-            with pytest.raises(KeyboardInterrupt):
-                signal.setitimer(signal.ITIMER_REAL, 0.002)
-                while True:
-                    step()
-            assert state.started == state.done.item()
-    finally:
-        signal.signal(signal.SIGALRM, before)
+    assert all(state.started == state.done.item() for _ in interrupt(step))
 
 
 def test_a_counter_counts_the_calls_of_all_threads():

@@ -1,46 +1,11 @@
 """One test for each difference from eager that docs/differences.md lists."""
 
-import functools
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
 import fastexec
-
-
-def test_python_writes_are_lost_if_an_operation_raises_after_a_custom_op():
-    @fastexec.custom_op("differences::doubled", mutates_args=())
-    def doubled(x: torch.Tensor) -> torch.Tensor:
-        return 2 * x
-
-    def fn(log, table, index):
-        twice = doubled(table)
-        log.append("started")
-        return twice[index]
-
-    doubled.register_fake(torch.empty_like)
-    for route, expected in ((fn, ["started"]), (fastexec.jit(fn), [])):
-        log = []
-        with pytest.raises(IndexError):
-            route(log, torch.zeros(2), torch.tensor([5]))
-        assert log == expected
-
-
-def test_under_strict_a_custom_op_sees_python_state_as_it_was_before_the_call():
-    state = {"factor": 1}
-
-    @fastexec.custom_op("differences::scale", mutates_args=())
-    def scale(x: torch.Tensor) -> torch.Tensor:
-        return x * state["factor"]
-
-    def fn(x):
-        state["factor"] = 5
-        return scale(x)
-
-    scale.register_fake(torch.empty_like)
-    assert (fastexec.jit(fn, strict=True)(torch.ones(1)).item(), state["factor"]) == (1, 5)
 
 
 def test_the_autograd_graph_has_one_node():
@@ -92,22 +57,6 @@ def test_a_hook_on_the_jitted_module_is_on_the_model_too():
     model = torch.nn.Identity()
     fastexec.jit(model).register_forward_hook(lambda module, args, output: output + 1)
     assert model(torch.zeros(1)).item() == 1
-
-
-def test_a_cached_function_is_called_by_the_guards():
-    seen = []
-
-    @functools.cache
-    def scale():
-        seen.append(x._version)
-        return 2
-
-    def fn(x):
-        x.add_(1)
-        return x * scale()
-
-    x = torch.zeros(1)
-    assert (fastexec.jit(fn)(x).item(), seen) == (2, [0])
 
 
 def test_the_profiler_does_not_see_inside_a_compiled_region():

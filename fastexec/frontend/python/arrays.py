@@ -186,7 +186,7 @@ class Arrays:
             is_known = function not in ON_KNOWN_DATA or (function is numpy.where and len(args) == 3)
         if not is_known or not (is_array(result) or isinstance(result, numpy.number | numpy.bool_ | int | float)):
             raise Untraceable(f"numpy.{name_of(function)}() is given what torch has computed", _REMEDY)
-        self._tracer.note_exception_handlers()
+        self._tracer.stakes.note()
         map_leaves(self._record_waiting, (args, kwargs))
         if not is_array(result):
             result = TracedNumber(self._recorder, result)

@@ -1,15 +1,24 @@
-"""Calls of functions under `functools.cache`, which the guards of a trace make, before its computation."""
+"""Calls of functions under `functools.cache`, which the guards of a trace make, before its computation.
 
+If the trace has changed something by then, the guards only fetch a result that the cache holds already.
+"""
+
+import contextlib
+import functools
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fastexec.compat import torch_ops, torch_tensors
+from fastexec.compat.function_caches import Cache, cache_of
 from fastexec.errors import Untraceable
+from fastexec.frontend.python import kinds
+from fastexec.frontend.python.authors import is_own_code, is_users
 from fastexec.frontend.python.lookasides import query
 from fastexec.graph.branches import buffer_of, written_by
 from fastexec.graph.calls import facts_of, leaves
 from fastexec.graph.observer import is_random
+from fastexec.graph.scalars import concrete
 
 if TYPE_CHECKING:
     from fastexec.frontend.python.tracer import Tracer
@@ -51,8 +60,30 @@ def call_cached(tracer: "Tracer", cached: Any, /, *args: Any, **kwargs: Any) -> 
     if tracer.reads.source_of(cached) is None:
         raise Untraceable("it makes a functools cache")
     tracer.reads.pin(cached)
-    in_turn = _InTurn(tracer)
-    if not in_turn.is_needed:
-        return query(cached)(tracer, *args, **kwargs)
+    in_turn, has_written = _InTurn(tracer), bool(tracer.writes.effects)
+    if not ((has_written or in_turn.is_needed) and _can_reach_the_step(cached, args)):
+        with in_turn if in_turn.is_needed else contextlib.nullcontext():
+            return query(cached)(tracer, *args, **kwargs)
+    cache, args = cache_of(cached), tuple(map(concrete, args))
+    if cache is None or (has_written and not cache.holds(args, kwargs)):
+        # As a rule Python then makes this one call, which fills the cache.
+        failure = tracer.stakes.demand_writes("the first call of a cached function comes after a write")
+        tracer.give_up(failure, may_be_users_error=True)
+    remembered = functools.update_wrapper(functools.partial(_remembered, cached, cache), cached, updated=())
     with in_turn:
-        return query(cached)(tracer, *args, **kwargs)
+        return query(remembered, first_call=cached)(tracer, *args, **kwargs)
+
+
+def _can_reach_the_step(cached: Any, args: tuple[Any, ...]) -> bool:
+    """Whether it may use the objects that a step changes. A package's function of constants has no way to them."""
+    code = getattr(cached.__wrapped__, "__code__", None)
+    if code is None or is_own_code(code.co_filename):
+        return True
+    return is_users(code.co_filename) and not kinds.is_constant(tuple(map(concrete, args)))
+
+
+def _remembered(cached: Any, cache: Cache, /, *args: Any, **kwargs: Any) -> Any:
+    """What a guard calls, since the function's body must not run before the segment."""
+    if not cache.holds(args, kwargs):
+        raise KeyError(args)
+    return cached(*args, **kwargs)

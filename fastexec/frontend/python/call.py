@@ -62,6 +62,7 @@ class Traced:
     size_conditions: SizeConditions | None = None
     departure: Departure | None = None  # None if it runs the function to its end
     writes: tuple[tuple[Action, Location], ...] = ()  # the actions of the epilogue that change objects from outside
+    holds_signals: bool = False  # whether Ctrl-C in the middle of it would lose Python writes or skip handlers
 
 
 @dataclass
@@ -91,6 +92,9 @@ class ExitRules:
     long_loops: set[LoopHead]
     #: Set if the trace is to make several trips of the loop in which it starts.
     chunk: Chunk | None = None
+    #: Whether a trace ends where an error would lose Python writes, and whether it may end anywhere else too.
+    makes_cuts: bool = False
+    makes_host_calls: bool = True
 
 
 @dataclass(frozen=True)
@@ -146,7 +150,10 @@ class _Attempt:
         self._tracer = tracer = Tracer(request.varies, request.default_device, request.language)
         tracer.recorder.path.assumed, tracer.recorder.copies_items = request.assumed, approach.copies_items
         tracer.recorder.varying_sizes, tracer.approach = request.varying_sizes, approach
-        if request.exits:
+        if request.exits and not request.exits.makes_host_calls:
+            tracer.outer_frame = OuterFrame(tracer, request.exits.is_known_exit, lambda guard: False, retreat)
+        elif request.exits:
+            tracer.makes_host_calls = True
             tracer.outer_frame = OuterFrame(tracer, request.exits.is_known_exit, request.exits.is_restless, retreat)
             tracer.recorder.path.most_branches = request.exits.most_branches
             tracer.loops = LoopWatch(tracer, request.exits.most_unrolled, request.exits.long_loops)
@@ -208,6 +215,16 @@ class _Attempt:
         outer, rules, outcome = self._tracer.outer_frame, self._request.exits, self.outcome
         if outer is None or rules is None:
             return None
+        stake = self._tracer.stakes.unmet
+        if isinstance(outcome, Failed) and stake and not gives_up and rules.accepts(outcome):
+            moment = outer.moment_of_call(stake.position) if self._results else outer.last_moment
+            retreat = None if stake.has_handler else outer.cut(moment, stake.effects, outcome.error.cause)
+            if rules.makes_host_calls:
+                retreat = retreat or outer.retreat(moment, outcome.error.cause, outcome.location, is_busy=False)
+            if self._is_progress(retreat):
+                return retreat
+        if not rules.makes_host_calls:
+            return None
         restless = self._first_restless_guard(outer, rules)
         if isinstance(outcome, Failed) and not (restless and isinstance(self._request.start, CodePoint)):
             if isinstance(outcome.error, (NeedsThunder, Pervasive, FailsOnData)) or not rules.accepts(outcome):
@@ -224,8 +241,10 @@ class _Attempt:
             return None
         is_busy = isinstance(outcome, Failed) and isinstance(outcome.error, LongLoop)
         retreat = outer.retreat(0 if gives_up else moment, cause, location, is_busy)
-        is_progress = retreat is not None and (self._retreat is None or retreat.moment < self._retreat.moment)
-        return retreat if is_progress else None
+        return retreat if self._is_progress(retreat) else None
+
+    def _is_progress(self, retreat: Retreat | None) -> bool:
+        return retreat is not None and (self._retreat is None or retreat.moment < self._retreat.moment)
 
     def _first_restless_guard(self, outer: OuterFrame, rules: ExitRules) -> tuple[int, str] | None:
         """The moment that added it, and what it is on. The guards of the arguments count for the first moment."""
@@ -240,9 +259,10 @@ class _Attempt:
         variables = [(contextvars.ContextVar.set, pair) for pair in tracer.context_values.items()]
         steps = [*tracer.writes.effects, *variables, *before.steps_to(after)]
         is_resumed = isinstance(self._request.start, CodePoint)
-        needs_eager_on_error = bool(steps) or is_resumed or tracer.has_handlers
+        needs_eager_on_error = bool(steps) or is_resumed or tracer.stakes.has_handlers
         is_repeatable = self._is_repeatable()
-        commit = self._place_of_commit() if needs_eager_on_error and not is_repeatable else 0
+        commit, is_required = self._place_of_commit() if needs_eager_on_error and not is_repeatable else (0, False)
+        holds_signals = bool(tracer.stakes.positions_at_stake(tracer.stakes.marks()))
         last_line = tracer.location
         later = dict(enumerate(steps[len(tracer.writes.effects) :], start=len(tracer.writes.effects)))
         for at, step in (tracer.writes.lasting_effects() | later).items():
@@ -257,7 +277,7 @@ class _Attempt:
         recorder.inputs = [recorder.inputs[at] for at in order]
         trace = recorder.finish(results.outputs, "fastexec, with Thunder's interpreter")
         if commit:
-            trace = restarts.with_commit(trace, commit, is_required=self._must_restart)
+            trace = restarts.with_commit(trace, commit, is_required)
         return Traced(
             trace,
             [recorder.sources[at] for at in order],
@@ -271,12 +291,13 @@ class _Attempt:
             size_conditions=SizeConditions(recorder.size_conditions(), varying, pinned) if varying else None,
             departure=result.departure if type(result) is Leaving else None,
             writes=tuple(results.writes),
+            holds_signals=holds_signals,
         )
 
     @property
     def _must_restart(self) -> bool:
         """An error in a chunk would lose the writes of earlier trips."""
-        return self._tracer.catches_errors or isinstance(self._tracer.outer_frame, ChunkFrame)
+        return self._tracer.stakes.catches_errors or isinstance(self._tracer.outer_frame, ChunkFrame)
 
     def _is_repeatable(self) -> bool:
         """Whether the computation leaves no mark, so that the original function can simply run after it."""
@@ -284,14 +305,25 @@ class _Attempt:
         has_effects = any(each.random or each.opaque or each.irregular for each in map(facts_of, recorder.body))
         return not has_effects and branches.written_by(recorder.body).isdisjoint(recorder.memory.inputs)
 
-    def _place_of_commit(self) -> int:
-        """How many of the trace's calls are to be undone if one of them raises."""
-        recorder, catches_errors = self._tracer.recorder, self._tracer.catches_errors
-        end = len(recorder.body) if catches_errors else restarts.end_of_risks(recorder.body, recorder.torchs_numbers)
-        where = recorder.path.obstacle() if end else None
-        if where and self._must_restart:
-            raise Untraceable(f"it catches exceptions of torch calls, and would have to start again {where}")
-        return 0 if where else end
+    def _place_of_commit(self) -> tuple[int, bool]:
+        """How many of the trace's calls are to be undone if one of them raises, and whether that is required."""
+        recorder, stakes, rules = self._tracer.recorder, self._tracer.stakes, self._request.exits
+        risks, obstacle = restarts.risks_in(recorder.body, recorder.torchs_numbers), recorder.path.first_obstacle()
+        if self._must_restart:
+            end = len(recorder.body) if stakes.catches_errors else max(risks, default=-1) + 1
+            if obstacle and obstacle.position < end:
+                raise Untraceable(
+                    f"it catches exceptions of torch calls, and would have to start again {obstacle.where}"
+                )
+            return end, True
+        if rules and rules.makes_cuts:
+            costly = stakes.costly_copies(risks) if rules.makes_host_calls else None
+            if obstacle := min(filter(None, (obstacle, costly)), default=None):
+                stakes.require_none_lost(risks, obstacle)
+        risks = [each for each in risks if obstacle is None or each < obstacle.position]
+        if required := stakes.positions_at_stake(risks):
+            return required[-1] + 1, True
+        return max(risks, default=-1) + 1, False
 
     def _require_closed(self, result: Any, before: Snapshot, after: Snapshot) -> None:
         """Raise if the trace has left something open that an entry could not."""

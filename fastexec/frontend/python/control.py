@@ -18,7 +18,7 @@ _LONGEST_LIST = 1024
 
 
 def _number(tracer: "Tracer", function: Callable[..., Any], tensor: torch.Tensor, kind: type) -> Any:
-    tracer.note_exception_handlers()
+    tracer.stakes.note()
     return tracer.recorder.number(function, (tensor,), kind)
 
 

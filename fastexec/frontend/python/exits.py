@@ -222,6 +222,27 @@ class OuterFrame:
         """The moment whose operation added this guard; -1 if it came before all."""
         return sum(each.guards <= index for each in self._moments) - 1
 
+    def moment_of_call(self, position: int) -> int:
+        """The moment whose operation recorded the call at this position."""
+        return max(sum(each.recorded <= position for each in self._moments) - 1, 0)
+
+    def cut(self, needy: int, effects: int, cause: str) -> Retreat | None:
+        """Plan an exit at which Python runs just one operation, after so many effects and by the moment `needy`.
+
+        It comes as early as it can, so as not to part a forward pass from its backward pass.
+        """
+        moments = self._moments[: needy + 1]
+        for at, moment in enumerate(moments):
+            is_usable = moment.can_exit and moment.frame is moments[-1].frame and moment.effects == effects
+            if is_usable and at and self._start_of_statement(at) == at:
+                return Retreat(self._first_visit(at), (moment.operation.offset,), cause, None)
+        return None
+
+    def _first_visit(self, moment: int) -> int:
+        """In a loop, later traces will stop at the first trip that comes to an exit, so this one should too."""
+        operation = self._moments[moment].operation
+        return next(at for at, each in enumerate(self._moments) if each.can_exit and each.operation is operation)
+
     def moment_to_blame(self, values: Iterable[int], effect: int | None) -> int:
         """For a trace that could not be finished: the moment that made one of these values, by id, or this effect."""
         pushes = [self._first_pushes[each][1] for each in values if each in self._first_pushes]
@@ -247,13 +268,9 @@ class OuterFrame:
         if statement[-1].recorded - statement[0].recorded > (_MOST_OPERATIONS_IN_TEXT if has_text else 0):
             first = last
         offsets = tuple(each.operation.offset for each in moments[first : last + 1])
-        # In a loop, later traces will stop at the first trip that comes here, so this one should too.
-        earliest = next(
-            at for at, each in enumerate(moments) if each.can_exit and each.operation is moments[first].operation
-        )
         is_busy = (is_busy and last == failed) or self._operations_at(last) >= OPERATIONS_WORTH_TRACING
         busy_call = offsets[-1] if is_busy and moments[last].operation.name in CALLS else None
-        return Retreat(earliest, offsets, cause, location, busy_call)
+        return Retreat(self._first_visit(first), offsets, cause, location, busy_call)
 
     def _operations_at(self, moment: int) -> int:
         end = self._moments[moment + 1].recorded if moment < self.last_moment else None

@@ -22,7 +22,7 @@ def _record(tracer: "Tracer", function: Any, generator: torch.Generator, *args: 
         raise Untraceable(f"it calls {function.__name__}() for a generator on {generator.device}")
     recorder = tracer.recorder
     tracer.reads.pin(generator)
-    tracer.note_exception_handlers()
+    tracer.stakes.note()
     facts = Facts(Modes.current(), random=True, may_fail=True, obstacle="handles a generator's state")
     output = None if result is None else recorder.adopt(result)
     recorder.append(function, facts, (generator, *map(recorder.proxy, args)), {}, output)
@@ -61,7 +61,7 @@ def _set_state(tracer: "Tracer", generator: torch.Generator, state: Any, /) -> t
     if not kinds.is_tensor(state):
         raise Untraceable(f"it gives set_state() a {tracer.type_of(state).__name__}", "pass a tensor")
     # This is as a rule in a `finally` block, as in `fork_rng`. After an error, only the original function runs that.
-    tracer.catches_errors = True
+    tracer.stakes.catches_errors = True
     _record(tracer, torch.Generator.set_state, generator, state)
     return generator
 

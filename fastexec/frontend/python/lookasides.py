@@ -92,8 +92,11 @@ def _handle_torch_function(tracer: "Tracer", function: Any, overriders: Any, /, 
     return operators.record(tracer, function, args, kwargs)
 
 
-def query(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a function that reads state and changes none: each call of the trace asks it again."""
+def query(function: Callable[..., Any], first_call: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    """For a function that reads state and changes none: each call of the trace asks it again.
+
+    `first_call` answers in its place while the trace is made.
+    """
 
     def ask(tracer: "Tracer", *args: Any, **kwargs: Any) -> Any:
         args = tuple(map(concrete, args))
@@ -105,7 +108,7 @@ def query(function: Callable[..., Any]) -> Callable[..., Any]:
         asked = functools.partial(function, **kwargs) if kwargs else function
         try:
             with torch_tensors.DisableTorchFunction():
-                answer = asked(*args)
+                answer = (first_call or function)(*args, **kwargs)
         except Exception as error:
             tracer.give_up(Untraceable(f"{function.__name__}() raised {error!r}"), may_be_users_error=True)
         return tracer.reads.read(answer, Call(asked, *filter(None, sources)))

@@ -115,7 +115,7 @@ def call_native(tracer: "Tracer", function: Any, args: tuple[Any, ...], kwargs: 
     is_arithmetic = is_math or function in (min, max, round, divmod)
     if scalar is not None and is_arithmetic and not kwargs and all(map(is_number, args)):
         if any(isinstance(each, TracedNumber) for each in args):
-            tracer.note_exception_handlers()
+            tracer.stakes.note()
         return scalar.compute_any(function, *args)
     if function is sum and args and not (kinds.is_constant(args[0]) and scalar is None):
         return _sum(tracer, *args, **kwargs)
@@ -179,7 +179,7 @@ def _sum(tracer: "Tracer", iterable: Any, start: Any = 0) -> Any:
         while is_number(item := tracer.call(next, items, MISSING)):
             numbers.append(item)
         if any(isinstance(each, TracedNumber) for each in (start, *numbers)):
-            tracer.note_exception_handlers()
+            tracer.stakes.note()
         start = total(start, numbers)
         if item is MISSING:
             return start

@@ -56,7 +56,7 @@ class GuardingRecorder(SizedRecorder):
 
     def before_branch(self) -> None:
         """Rewinding the generator would hand out once more what another thread has drawn meanwhile."""
-        if self._tracer.outer_frame and any(facts_of(bsym).random for bsym in self.body):
+        if self._tracer.makes_host_calls and any(facts_of(bsym).random for bsym in self.body):
             if has_other_threads():
                 raise self.fail(Untraceable("it branches on data after a random draw, and there are other threads"))
             self._tracer.reads.add(records.Equals(Call(threading.active_count, label="the number of threads"), 1))
@@ -172,9 +172,7 @@ def record(
             reads.pin(leaf)
     if torch_ops.is_operator(function) and torch_ops.is_op_object(function):
         function = _resolve_op(tracer, function)
-        if tracer.outer_frame and tracer.writes.has_python_writes and torch_ops.has_python_kernel(function):
-            raise Untraceable(f"the body of {function} must see what the function has written to Python objects")
-    tracer.note_exception_handlers()
+    tracer.stakes.note()
     with failing_on_fakes(tracer, name_of(function)):
         if torch_ops.is_recurrent_layer(function) and run is None:
             return recurrent.record(tracer.recorder, function, args, kwargs, tracer.language.exact)
@@ -245,6 +243,7 @@ def call_symbol(tracer: "Tracer", symbol: Any, args: tuple[Any, ...], kwargs: di
     """Record a call of another executor's operator."""
     if symbol.executor is None:
         raise NeedsThunder(f"it calls Thunder's symbol {symbol.name}")
+    tracer.stakes.note()
     args, kwargs = tracer.reads.up_to_date((args, kwargs))
     tracer.reads.read_deep((args, tuple(kwargs.values())))
     tracer.reads.pin(tuple(leaf for leaf in leaves((args, kwargs)) if not kinds.is_tensor(leaf)))

@@ -36,7 +36,7 @@ def binary(tracer: "Tracer", name: str, left: Any, right: Any, in_place: bool = 
         if tracer.portability.addresses:
             tracer.portability.note_operands(f"__{name}__", (left, right))
         if traced := [each for each in (left, right) if isinstance(each, TracedNumber)]:
-            tracer.note_exception_handlers()
+            tracer.stakes.note()
             # A complex power would end in an error in any of torch's optimizers, so its base needs no check.
             if name == "pow" and isinstance(example_of(left), float) and tracer.is_inside("torch.optim."):
                 return traced[0].compute(operator.pow, left, right)
@@ -227,7 +227,7 @@ def subscript(tracer: "Tracer", container: Any, key: Any) -> Any:
 def _to_number(kind: type) -> Callable[..., Any]:
     def convert(tracer: "Tracer", *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and kinds.is_tensor(args[0]):
-            tracer.note_exception_handlers()
+            tracer.stakes.note()
             return tracer.recorder.number(kind, args, kind)
         if len(args) == 1 and is_array(args[0]):
             return tracer.special(args[0], f"__{kind.__name__}__")

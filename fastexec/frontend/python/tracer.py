@@ -1,13 +1,9 @@
 """Decides, for each call that the interpreter meets, whether to record it, interpret it, run it or give up."""
 
 import contextlib
-import functools
-import os
-import sysconfig
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy
@@ -34,19 +30,19 @@ from fastexec.frontend.python import (
     transforms,
 )
 from fastexec.frontend.python.approach import Approach
+from fastexec.frontend.python.authors import is_own_code, is_users
 from fastexec.frontend.python.exits import CodePoint, OuterFrame
 from fastexec.frontend.python.loops import LOOP_OPCODES, LoopWatch
 from fastexec.frontend.python.opcodes import HANDLERS
 from fastexec.frontend.python.portability import Portability
 from fastexec.frontend.python.reads import MISSING, Reads
+from fastexec.frontend.python.stakes import Stakes
 from fastexec.frontend.python.writes import Writes
 from fastexec.graph.scalars import Scalar, example_of
 from fastexec.guards import records
 from fastexec.guards.sources import Attribute, Source
 
 MOST_INSTRUCTIONS = 3_000_000
-_LIBRARIES = tuple(f"{Path(each).parent}{os.sep}" for each in (torch.__file__, core.thunder.__file__))
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _BUILT_IN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _REPLACEMENTS = protocols.BUILTINS | standard_library.LOOKASIDES | lookasides.LOOKASIDES | optimizers.LOOKASIDES
 _REPLACEMENTS |= arrays.LOOKASIDES | control.LOOKASIDES
@@ -86,8 +82,7 @@ class Tracer:
         self.tensor_attributes: dict[int, tuple[torch.Tensor, dict[str, Any]]] = {}
         #: For each lookaside that is running, how many frames lie outside it. Eager may have more frames there.
         self.lookaside_depths: list[int] = []
-        #: Whether a torch call was made in a function of the user's with a `try` or `with`, and one that may catch.
-        self.has_handlers = self.catches_errors = False
+        self.stakes = Stakes(self)
         self.may_be_users_error = False
         #: The latest line of the user's that ran, and the one that ran at each write.
         self.location: Location = None
@@ -106,9 +101,9 @@ class Tracer:
         self.instructions = 0
         #: Set if the trace may end before the function does.
         self.outer_frame: OuterFrame | None = None
+        self.makes_host_calls = False
         self.loops: LoopWatch | None = None
         self._inference_at_start = torch.is_inference_mode_enabled()
-        self._handled_places: set[tuple[types.CodeType, int]] = set()
 
     def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], log: list[Any] | None) -> Any:
         with self._interpreting(log):
@@ -151,7 +146,7 @@ class Tracer:
     def _blame(self, frames: list[interpreter.Frame]) -> None:
         """Find the user's line, which is outside installed packages if any is, and the function that it calls."""
         frames = [each for each in frames if each.globals is not interpreter.INTERNAL_GLOBALS]
-        users = [at for at, each in enumerate(frames) if _is_users(each.code.co_filename)]
+        users = [at for at, each in enumerate(frames) if is_users(each.code.co_filename)]
         users = [at for at in users if frames[at].code.co_filename != "<string>"] or users
         users = [at for at in users if is_own_code(frames[at].code.co_filename)] or users
         if not users:
@@ -163,7 +158,7 @@ class Tracer:
     def _note_location(self, frame: interpreter.Frame) -> None:
         filename = frame.code.co_filename
         is_generated = filename == "<string>" and self.location is not None and self.location[0] != filename
-        if _is_users(filename) and not is_generated and frame.positions and frame.positions.lineno:
+        if is_users(filename) and not is_generated and frame.positions and frame.positions.lineno:
             self.location = filename, frame.positions.lineno
 
     def is_inside(self, package: str) -> bool:
@@ -171,22 +166,10 @@ class Tracer:
             str(interpreter.frames()[-1].globals.get("__name__")).startswith(package) if interpreter.frames() else False
         )
 
-    def note_exception_handlers(self) -> None:
-        for frame in (*interpreter.frames(), *self.suspended.values()):
-            if frame.code.co_filename.startswith(_LIBRARIES) or not interpreter.has_handlers(frame.code):
-                continue
-            self.has_handlers = True
-            for code in interpreter.open_context_managers(frame):
-                self.catches_errors |= _may_swallow(code)
-            place = frame.code, frame.inst.offset
-            if place not in self._handled_places:
-                self._handled_places.add(place)
-                self.catches_errors |= interpreter.is_inside_except_scope(frame)
-
     def _on_opcode(self, instruction: Any, frame: interpreter.Frame) -> Any:
         if unplaced := len(self.writes.effects) - len(self.effect_locations):
             self.effect_locations += [self.location] * unplaced
-        if self.recorder.failure is None and _is_users(frame.code.co_filename):
+        if self.recorder.failure is None and is_users(frame.code.co_filename):
             self._note_location(frame)
         interrupts.stop_if_urgent()
         self.instructions += 1
@@ -199,7 +182,7 @@ class Tracer:
             outer = self.outer_frame
             if outer and interpreter.is_outermost(frame) and (leaving := outer.before(instruction.offset, frame)):
                 return interpreter.return_now(frame, leaving)
-            if self.loops and instruction.opname in LOOP_OPCODES and _is_users(frame.code.co_filename):
+            if self.loops and instruction.opname in LOOP_OPCODES and is_users(frame.code.co_filename):
                 self.loops.before(instruction, frame)
             return interpreter.PROCEED if handler is None else handler(self, instruction, frame)
         except Untraceable as failure:
@@ -378,19 +361,3 @@ def unbound(method: Any) -> Any:
 
 def _is_plumbing(qualname: str) -> bool:
     return qualname.endswith(("_call_impl", "<locals>.inner"))
-
-
-@functools.lru_cache(maxsize=256)
-def _may_swallow(exit_method: types.CodeType) -> bool:
-    return not exit_method.co_filename.startswith(_LIBRARIES) and interpreter.may_return_true(exit_method)
-
-
-def is_own_code(filename: str) -> bool:
-    """Whether the file is the user's, and no installed package's."""
-    return _is_users(filename) and "-packages" not in filename
-
-
-@functools.lru_cache(maxsize=256)
-def _is_users(filename: str) -> bool:
-    is_standard = filename.startswith(_STANDARD_LIBRARY) and "-packages" not in filename
-    return not (is_standard or filename.startswith(_LIBRARIES) or filename.startswith("<frozen"))

@@ -127,7 +127,7 @@ def _record(tracer: "Tracer", apply: Apply, name: str, function: Any, args: Any,
         raise Untraceable(f"it calls torch.func.{name}()", "use a supported torch")
     recorder, recording = tracer.recorder, _Recording(tracer, function)
     tracer.gradients.require_unwatched()
-    tracer.note_exception_handlers()
+    tracer.stakes.note()
     with torch_state.without_function_modes():
         args, kwargs = with_stand_ins(tracer, (args, kwargs))
         given = _tensors_in((args, kwargs))

@@ -5,8 +5,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-import torch
-
 from fastexec.frontend.python import kinds
 from fastexec.frontend.python.copies import contents_of
 from fastexec.frontend.python.reads import MISSING, Reads, concrete_key
@@ -85,11 +83,6 @@ class Writes:
         if kinds.container_base(container) in kinds.MAPPINGS:
             before, now = ([part for pair in pairs for part in pair] for pairs in (before, now))
         return len(before) == len(now) and all(map(operator.is_, before, now))
-
-    @property
-    def has_python_writes(self) -> bool:
-        """Whether it has written to anything but the attributes of tensors."""
-        return any(args and not isinstance(args[0], (torch.Tensor, str)) for _, args in self.effects)
 
     @property
     def rearranges_a_list(self) -> bool:
