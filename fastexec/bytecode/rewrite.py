@@ -247,6 +247,7 @@ class _Rewriter:
     def _write_resume_point(self, offset: int, segment: int) -> None:
         """The stack stays during the call, since the handlers of its exceptions need the open blocks on it."""
         out, depth, slots = self._out, self._flow.depths[offset], arguments_at(self._flow, offset)
+        out.emit("JUMP_BACKWARD", 0)  # which goes nowhere, but lets signal handlers and other threads run
         out.load(self._division.applier)
         self._load_callable(segment)
         for _ in range(depth):
