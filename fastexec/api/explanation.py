@@ -62,6 +62,7 @@ class _Subject:
     #: Of a split function: what its later segments have built, its host calls, and its calls by how they ran.
     later_builds: Sequence[tuple[str, Built]] = ()
     host_lines: Sequence[str] = ()
+    loop_lines: Sequence[str] = ()
     native_split_calls: int = 0
     split_builds: Sequence[Built] = ()
     restarts: int = 0
@@ -136,6 +137,7 @@ def _with_parts(subject: _Subject, jitted: Any) -> _Subject:
         subject,
         later_builds=later,
         host_lines=list(host_report.host_lines(jitted.splitter)),
+        loop_lines=list(host_report.loop_lines(jitted.splitter)),
         native_split_calls=sum(entry.calls for entry in leaving) if is_native else 0,
         split_builds=[entry.report.built for entry in leaving if entry.report],
         misses=[*subject.misses, *misses],
@@ -207,6 +209,7 @@ def _report(subject: _Subject, in_full: bool) -> list[str]:
     lines += section("Fallbacks", subject.fallback_reasons)
     lines += section("Time of a call, from samples", _times(subject, regions))
     lines += section("Host calls", subject.host_lines)
+    lines += section("Loops", subject.loop_lines)
     lines += section("Regions", map(_describe, regions))
     counted = ", ".join(f"{name} ({count})" for name, count in dispatched.most_common())
     lines += section("Dispatcher calls inside programs", [counted] if counted else [])

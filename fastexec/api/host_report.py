@@ -18,6 +18,21 @@ def computes_in_python(splits: Splits) -> bool:
     return has_fallen_back or any(call.operations and not call.is_traced for call in calls)
 
 
+def loop_lines(splits: Splits) -> Iterator[str]:
+    """One item for each rolled loop: how much of it a Repeat has run, or why none has."""
+    for split in splits.functions.values():
+        loops = defaultdict(list)
+        for offset, repeat in split.repeats.items():
+            loops[split.flow.loop_around(offset)].append(repeat)
+        for loop, repeats in loops.items():
+            taken = sum(each.paths_taken for each in repeats)
+            obstacles = [each.obstacle for each in repeats if each.obstacle]
+            facts = [f"a Repeat has run {taken} segments"] if taken else []
+            facts += [f"it goes trip by trip, because {obstacles[0]}"] if len(obstacles) == len(repeats) else []
+            if loop and facts:
+                yield "{}:{}: {}".format(*split.flow.location(loop.start), "; ".join(facts))
+
+
 def host_lines(splits: Splits) -> Iterator[str]:
     """One item for each line at which Python takes over: what its calls take, and why it is not traced."""
     causes: dict[Location, list[str]] = defaultdict(list)

@@ -9,7 +9,7 @@ import inspect
 import itertools
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -99,6 +99,9 @@ class Flow:
     def is_suspendable(self) -> bool:
         return bool(self.code.co_flags & _SUSPENDS)
 
+    def slots_of(self, names: Collection[str]) -> frozenset[int]:
+        return frozenset(slot for slot, name in enumerate(self.slot_names) if name in names)
+
     @functools.cached_property
     def depths(self) -> dict[int, int]:
         """How many values the stack holds before each operation."""
@@ -144,7 +147,7 @@ class Flow:
         return frozenset(found)
 
     @functools.cached_property
-    def _loops(self) -> list[range]:
+    def loops(self) -> list[range]:
         """The offsets of each loop, from its head to the last jump back to that.
 
         From Python 3.12 on, a handler lies at the end of the code and jumps back too, which makes no loop.
@@ -156,7 +159,7 @@ class Flow:
 
     def loop_around(self, offset: int) -> range | None:
         """The offsets of the innermost loop that has this operation."""
-        return min((loop for loop in self._loops if offset in loop), key=len, default=None)
+        return min((loop for loop in self.loops if offset in loop), key=len, default=None)
 
     @functools.cached_property
     def _operations_in_loops(self) -> list[Operation]:

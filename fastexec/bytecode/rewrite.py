@@ -59,6 +59,27 @@ def exit_to(
     return Exit(offset, stored, deleted, skips_segment)
 
 
+@dataclass(frozen=True, eq=False)
+class Stop(Exit):
+    """Where a Repeat hands a loop back. Its state has one more value on the stack: an error to raise there, or None."""
+
+    resumes: bool = False  # whether a segment at this offset is to get the call
+
+
+@functools.cache
+def stop_at(offset: int, stored: tuple[int, ...], resumes: bool) -> Stop:
+    return Stop(offset, stored, resumes=resumes)
+
+
+def _raise_if_any(error: BaseException | None) -> None:
+    """As in any call of Python code, signal handlers and other threads get their turn here."""
+    try:
+        if error is not None:
+            raise error
+    finally:
+        del error  # or its traceback would hold it
+
+
 class Moved(NamedTuple):
     """A whole frame, which has met an exit that is newer than its code. A newer function takes it as its state."""
 
@@ -123,9 +144,7 @@ class _Rewriter:
         self._write_entrance()
         self._write_dispatch()
         for offset, operation in self._flow.operations.items():
-            handler = operation.handler
-            out.positions = operation.instruction.positions
-            out.catch = handler and Catch(("before", handler.offset), handler.depth, handler.pushes_offset)
+            self._act_as(operation)
             out.label(("before", offset))
             if (segment := self._segments.get(offset)) is not None:
                 self._write_resume_point(offset, segment)
@@ -144,17 +163,29 @@ class _Rewriter:
             co_stacksize=2 * original.co_stacksize + len(self._flow.slot_names) + _SPARE_STACK,
         )
 
+    def _act_as(self, operation: Operation) -> None:
+        """What is written next has the line and the handler of this operation."""
+        handler = operation.handler
+        self._out.positions = operation.instruction.positions
+        self._out.catch = handler and Catch(("before", handler.offset), handler.depth, handler.pushes_offset)
+
     def _find_host_code(self) -> None:
-        pending = [each.offset for each in self._exits if not each.skips_segment]
+        resumed = [each for each in self._exits if isinstance(each, Stop) and each.resumes]
+        pending = [each.offset for each in self._exits if not each.skips_segment and each not in resumed]
+        for stop in resumed:
+            pending += self._host_code_from(stop.offset)
         while pending:
             if (offset := pending.pop()) in self._host_code:
                 continue
             self._host_code.add(offset)
             operation = self._flow.operations[offset]
             for following in (*operation.successors, *self._handler_of(offset)):
-                is_seam = following in self._flow.seams
-                segment = self._segments[following] = self._division.segment_at(following) if is_seam else None
-                pending += [following] if segment is None else self._handler_of(following)
+                pending += self._host_code_from(following)
+
+    def _host_code_from(self, offset: int) -> list[int]:
+        """What Python may run first once the call has come to this operation."""
+        segment = self._segments[offset] = self._division.segment_at(offset) if offset in self._flow.seams else None
+        return [offset] if segment is None else self._handler_of(offset)
 
     def _find_skipped_code(self) -> None:
         """What Python runs in the place of a segment. It gets no new resume points, and its calls are not watched."""
@@ -202,10 +233,14 @@ class _Rewriter:
         out.emit("COPY", 1)
         out.load(0)
         out.emit("BINARY_SUBSCR")
-        for each in (*reversed(list(self._exits)), MOVE):
+        newest_first = list(self._exits)[::-1]
+        for each in (*sorted(newest_first, key=lambda each: isinstance(each, Stop)), MOVE):
             self._jump_unless_top_is(each, ("not", each))
             out.emit("POP_TOP")
-            self._write_arrival() if each is MOVE else self._write_exit(each)
+            if isinstance(each, Stop):
+                self._write_stop(each)
+            else:
+                self._write_arrival() if each is MOVE else self._write_exit(each)
             out.label(("not", each))
         out.emit("POP_TOP")
         for depth, slot in enumerate(slots, start=1):
@@ -232,6 +267,20 @@ class _Rewriter:
             out.emit("STORE_FAST", slot + self._shift)
             out.emit("DELETE_FAST", slot + self._shift)
         out.jump(JUMP, ("at", exit.offset))
+
+    def _write_stop(self, stop: Stop) -> None:
+        out, positions = self._out, self._out.positions
+        out.emit("UNPACK_SEQUENCE", 2 + len(stop.stored) + self._flow.depths[stop.offset])
+        out.emit("POP_TOP")
+        for slot in stop.stored:
+            self._store_or_unbind(slot + self._shift)
+        self._act_as(self._flow.operations[stop.offset])
+        out.load(_raise_if_any)
+        out.emit("SWAP", 2)
+        self._call(0)
+        out.emit("POP_TOP")
+        out.positions, out.catch = positions, None
+        out.jump(JUMP, ("before" if stop.resumes else "at", stop.offset))
 
     def _write_arrival(self) -> None:
         """Take over the frame in a Moved, and dispatch on its state."""

@@ -37,6 +37,11 @@ class Program:
         return json.loads(zlib.decompress(self.packed))
 
     @property
+    def loaded(self) -> Any:
+        """The runtime's own object."""
+        return self._loaded
+
+    @property
     def calls(self) -> int:
         return self._loaded.calls
 

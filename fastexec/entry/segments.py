@@ -6,8 +6,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from fastexec.bytecode.rewrite import Exit, arguments_at, exit_to, state_of
-from fastexec.entry.chunks import Chunks, chunk_for
+from fastexec.compat import torch_state
+from fastexec.entry.entries import Entry
 from fastexec.entry.jitted import Jitted
+from fastexec.entry.repeat.front import Repeat
 from fastexec.entry.stats import Stats
 from fastexec.frontend.python.call import Failed, Traced
 from fastexec.frontend.python.exits import CodePoint
@@ -46,6 +48,7 @@ class Segment(Jitted):
         self._loop_variables: list[Source] = [sources[slot] for slot in flow.loop_variables.intersection(sources)]
         self._wrong_turns = self._calls_at_review = 0
         self._split, self._visited = split, {offset}
+        self._traces_in_loop: dict[int, Traced] = {}  # by the id of their departure
         self._exit_at_once = exit_to(offset)
         self._skip = functools.partial(_go_on_in_python, self._exit_at_once, depth)
 
@@ -61,11 +64,23 @@ class Segment(Jitted):
         if self._wrong_turns % _WRONG_TURNS_PER_REVIEW:
             return
         calls = sum(entry.calls for entry in self.table.entries)
-        if calls - self._calls_at_review < 10 * _WRONG_TURNS_PER_REVIEW and not self.maker.has_backward_pass:
-            self.leave_branches_to_python(self.table)
-            if chunks := self._split.chunks.get(self.place_in_callables):
-                chunks.retire()
+        if calls - self._calls_at_review < 10 * _WRONG_TURNS_PER_REVIEW:
+            self.stop_guessing()
         self._calls_at_review = calls
+
+    def stop_guessing(self) -> bool:
+        """Leave its branches on data to Python, unless that would cut a backward pass off. Returns whether it has."""
+        if self.maker.has_backward_pass or not self._most_branches:
+            return False
+        if not any(entry.decisions for entry in self.table.entries):
+            return False
+        self.leave_branches_to_python(self.table)
+        return True
+
+    def trace_of(self, entry: Entry) -> Traced:
+        """For an entry of a segment that lies in a loop."""
+        assert entry.report is not None
+        return self._traces_in_loop[id(entry.report.departure)]
 
     def accepts_exit(self, failed: Failed) -> bool:
         return True  # if it is the user's error, Python raises it
@@ -74,18 +89,21 @@ class Segment(Jitted):
         departure = traced.departure
         assert departure is not None
         self._visited.update(departure.visited)
-        if departure.is_worthwhile and self.place_in_callables not in self._split.chunks and self.maker.native:
-            self._start_chunks(traced)
+        self._tell_repeats(traced)
         if departure.is_worthwhile or self.has_entries:  # with entries, this resume point stays
             return None
         self._split.add_exit(dataclasses.replace(departure, exit=self._exit_at_once))
         return self._skip
 
-    def _start_chunks(self, traced: Traced) -> None:
-        assert isinstance(self._start, CodePoint)
-        if self._most_branches and (chunk := chunk_for(self._start, traced, self.pipeline)):
-            place = self.place_in_callables
-            self._split.chunks[place] = Chunks(self, self._start, chunk, self._split.callables, place)
+    def _tell_repeats(self, traced: Traced) -> None:
+        split, offset, extension = self._split, self._exit_at_once.offset, self.maker.native
+        if not (split.flow.loop_around(offset) and extension and torch_state.usual_flags()):
+            return
+        self._traces_in_loop[id(traced.departure)] = traced
+        for repeat in split.repeats.values():
+            repeat.note_trace()
+        if traced.departure and traced.departure.is_worthwhile and offset not in split.repeats:
+            split.repeats[offset] = Repeat(split, offset, self.place_in_callables, extension)
 
     def stop_tracing(self) -> Callable[..., Any]:
         """Its calls may still be worth tracing one by one, and what follows it too."""

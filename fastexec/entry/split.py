@@ -7,17 +7,17 @@ new exits. The code is rewritten for each, and a running frame moves over to the
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from fastexec.bytecode.flow import RETURNS, Flow
-from fastexec.bytecode.rewrite import Applier, Exit, Moved, rewrite
+from fastexec.bytecode.rewrite import Applier, Exit, Moved, Stop, rewrite
 from fastexec.entry import generators, native
-from fastexec.entry.chunks import Chunks
 from fastexec.entry.host_calls import HostCall
 from fastexec.entry.jitted import Jitted
 from fastexec.entry.miss import Handover
 from fastexec.entry.pipeline import Pipeline
+from fastexec.entry.repeat.front import Repeat
 from fastexec.entry.segments import Segment
 from fastexec.frontend.python.exits import CodePoint, Departure
 from fastexec.frontend.python.loops import LoopHead
@@ -64,7 +64,6 @@ class Splits:
         parts: list[Jitted] = []
         for split in self.functions.values():
             parts += split.segments.values()
-            parts += split.chunks.values()
             parts += [call.callee for call in split.host_calls.values() if call.callee and call.is_traced]
         return parts
 
@@ -86,7 +85,7 @@ class SplitFunction:
         self.causes: dict[int, str] = {}
         self.segments: dict[int, Segment] = {}
         self.host_calls: dict[int, HostCall] = {}
-        self.chunks: dict[int, Chunks] = {}  # by the place of their segment among the callables
+        self.repeats: dict[int, Repeat] = {}  # by the offset of their segment
         #: The latest rewritten function.
         self.function: Callable[[Any], Any]
         self._host_code: set[int] = set()
@@ -116,6 +115,11 @@ class SplitFunction:
         self._host_code.update(offsets)
         self._exits[exit] = None
         if before != (len(self._host_code), len(self._exits)):
+            self.function = rewrite(self.flow, self.scope, self._exits, self)
+
+    def add_stops(self, stops: Collection[Stop]) -> None:
+        if not self._exits.keys() >= set(stops):
+            self._exits |= dict.fromkeys(stops)
             self.function = rewrite(self.flow, self.scope, self._exits, self)
 
     def function_for(self, exit: Exit) -> Callable[[Any], Any]:

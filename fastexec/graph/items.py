@@ -23,7 +23,7 @@ GET, SET = "__getitem__", "__setitem__"
 
 
 class NeedsViews(Exception):
-    """The trace has copied an item that must share memory with its tensor."""
+    """The trace has copied items that must share memory with their tensors. Its arguments are the calls' positions."""
 
 
 def as_tensor(number: Any, dtype: torch.dtype) -> torch.Tensor:
@@ -169,23 +169,24 @@ def require_copies_unseen(
     last_use = {buffer_of(proxy): at for at, bsym in enumerate(body) for proxy in bsym.flat_proxy_args}
     unseen = [bsym for bsym in body if facts_of(bsym).opaque or facts_of(bsym).irregular]
     shared = inputs | {buffer_of(proxy) for bsym in unseen for proxy in bsym.flat_proxy_args}
+    seen = []
     for item, whole, position in reversed(copies):
         end = len(body) if item in returned else last_use.get(item, position)
         last_use[whole] = max(last_use.get(whole, end), end)  # it may be a copied item itself
         is_stored_back = position + 1 < end < len(body) and _is_stored_back(body, position, end)
         changed = written_by(body[position : end + (not is_stored_back and not _stores_item(body, position, end))])
-        if whole in changed or (whole in inputs and changed & inputs) or item in shared:
-            raise NeedsViews
-        if (item in written and not is_stored_back) or (item in returned and whole in returned | shared):
-            raise NeedsViews
-        if is_stored_back:
-            if any(each.item is whole for each in copies):
-                raise NeedsViews
+        may_change = whole in changed or (whole in inputs and changed & inputs) or item in shared
+        shows = (item in written and not is_stored_back) or (item in returned and whole in returned | shared)
+        if may_change or shows or (is_stored_back and any(each.item is whole for each in copies)):
+            seen.append(position)
+        elif is_stored_back:
             store = body[end]  # it also counts the write to the item
             facts = replace(facts_of(store), writes=tuple((each, n + 1) for each, n in facts_of(store).writes))
             body[end] = make_call(store.sym.name, store.sym.function, facts, store.args, store.kwargs, store.output)
         if item in returned:
             returned.add(whole)
+    if seen:
+        raise NeedsViews(*seen)
 
 
 def _stores_item(body: Sequence[core.BoundSymbol], position: int, end: int) -> bool:

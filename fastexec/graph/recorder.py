@@ -6,7 +6,7 @@ A trace calls the very functions that the user called, in the same order, so it 
 import contextlib
 import dataclasses
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -70,6 +70,8 @@ class Recorder(Draft):
         self.default_device = default_device
         #: Whether `x[i]` may be a copy if `i` changes, so that a program can do it. `finish` raises if that would show.
         self.copies_items = False
+        #: The positions of the calls that must take a view all the same.
+        self.viewed_items: Collection[int] = ()
         self._copied_items: list[items.CopiedItem] = []
         self._unversioned: set[int] = set()  # views, such as `.data`, whose writes their base does not count
 
@@ -165,7 +167,8 @@ class Recorder(Draft):
         return applier(function)
 
     def _may_copy_item(self, name: str, tensor: torch.Tensor) -> bool:
-        return (name == items.SET or (self.copies_items and not self.scratch_depth)) and items.can_copy(tensor)
+        copies = self.copies_items and not self.scratch_depth and len(self.body) not in self.viewed_items
+        return (name == items.SET or copies) and items.can_copy(tensor)
 
     def _stored(self, value: Any) -> Any:
         return known_layout(self.proxy(value)) if isinstance(value, Scalar) else value

@@ -9,7 +9,7 @@ from collections.abc import Collection, Hashable, Sequence
 
 from fastexec.compat import thunder_core as core
 from fastexec.graph.branches import buffer_of, commit, is_check, is_commit, written_by
-from fastexec.graph.calls import HANDS_OVER, Facts, facts_of, known_layout, layout_of, leaves, make_call
+from fastexec.graph.calls import HANDS_OVER, Facts, facts_of, known_layout, layout_of, leaves, make_call, name_of
 from fastexec.graph.differentiation import is_backward_pass
 from fastexec.graph.nodes import Arithmetic, Commit
 from fastexec.graph.values import Buffer, Number, Size, Value, is_static
@@ -90,7 +90,8 @@ def _may_raise(bsym: core.BoundSymbol, safe_numbers: Collection[str]) -> bool:
 
 def _test_of(bsym: core.BoundSymbol, writes: dict[Buffer | None, int]) -> Hashable:
     """What decides whether a call raises. The layers of a model write to their caches at one index, for example."""
-    if not facts_of(bsym).writes or facts_of(bsym).random or facts_of(bsym).opaque:
+    is_indexed = facts_of(bsym).writes or name_of(getattr(bsym.sym, "function", None)) == "__getitem__"
+    if not is_indexed or facts_of(bsym).random or facts_of(bsym).opaque:
         return id(bsym)
 
     def part(argument: object) -> Hashable:

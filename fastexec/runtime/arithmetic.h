@@ -8,7 +8,7 @@
 #include <optional>
 #include <string_view>
 
-#include "core/arithmetic.h"
+#include "number_kernels.h"
 
 namespace fastexec {
 
@@ -93,7 +93,7 @@ inline py::object compute_by_python(int function, const py::list& operands, char
               py::repr(result).cast<std::string>(), ". Compute it outside the jitted function.");
   int overflow = 0;
   const int64_t whole = PyLong_AsLongLongAndOverflow(result.ptr(), &overflow);
-  write_number(out, dtype, whole, false);
+  write_number(out, dtype, overflow ? numbers::kBigInt : whole, false);
   return overflow ? result : py::object();
 }
 

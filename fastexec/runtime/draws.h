@@ -10,6 +10,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/DistributionsHelper.h>
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/normal_native.h>
 
 #include <algorithm>
 #include <cstring>
@@ -47,7 +48,6 @@ struct Uniform {
 template <class T>
 struct Normal {
   using Result = T;
-  static constexpr Index kLongest = 15;  // torch draws more by another method, with its own vector code
   static bool fill(const Shape& shape, T* out, const T*, Generator* generator) {
     std::generate_n(out, shape.count, [&] { return static_cast<T>(at::normal_distribution<double>(0, 1)(generator)); });
     return true;
@@ -159,6 +159,32 @@ class Draw : public Kernel {
   const bool has_operand_;
 };
 
+// torch draws this many normal numbers or more by another method, whose last bits depend on its vector code.
+constexpr Index kManyNormals = 16;
+
+// Calls that very code, which lies below the dispatcher.
+template <class T>
+class ManyNormals : public Kernel {
+ public:
+  explicit ManyNormals(Index count) : count_(count) { work = 20 * count; }
+
+  bool run(char* const* data, char*) const noexcept override {
+    try {
+      c10::Storage storage({}, count_ * sizeof(T), c10::DataPtr(data[0], c10::kCPU));
+      at::Tensor out = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKey::CPU,
+                                                                caffe2::TypeMeta::Make<T>());
+      out.unsafeGetTensorImpl()->set_sizes_contiguous(count_);
+      at::native::normal_(out, 0, 1, std::nullopt);
+      return true;
+    } catch (const std::exception&) {  // it has run out of memory, before drawing
+      return false;
+    }
+  }
+
+ private:
+  const Index count_;
+};
+
 template <template <class> class Kind, class T>
 std::unique_ptr<Kernel> prepare_for(const Request& request) {
   constexpr Index kLongestRow = 1 << 12;  // torch's division and argmax are vectorised, which pays beyond this
@@ -166,8 +192,8 @@ std::unique_ptr<Kernel> prepare_for(const Request& request) {
   Shape shape{request.operands[0].numel(), Draw<Kind, T>::kHasRows ? last.sizes[last.rank - 1] : 1, 0, 0, 0};
   if (request.int_count == 2) shape.low = request.ints[0], shape.high = request.ints[1];
   if (request.float_count == 1) shape.probability = request.floats[0];
-  if constexpr (requires { Kind<T>::kLongest; }) {
-    if (shape.count > Kind<T>::kLongest) return nullptr;
+  if (std::is_same_v<Kind<T>, Normal<T>> && shape.count >= kManyNormals) {
+    return std::make_unique<ManyNormals<T>>(shape.count);
   }
   if (shape.count == 0 || shape.categories == 0 || shape.categories > kLongestRow) return nullptr;
   if (!Draw<Kind, T>::agrees_with_torch()) return nullptr;

@@ -29,6 +29,7 @@ class Frame {
     Index offset = 0;  // of the buffer in it, in bytes
     at::Tensor tensor;
     WindowId window = kNone;
+    bool is_lent = false;  // the caller has set the slot's base, so nothing is to be allocated
   };
 
   c10::SmallVector<char*, 64> bases;
@@ -65,6 +66,19 @@ class Frame {
     }
     position = program_.instructions.size();
   }
+
+  // Makes it ready for another run. The inputs stay as they are.
+  void start_over() {
+    position = 0;
+    mismatch.reset();
+    undo_log_.clear(workspace_.data() + plan_.undo_offset);
+    if (big_ints_.empty()) [[likely]]
+      return;
+    const py::gil_scoped_acquire gil;
+    big_ints_.clear();
+  }
+
+  bool has_big_ints() const { return !big_ints_.empty(); }
 
   // Takes back the writes to inputs and the random draws that came before the instruction at `position`.
   void undo() {
@@ -285,7 +299,8 @@ class Frame {
   [[gnu::noinline]] void run_slowly(const Step& step) {
     switch (step.kind) {
       case Step::kAllocate:
-        return allocate(step.first);
+        if (!owners[plan_.buffers[step.first].slot].is_lent) allocate(step.first);
+        return;
       case Step::kFree:
         if (consumes_inputs || program_.buffers[step.first].input == kNone) owners[plan_.buffers[step.first].slot] = {};
         return;

@@ -4,6 +4,7 @@
 
 #include "call.h"
 #include "leaves.h"
+#include "repeat.h"
 
 namespace fastexec {
 namespace {
@@ -74,6 +75,7 @@ PYBIND11_MODULE(fastexec_runtime, module) {
   mismatch_class = py::object(errors.attr("Mismatch")).release().ptr();
   restart_class = py::object(errors.attr("Restart")).release().ptr();
   if (PyModule_AddFunctions(module.ptr(), leaf_functions) < 0) throw py::error_already_set();
+  module.def("new_repeat", repeat::new_repeat);
   py::class_<TorchProgram>(module, "Program", py::module_local())
       .def(py::init([](const py::dict& data, const std::string& kernels, std::vector<at::Generator> generators) {
         const c10::InferenceMode ordinary_constants(false);

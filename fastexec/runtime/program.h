@@ -12,6 +12,7 @@
 #include <unordered_map>
 
 #include "core/planner.h"
+#include "number_kernels.h"
 #include "samples.h"
 
 // Our kernels run on the threads of the OpenMP library that torch has loaded. `#pragma omp` would use the compiler's
@@ -108,7 +109,7 @@ inline void in_parallel(int parts, void (*job)(const void*, int), const void* ar
 constexpr Index kLargestInWorkspace = 16 << 20, kLargestWorkspace = 32 << 20;
 
 inline Resources resources_of_torch(int threads) {
-  return {threads, in_parallel, kLargestInWorkspace, kLargestWorkspace, /*has_dispatcher=*/true};
+  return {threads, in_parallel, kLargestInWorkspace, kLargestWorkspace, /*has_dispatcher=*/true, numbers::prepare};
 }
 
 }  // namespace fastexec

@@ -22,11 +22,17 @@ class UndoLog {
                        [&](char* run, Index bytes) { std::memcpy(std::exchange(end_, end_ + bytes), run, bytes); });
   }
 
-  void save(at::Generator generator) {
-    const std::lock_guard lock(generator.mutex());
-    auto* state = at::check_generator<at::CPUGeneratorImpl>(generator);
-    generators_.push_back(
-        {generator, state->engine(), state->next_float_normal_sample(), state->next_double_normal_sample()});
+  // The generator must be the CPU's, and outlive the run.
+  void save(const at::Generator& generator) {
+    auto* state = generator.get<at::CPUGeneratorImpl>();
+    const std::lock_guard lock(state->mutex_);
+    generators_.emplace_back(state);
+  }
+
+  void clear(char* room) {
+    end_ = room;
+    windows_.clear();
+    generators_.clear();
   }
 
   void restore() {
@@ -36,8 +42,8 @@ class UndoLog {
                          [&](char* run, Index bytes) { std::memcpy(run, std::exchange(copy, copy + bytes), bytes); });
     }
     for (SavedGenerator& saved : generators_) {
-      const std::lock_guard lock(saved.generator.mutex());
-      auto* state = at::check_generator<at::CPUGeneratorImpl>(saved.generator);
+      at::CPUGeneratorImpl* const state = saved.generator;
+      const std::lock_guard lock(state->mutex_);
       state->set_engine(saved.engine);
       state->set_next_float_normal_sample(saved.next_float);
       state->set_next_double_normal_sample(saved.next_double);
@@ -51,10 +57,16 @@ class UndoLog {
   };
 
   struct SavedGenerator {
-    at::Generator generator;
+    at::CPUGeneratorImpl* generator;
     at::mt19937 engine;
     std::optional<float> next_float;  // normal numbers are made in pairs
     std::optional<double> next_double;
+
+    explicit SavedGenerator(at::CPUGeneratorImpl* state)
+        : generator(state),
+          engine(state->engine()),
+          next_float(state->next_float_normal_sample()),
+          next_double(state->next_double_normal_sample()) {}
   };
 
   const Plan& plan_;

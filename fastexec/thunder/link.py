@@ -35,6 +35,15 @@ class Stage(NamedTuple):
     ambient: Modes
 
 
+class Passes(NamedTuple):
+    """The parts of a link's function, for a Repeat that runs them itself. The function has this as its `passes`."""
+
+    forward: core.TraceCtx  # in regions. It returns the stage's results, and then what is saved
+    nodes: Sequence[Node]
+    dtypes_of_sums: Sequence[tuple[int, torch.dtype]]  # the `grad_dtype` that some inputs must have, if they are leaves
+    is_exact: bool
+
+
 class Link:
     """`function` runs a stage, at the sizes that `conditions` admit. `unlinked` does so with autograd, at any sizes.
 
@@ -100,6 +109,8 @@ class Link:
             return values[result_slice]
 
         self.function = forward_pass
+        passes = Passes(builder.listing.forward_traces[-1], nodes, dtypes, not settings.executor.compiles)
+        forward_pass.passes = passes  # type: ignore[attr-defined]
         builder.list_in(listing)
 
 

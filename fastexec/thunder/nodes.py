@@ -102,6 +102,15 @@ class _BackwardPass:
     own_leaves: Sequence[Callable[[], torch.Tensor]] = ()
 
 
+class Outline(NamedTuple):
+    """What a node reads and keeps, for a Repeat that stands in for it."""
+
+    sources: list[int]  # positions among the candidates
+    outputs: list[int]  # positions among the results
+    kept: list[tuple[core.Proxy, str]]  # as `Views.origin_of` gives them
+    checked: int  # how many of the first must keep their version
+
+
 class Node:
     """Makes the autograd node for some results of a pass, and runs that node's backward passes.
 
@@ -157,6 +166,21 @@ class Node:
     def needs(self) -> list[core.Proxy]:
         """The inputs and the intermediate values of its pass that it saves."""
         return [self._views.origin_of(each)[0] for each in self._kept]
+
+    def outline(self) -> Outline:
+        kept = list(map(self._views.origin_of, self._kept))
+        return Outline(self._places, list(self._outputs), kept, len(self._checked))
+
+    def plain_pass(self, present: Sequence[bool]) -> core.TraceCtx | None:
+        """The calls of a backward pass, which takes what is kept and then contiguous gradients of these outputs."""
+        if self._usual is None:
+            return None
+        nestings = [each if flag else None for each, flag in zip(self._usual_request.nestings, present, strict=True)]
+        request = self._usual_request._replace(nestings=tuple(nestings))
+        with self._builder.settings.stage("building callables"), without_function_modes(), unwatched():
+            derivative = self._usual[0] if all(present) else self._record(request)
+        body, output = self._body(derivative, derivative.trace.output)
+        return core.assemble(derivative.trace, "backward", (*self._kept, *derivative.trace.args), body, output, "torch")
 
     def bind(self, values: Sequence[Any], results: range) -> None:
         """Write `attach(values, sources)`, which gives the outputs among `values` their node.

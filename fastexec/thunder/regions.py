@@ -96,6 +96,11 @@ class Region:
         return self.engine is not Engine.LEAN
 
     @property
+    def build_options(self) -> dict[str, bool]:
+        """The keyword arguments of `program_of` for its program."""
+        return {"exact": not self._settings.executor.compiles, "disk_cache": self._settings.options.disk_cache}
+
+    @property
     def function(self) -> Callable[..., Any]:
         return self._callables[0]
 
@@ -134,7 +139,7 @@ class Region:
         def build(graph: Graph) -> Program:
             graph = self._with_compiled_subgraphs(graph) if settings.executor.compiles else graph
             with settings.stage("building programs"):
-                return program_of(graph, exact=not settings.executor.compiles, disk_cache=settings.options.disk_cache)
+                return program_of(graph, **self.build_options)
 
         self.program = PhasedProgram(graph, build) if depends_on_data(graph.nodes) else build(graph)
         return self.program.bind(self.declined, single=isinstance(self.trace.output, core.Proxy))

@@ -57,7 +57,8 @@ class Stages:
         self, trace: core.TraceCtx, values: Sequence[Any], ambient: Modes, settings: Settings, is_part: bool
     ) -> None:
         self._trace, self._ambient, self._settings = trace, ambient, settings
-        self._calls = core.body_of(trace)
+        self._calls = _items_first(core.body_of(trace), names_in(trace.args))
+        trace = core.with_body(trace, self._calls, "fastexec")
         self._histories = Histories(self._calls)
         self._heads = Heads(trace, self._histories)
         origins = origins_of_symbols(list(map(known_layout, trace.args)))
@@ -83,7 +84,7 @@ class Stages:
 
     def _runs_as_it_is(self, bsym: core.BoundSymbol) -> bool:
         facts, proxies = facts_of(bsym), (*bsym.flat_proxy_args, *bsym.flat_proxy_outs)
-        if depends_on_data(facts.nodes):
+        if depends_on_data(facts.nodes) or _takes_moving_item(bsym):
             return True
         if facts.nodes is None or (facts.modes or self._ambient).inference != self._ambient.inference:
             return True
@@ -215,6 +216,21 @@ class Stages:
         facts = dataclasses.replace(UNKNOWN, modes=self._ambient, obstacle=LINKED)
         call = make_call(f"forward_pass_{piece.start}", links.function, facts, inner.args, {}, inner.output)
         return [call.from_bsym(subsymbols=tuple(body)), *tail]
+
+
+def _takes_moving_item(bsym: core.BoundSymbol) -> bool:
+    """Whether it is `x[i]` for a number that changes. A stage would take that view in Python, in both passes."""
+    if name_of(getattr(bsym.sym, "function", None)) != "__getitem__" or tensors_in(leaves(bsym.args[1:])):
+        return False
+    layouts = (known_layout(each) for each in leaves(bsym.args[1:]) if isinstance(each, core.Proxy))
+    return any(size_in(each) is None for each in layouts)
+
+
+def _items_first(calls: list[core.BoundSymbol], inputs: set[str]) -> list[core.BoundSymbol]:
+    """Take moving items of the inputs before all else, where nothing can tell, so that they cut no stage in two."""
+    moves = [_takes_moving_item(each) and names_in(each.flat_proxy_args) <= inputs for each in calls]
+    end = next((at for at, each in enumerate(calls) if facts_of(each).must_run and not moves[at]), len(calls))
+    return [*(calls[at] for at in sorted(range(end), key=lambda at: not moves[at])), *calls[end:]]
 
 
 def _reading(trace: core.TraceCtx, symbol: Size, origin: Origin, ambient: Modes) -> core.BoundSymbol:

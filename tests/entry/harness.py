@@ -36,6 +36,17 @@ def program_runs(jitted):
     return sum(region.program.calls for region in regions if region.program)
 
 
+def repeats_of(jitted):
+    """Those that are linked."""
+    splits = caches_of(jitted)[0].splitter.functions.values()
+    return [repeat for split in list(splits) for repeat in list(split.repeats.values()) if repeat.code]
+
+
+def repeated(jitted):
+    """How many calls of segments its Repeats have stood in for."""
+    return sum(each.paths_taken for each in repeats_of(jitted))
+
+
 def tell(story, jit):
     """All that the story yields, each with the three random streams."""
     torch.manual_seed(0)

@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from fastexec.entry import chunks, payoff
+from fastexec.entry import payoff
+from fastexec.entry.repeat import front
 from tests.entry.generated import CALLS, source_for, story_for
 from tests.entry.harness import calls_of, compare, program_runs
 
@@ -16,8 +17,7 @@ SEEDS_OF_FAULTS = [96]
 @pytest.mark.parametrize("seed", [*SEEDS, *SEEDS_OF_FAULTS])
 def test_a_generated_program(seed, monkeypatch):
     monkeypatch.setattr(payoff, "MOST_UNROLLED", 20)
-    for name, value in (("TRIPS_BEFORE_CHUNKS", 3), ("TRIPS_BETWEEN_REVIEWS", 5), ("MOST_TRIPS", 4)):
-        monkeypatch.setattr(chunks, name, value)
+    monkeypatch.setattr(front, "TRIPS_BEFORE_REPEAT", 3)
     print(source_for(seed))
     (jitted,) = compare(story_for(seed), compile=bool(seed % 2), most_traces=200)
     assert program_runs(jitted) or calls_of(jitted)["fallback"] == CALLS  # as when each call is wrong in eager

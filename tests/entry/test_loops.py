@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fastexec
-from fastexec.entry import chunks, payoff
+from fastexec.entry import payoff
 from tests.entry.harness import caches_of, compare, program_runs, traces_of
 from tests.step_harness import BOTH, assert_one_program, raised
 
@@ -22,7 +22,6 @@ TRIPS = 60
 @pytest.fixture(autouse=True)
 def short_limit(monkeypatch):
     monkeypatch.setattr(payoff, "MOST_UNROLLED", 50)
-    monkeypatch.setattr(chunks, "TRIPS_BEFORE_CHUNKS", 0)  # which means never
 
 
 def rolled(story=None, most_traces=8, least_runs=TRIPS):
@@ -68,7 +67,7 @@ def test_other_counts_need_no_more_traces_of_the_body(compile):
     assert traces_of(jitted) == before
 
 
-@rolled
+@rolled(least_runs=TRIPS // 2)
 def test_a_markov_chain(jit):
     @jit
     def sample(w):
@@ -243,41 +242,6 @@ def test_memory_does_not_grow_with_the_trips():
         jitted(state, 1000)
     assert sys.getallocatedblocks() - before < 200
     assert state.total.item() == 52_000
-
-
-@pytest.mark.parametrize("keys", [[0], [0, 1]])
-def test_a_while_inside_a_for_skips_no_item(keys, monkeypatch):
-    monkeypatch.setattr(chunks, "TRIPS_BEFORE_CHUNKS", 5)
-
-    def story(jit):
-        @jit
-        def fold(y, keys, weights):
-            trips = 0
-            for key in keys:
-                y, trips, inner = y + 1, trips + 1, 0
-                while inner < 3:
-                    y, inner = y + weights[key], inner + 1
-            return y, trips
-
-        yield fold(torch.zeros(1), keys * 200, [torch.ones(1), torch.full((1,), 2.0)])
-
-    compare(story, compile=False, most_traces=20)
-
-
-def test_an_iterator_that_is_zipped_with_itself(monkeypatch):
-    monkeypatch.setattr(chunks, "TRIPS_BEFORE_CHUNKS", 5)
-
-    def story(jit):
-        @jit
-        def fold(y, numbers):
-            items = iter(numbers)
-            for a, b in zip(items, items, strict=False):
-                y = y + a - b
-            return y
-
-        yield fold(torch.zeros(1), [float(at * at % 7) for at in range(408)])
-
-    compare(story, compile=False, most_traces=10)
 
 
 def add_row(y, table, index, log):

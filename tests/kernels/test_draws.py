@@ -34,9 +34,8 @@ def both(draw, x, seed):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("name", DRAWS)
 def test_a_draw(name, dtype):
-    for seed, shape in enumerate([(1,), (3, 5), (2, 2, 2), (40, 30)]):
-        dispatched = both(DRAWS[name], torch.rand(shape, dtype=dtype), seed)
-        assert bool(dispatched) == (name in ("randn", "randn_like", "normal_") and shape == (40, 30))
+    for seed, shape in enumerate([(1,), (3, 5), (2, 2, 2), (16,), (3, 7), (40, 30)]):
+        assert both(DRAWS[name], torch.rand(shape, dtype=dtype), seed) == []
 
 
 def test_other_layouts_and_parameters_are_left_to_torch():

@@ -8,6 +8,8 @@ class Approach(NamedTuple):
 
     #: Whether `x[i]` may be a copy if `i` changes.
     copies_items: bool = True
+    #: The positions of the calls that must take a view all the same.
+    viewed_items: tuple[int, ...] = ()
     #: Whether the hooks that the function registers are traced. If not, Python registers them.
     follows_hooks: bool = True
     #: Whether such hooks are taken to leave the gradient as it is. They then come after the pass, and may branch.

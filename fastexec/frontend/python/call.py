@@ -15,7 +15,6 @@ from fastexec.compat.probe import TRACING
 from fastexec.compat.torch_autograd import private_saved_tensors
 from fastexec.errors import LongLoop, NeedsThunder, Pervasive, Untraceable
 from fastexec.frontend.python.approach import Approach
-from fastexec.frontend.python.chunks import Chunk, ChunkFrame
 from fastexec.frontend.python.exits import CodePoint, Departure, Leaving, OuterFrame, Retreat
 from fastexec.frontend.python.hooks import HookOutlivesTrace
 from fastexec.frontend.python.loops import LoopHead, LoopWatch
@@ -90,8 +89,6 @@ class ExitRules:
     #: How many operations one loop may be unrolled to. Python runs a longer one.
     most_unrolled: int
     long_loops: set[LoopHead]
-    #: Set if the trace is to make several trips of the loop in which it starts.
-    chunk: Chunk | None = None
     #: Whether a trace ends where an error would lose Python writes, and whether it may end anywhere else too.
     makes_cuts: bool = False
     makes_host_calls: bool = True
@@ -132,8 +129,8 @@ def _attempt(request: Request, retreat: Retreat | None) -> "_Attempt":
     while True:
         try:
             attempt = _Attempt(request, retreat, approach)
-        except NeedsViews:
-            approach = approach._replace(copies_items=False)
+        except NeedsViews as needed:
+            approach = approach._replace(copies_items=not approach.viewed_items, viewed_items=needed.args)
         except HookOutlivesTrace:
             approach = approach._replace(follows_hooks=False)
         else:
@@ -149,6 +146,7 @@ class _Attempt:
         self._request, self._retreat = request, retreat
         self._tracer = tracer = Tracer(request.varies, request.default_device, request.language)
         tracer.recorder.path.assumed, tracer.recorder.copies_items = request.assumed, approach.copies_items
+        tracer.recorder.viewed_items = approach.viewed_items
         tracer.recorder.varying_sizes, tracer.approach = request.varying_sizes, approach
         if request.exits and not request.exits.makes_host_calls:
             tracer.outer_frame = OuterFrame(tracer, request.exits.is_known_exit, lambda guard: False, retreat)
@@ -157,9 +155,6 @@ class _Attempt:
             tracer.outer_frame = OuterFrame(tracer, request.exits.is_known_exit, request.exits.is_restless, retreat)
             tracer.recorder.path.most_branches = request.exits.most_branches
             tracer.loops = LoopWatch(tracer, request.exits.most_unrolled, request.exits.long_loops)
-            if request.exits.chunk and isinstance(request.start, CodePoint):
-                tracer.outer_frame = ChunkFrame(tracer, request.exits.is_known_exit, request.exits.chunk)
-                tracer.loops.start_of_chunk = request.start.offset
             if retreat and retreat.moment == 0:
                 tracer.reads.only_passes_on = request.exits.is_restless
         #: Set once the function has returned.
@@ -294,11 +289,6 @@ class _Attempt:
             holds_signals=holds_signals,
         )
 
-    @property
-    def _must_restart(self) -> bool:
-        """An error in a chunk would lose the writes of earlier trips."""
-        return self._tracer.stakes.catches_errors or isinstance(self._tracer.outer_frame, ChunkFrame)
-
     def _is_repeatable(self) -> bool:
         """Whether the computation leaves no mark, so that the original function can simply run after it."""
         recorder = self._tracer.recorder
@@ -309,8 +299,8 @@ class _Attempt:
         """How many of the trace's calls are to be undone if one of them raises, and whether that is required."""
         recorder, stakes, rules = self._tracer.recorder, self._tracer.stakes, self._request.exits
         risks, obstacle = restarts.risks_in(recorder.body, recorder.torchs_numbers), recorder.path.first_obstacle()
-        if self._must_restart:
-            end = len(recorder.body) if stakes.catches_errors else max(risks, default=-1) + 1
+        if stakes.catches_errors:
+            end = len(recorder.body)
             if obstacle and obstacle.position < end:
                 raise Untraceable(
                     f"it catches exceptions of torch calls, and would have to start again {obstacle.where}"

@@ -55,14 +55,10 @@ class LoopWatch:
         """It adds to `long_loops`, so that later traces need not measure those again."""
         self._tracer, self._most_operations, self._long_loops = tracer, most_operations, long_loops
         self._loops: dict[tuple[int, int, int], _Loop] = {}
-        #: In the trace of a chunk, the offset at which it starts. The loops around that are not its to measure.
-        self.start_of_chunk = -1
 
     def before(self, instruction: dis.Instruction, frame: interpreter.Frame) -> None:
         """Takes one of LOOP_OPCODES. Raises LongLoop as soon as a loop can be seen to exceed the limit."""
         head = instruction.offset if instruction.opname == "FOR_ITER" else instruction.argval
-        if interpreter.is_outermost(frame) and head <= self.start_of_chunk:
-            return
         if instruction.opname == "FOR_ITER":
             self._before_trip(frame, head, frame.interpreter_stack[-1])
         elif flow_of(frame.code).operations[head].name != "FOR_ITER":  # a `while`

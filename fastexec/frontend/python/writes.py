@@ -84,12 +84,6 @@ class Writes:
             before, now = ([part for pair in pairs for part in pair] for pairs in (before, now))
         return len(before) == len(now) and all(map(operator.is_, before, now))
 
-    @property
-    def rearranges_a_list(self) -> bool:
-        """Whether it changes a list from outside in any other way than at its end."""
-        names = (getattr(call, "__name__", "") for call, args in self.effects if args and isinstance(args[0], list))
-        return any(name not in ("append", "extend") for name in names)
-
     def written_numbers(self) -> dict[Source, Any]:
         """The places in objects from outside at which the trace has stored a number, each with the last such."""
         found: dict[Source, Any] = {}

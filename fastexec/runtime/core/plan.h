@@ -41,7 +41,7 @@ struct Plan {
 
   int threads;
   std::vector<Index> sizes;
-  std::vector<std::unique_ptr<Kernel>> kernels;  // by signature
+  std::vector<std::unique_ptr<Kernel>> kernels;  // by signature, and then those of other instructions
   std::vector<Place> buffers, operands;
   std::vector<bool> is_adopted;  // by buffer: its memory is that of a result of the dispatcher
   std::vector<Input> inputs;

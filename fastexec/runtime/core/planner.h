@@ -53,6 +53,9 @@ struct Resources {
   Index largest_in_workspace, largest_workspace;
   // Whether torch's dispatcher is at hand, to take the sizes at which it is faster and to provide its results' memory.
   bool has_dispatcher;
+  // May give a kernel, and list its operands, for an instruction that names none.
+  std::unique_ptr<Kernel> (*prepare_other)(const Program&, const Plan&, const Instruction&,
+                                           std::vector<WindowId>& operands) = nullptr;
 };
 
 // Makes the plan of a program at one set of sizes, and checks that each window lies in its buffer.
@@ -209,10 +212,15 @@ class Planner {
       }
     }
     for (const WindowId id : instruction.touched) place(at, program_.windows[id].buffer);
+    std::vector<WindowId> operands = kernel ? kernel_call->operands : std::vector<WindowId>();
+    if (!kernel_call && resources_.prepare_other) {
+      std::unique_ptr<Kernel> other = resources_.prepare_other(program_, plan_, instruction, operands);
+      if (other) kernel = plan_.kernels.emplace_back(std::move(other)).get();
+    }
     if (kernel) {
-      const int count = kernel_call->operands.size();
+      const int count = operands.size();
       plan_.steps.push_back({Step::kKernel, at, int(plan_.operands.size()), count, kernel});
-      for (const WindowId id : kernel_call->operands) {
+      for (const WindowId id : operands) {
         const Place buffer = plan_.buffers[program_.windows[id].buffer];
         plan_.operands.push_back({buffer.slot, buffer.offset + plan_.offset(program_.windows[id])});
       }
