@@ -167,10 +167,10 @@ def test_pythons_arithmetic():
 
 def test_operators_without_a_kernel_are_named_and_run_by_torch(tmp_path):
     def fn(x):
-        return torch.fft.rfft(x * 2).abs() + torch.rand(1) + x.sort().values[:1]
+        return torch.fft.rfft(x * 2).angle().cos() + torch.rand(1) + x.sort().values[:1]
 
     x, state = torch.randn(200), torch.get_rng_state()
-    with pytest.warns(fastexec.ExportWarning, match="needs torch for _fft_r2c, abs, rand, sort"):
+    with pytest.warns(fastexec.ExportWarning, match="needs torch for angle, rand, sort"):
         fastexec.export(fn, [(x,)]).save(tmp_path / "file")
     assert state.equal(torch.get_rng_state())
     result = fastexec.load(tmp_path / "file")(x)

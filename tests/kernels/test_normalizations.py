@@ -65,3 +65,11 @@ def test_two_threads(trial):
     for shape in ((301, 307), (20001, 2)):
         x = trial.tensor(shape).requires_grad_()
         trial.close(with_gradients(lambda x: F.layer_norm(x, x.shape[1:], eps=0.1).softmax(0).log_softmax(1)), x)
+
+
+def test_weight_norm(trial):
+    for dim in (0, 0, 2):
+        dtype, shape = trial.choice([torch.float32, torch.float64]), trial.shape(3)
+        direction = torch.randn(shape, dtype=dtype, requires_grad=True)
+        gain = torch.rand([size if at == dim else 1 for at, size in enumerate(shape)], dtype=dtype, requires_grad=True)
+        trial.close(with_gradients(torch._weight_norm), direction, gain, dim, slack=10)

@@ -50,8 +50,14 @@ def _atan2(f: Formula, y: Value, x: Value) -> Term:
 
 @pointwise("hypot", REALS)
 def _hypot(f: Formula, first: Value, second: Value) -> Term:
-    f.uses_libm()
-    return apply("hypot", *f.promote(first, second))
+    x, y = f.promote(first, second)
+    if x.dtype is torch.float64:
+        f.uses_libm()
+        return apply("hypot", x, y)
+    # The squares cannot overflow in float64. An infinity wins over NaN.
+    wide_x, wide_y = x.to(torch.float64), y.to(torch.float64)
+    length = apply("sqrt", wide_x * wide_x + wide_y * wide_y).to(x.dtype)
+    return where(abs(x).equals(torch.inf) | abs(y).equals(torch.inf), torch.inf, length)
 
 
 def _times_logarithm(f: Formula, first: Any, second: Any, *, name: str) -> Term:

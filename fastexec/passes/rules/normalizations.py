@@ -10,7 +10,7 @@ from fastexec.graph.values import Size, Value, contiguous_strides, is_static, si
 from fastexec.passes.formulas import REALS
 from fastexec.passes.quantities import Quantity
 from fastexec.passes.select import Emitter
-from fastexec.passes.table import HALVES, require, rule
+from fastexec.passes.table import FLOATS, HALVES, require, rule
 from fastexec.passes.windows import as_lines, aten, axes, count_of, may_be_within, on_lines, results_of, unsqueezed
 
 #: ATen makes fewer passes over memory than these decompositions, which wins once its call is paid for.
@@ -207,3 +207,31 @@ def batch_norm_backward(emit: Emitter, grad: Value, x: Value, weight: Any, *args
     product.into(weight_grad and unsqueezed(weight_grad, *dims))
     level, slope, factor = total / count, product * scale / count, scale * weight
     ((incoming - level - centered * slope if training else incoming) * factor).into(x_grad)
+
+
+def _beside_rows(direction: Value, dim: int, *vectors: Value) -> tuple[list[int], list[Value]]:
+    """The dimensions that weight norm reduces, and the vectors along the one that is left as they broadcast."""
+    require(direction.ndim >= 2 and dim in (0, direction.ndim - 1) and 0 not in direction.sizes)
+    require(direction.is_contiguous and all(each.dtype is direction.dtype for each in vectors))
+    sizes = [size if at == dim else 1 for at, size in enumerate(direction.sizes)]
+    return [at for at in range(direction.ndim) if at != dim], [_shaped(each, *sizes) for each in vectors]
+
+
+@rule("_weight_norm_interface", dtypes=FLOATS)
+def weight_norm(emit: Emitter, direction: Value, gain: Value, dim: int) -> None:
+    out, saved_norms = results_of(emit)
+    dims, (gain, saved_norms) = _beside_rows(direction, dim, gain, saved_norms)
+    norms = Quantity(emit, direction).reduced("sum_of_squares", dims).apply(aten.sqrt.default)
+    norms.into(saved_norms)
+    (Quantity(emit, direction) * (Quantity(emit, gain) / norms)).into(out)
+
+
+@rule("_weight_norm_interface_backward", dtypes=FLOATS)
+def weight_norm_backward(emit: Emitter, grad: Value, direction: Value, gain: Value, norms: Value, dim: int) -> None:
+    direction_grad, gain_grad = results_of(emit)
+    dims, (gain, norms, gain_grad) = _beside_rows(direction, dim, gain, norms, gain_grad)
+    require(grad.sizes == direction.sizes and grad.dtype is direction.dtype and grad.is_contiguous)
+    along = (Quantity(emit, grad) * direction).reduced("sum", dims) / norms
+    along.into(gain_grad)
+    across = Quantity(emit, grad) - Quantity(emit, direction) * (along / norms)
+    (across * (Quantity(emit, gain) / norms)).into(direction_grad)
