@@ -46,7 +46,7 @@ def graph_of(fn, *args):
 
 
 def run_natively(fn, *args, exact=False, instruction_set=None):
-    """Returns what `fn(*args)` does, and the program, which has `kernels`, `dispatched` and `listing`.
+    """Returns what `fn(*args)` does, and the program, which has `kernels` and `dispatched`.
 
     `fn` may call autograd on the tensors that it is given, if they require grad. Versions are not bumped.
     """

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import sympy
@@ -20,7 +21,7 @@ from fastexec.graph.nodes import Arithmetic, AtenCall, Graph, Kernel, Node
 from fastexec.graph.values import NUMBER_DTYPES, Buffer, Number, Size, Value
 from fastexec.passes.dead_code import without_dead_code
 from fastexec.passes.fuse import fuse
-from fastexec.passes.layers import with_int8_layers, with_planar_layers
+from fastexec.passes.layers import with_image_layers, with_int8_layers
 from fastexec.passes.select import select_kernels
 from fastexec.passes.table import DTYPES, MOST_DIMENSIONS
 from fastexec.standalone.structures import Structure, structure_of
@@ -120,7 +121,7 @@ class Variant:
         _take_constants(graph, memory)
         graph = _with_layers(with_int8_layers, graph, memory)  # first, or folding would convert their weights
         graph = with_batch_norms_folded(with_constants_folded(graph, memory), memory)
-        graph = with_rewrites(_with_layers(with_planar_layers, graph, memory), memory)
+        graph = with_rewrites(_with_layers(partial(with_image_layers, is_exported=True), graph, memory), memory)
         graph = select_kernels(replace(graph, inputs=[*arguments, *map(_whole, memory)]), exact=False, has_rival=False)
         graph = fuse(without_dead_code(replace(graph, nodes=list(map(self._for_the_file, graph.nodes)))))
         used = _take_constants(graph, memory)

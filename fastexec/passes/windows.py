@@ -87,6 +87,11 @@ def converted(emit: Emitter, x: Value, dtype: torch.dtype) -> Value:
     return x if x.dtype is dtype else copy(emit, Value.fresh(x.sizes, dtype), x)
 
 
+def has_channels_last(image: Value) -> bool:
+    """Whether the channels of each pixel are adjacent."""
+    return image.sizes[1] == 1 or image.strides[1] == 1
+
+
 def left_out(operands: Sequence[Value | None]) -> int:
     """A bit for each operand that is not there."""
     return sum(1 << place for place, each in enumerate(operands) if each is None)

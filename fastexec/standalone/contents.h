@@ -51,6 +51,7 @@ struct Variant {
 
   Program program;                       // its inputs are the file's, and then `tensors`
   std::vector<std::span<char>> tensors;  // weights and state
+  std::vector<bool> is_state;            // by tensor
   std::vector<bool> path;                // the outcome of each branch
   std::vector<std::string> refusals;     // for each branch, why its other side has no variant
   std::string conditions;                // in words
@@ -210,6 +211,7 @@ class Contents {
     for (Variant& variant : variants) {
       for (std::span<char>& tensor : variant.tensors) {
         const auto found = state_.find({tensor.data(), tensor.size()});
+        variant.is_state.push_back(found != state_.end());
         if (found != state_.end()) tensor = {found->second.data(), tensor.size()};
       }
     }

@@ -25,7 +25,10 @@ class Executor {
       if (step.kind == Step::kKernel) {
         const Place* places = plan_->operands.data() + step.first;
         for (int at = 0; at < step.count; ++at) data[at] = bases_[places[at].slot] + places[at].offset;
-        if (!step.kernel->run(data, scratch)) run_other(step.instruction);
+        const char* const packed = fitted.packed[&step - plan_->steps.data()];
+        if (!(packed ? step.kernel->run_packed(data, scratch, packed) : step.kernel->run(data, scratch))) {
+          run_other(step.instruction);
+        }
       } else if (step.kind == Step::kSaveWindow) {
         save(step.first);
       } else if (step.kind == Step::kOther) {

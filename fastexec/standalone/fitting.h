@@ -4,6 +4,7 @@
 
 #include "contents.h"
 #include "core/planner.h"
+#include "packed_weights.h"
 
 namespace fastexec {
 
@@ -20,6 +21,9 @@ struct Fitted {
   Plan plan;
   std::vector<Place> results;  // the slot of each output's buffer, and its offset in the memory for results
   Index result_bytes = 0;
+  std::vector<const char*> packed;  // by step: the packed form of its kernel's weight, or null
+
+  Index bytes() const { return plan.workspace_bytes + 2 * result_bytes; }
 };
 
 inline Index bytes_of(const fastexec_tensor& tensor) {
@@ -30,12 +34,13 @@ inline Index bytes_of(const fastexec_tensor& tensor) {
 
 class Fitter {
  public:
-  // `room` is how many bytes the tensors of a call may take.
-  Fitter(const Variant& variant, Tensors inputs, Index room)
-      : variant_(variant), program_(variant.program), inputs_(inputs), room_(room) {}
+  // `room` is how many bytes the tensors of a call may take, beside the packed weights. Earlier calls have taken
+  // `held`.
+  Fitter(const Variant& variant, Tensors inputs, Index room, Index held)
+      : variant_(variant), program_(variant.program), inputs_(inputs), room_(room), held_(held) {}
 
   // Returns null if the variant is for other sizes.
-  std::unique_ptr<Fitted> fit(int threads, Parallel parallel) const {
+  std::unique_ptr<Fitted> fit(int threads, Parallel parallel, PackedWeights& weights) const {
     auto sizes = sizes_of(program_, [&](const Expression& symbol) { return std::optional(read_symbol(symbol)); });
     if (!sizes) return nullptr;
     for (size_t at = 0; at < inputs_.size(); ++at) {
@@ -50,6 +55,7 @@ class Fitter {
     check_kernels(fitted->plan);
     check_inputs_and_outputs(fitted->plan);
     place_results(*fitted);
+    pack_weights(*fitted, weights);
     return fitted;
   }
 
@@ -185,13 +191,29 @@ class Fitter {
       fitted.result_bytes += (fitted.plan.sizes[buffer.nbytes] + kAlignment - 1) / kAlignment * kAlignment;
       require_room(buffer.is_output && fitted.result_bytes <= room_);
     }
-    require_room(fitted.plan.workspace_bytes + 2 * fitted.result_bytes <= room_);
+    require_room(fitted.bytes() <= room_);
+  }
+
+  // Only a tensor of the file that is no state can be packed. One for which there is no room is read where it lies.
+  void pack_weights(Fitted& fitted, PackedWeights& weights) const {
+    for (const Step& step : fitted.plan.steps) {
+      const char*& packed = fitted.packed.emplace_back();
+      Packing packing = step.kernel ? step.kernel->packing() : Packing{};
+      if (packing.bytes == 0) continue;
+      const auto& call = std::get<KernelCall>(program_.instructions[step.instruction].what);
+      const Window& window = program_.windows[call.operands[packing.operand]];
+      const Index tensor = program_.buffers[window.buffer].input - std::ssize(inputs_);
+      if (tensor < 0 || variant_.is_state[tensor]) continue;
+      const char* const operand = variant_.tensors[tensor].data() + fitted.plan.offset(window);
+      packed = weights.find(program_.signatures[call.signature].prepare, *step.kernel, std::move(packing), operand,
+                            room_ - std::max(fitted.bytes(), held_));
+    }
   }
 
   const Variant& variant_;
   const Program& program_;
   const Tensors inputs_;
-  const Index room_;
+  const Index room_, held_;
 };
 
 }  // namespace fastexec

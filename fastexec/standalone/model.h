@@ -31,7 +31,7 @@ class Model {
   // A variant that meets a branch's other side is undone, and one that agrees with all that is then known runs next.
   void run(Tensors inputs, std::span<fastexec_tensor> outputs) {
     check(inputs, outputs.size());
-    Fits& fits = fits_for(inputs);
+    Fits* fits = &fits_for(inputs);
     pool_.enter();
     known_.clear();
     const std::string* refusal = nullptr;
@@ -40,8 +40,18 @@ class Model {
       const Variant& variant = contents.variants[at];
       if (variant.path.size() < known_.size() || !std::equal(known_.begin(), known_.end(), variant.path.begin()))
         continue;
-      if (!fits[at]) fits[at] = Fitter(variant, inputs, room_).fit(threads_, ThreadPool::in_parallel);
-      const Fitted* fitted = fits[at]->get();
+      if (!(*fits)[at]) {
+        auto made = Fitter(variant, inputs, room_, held_).fit(threads_, ThreadPool::in_parallel, weights_);
+        if (made && made->bytes() + weights_.bytes() > room_) {  // the tensors of a call come before packed weights
+          fits_.clear();
+          weights_.clear();
+          fits = &fits_for(inputs);
+          made = Fitter(variant, inputs, room_, held_).fit(threads_, ThreadPool::in_parallel, weights_);
+        }
+        if (made) held_ = std::max(held_, made->bytes());
+        (*fits)[at] = std::move(made);
+      }
+      const Fitted* fitted = (*fits)[at]->get();
       if (!fitted) continue;
       const Index branch = executor_.run(variant, at, *fitted, inputs);
       if (branch == kNone) return executor_.finish(*fitted, outputs);
@@ -134,10 +144,12 @@ class Model {
   }
 
   const int threads_;
-  const Index room_;  // for the tensors of a call, in bytes
+  const Index room_;  // for the tensors of a call and the packed weights, in bytes
+  Index held_ = 0;    // by the largest call so far
   size_t most_sizes_;
   ThreadPool pool_;
   Executor executor_;
+  PackedWeights weights_;
   std::map<std::vector<Index>, Fits> fits_;  // by the sizes of all inputs
   // Of the call that is running.
   std::vector<Index> sizes_;

@@ -10,26 +10,31 @@ import numpy
 import pytest
 import safetensors
 import torch
-from torch import nn
 
 import fastexec
 from fastexec.standalone import native, writing
 from fastexec.standalone.program import Program
-from tests.export import fuzz, version_1
-from tests.kernels.test_int8 import dynamic, weight_only
+from tests.export import fuzz, version_1, version_1_layers
 from tests.native import instruction_sets
 from tests.processes import run, run_code
 
 DATA = fuzz.VERSION_1.read_bytes()
+LAYERS = fuzz.VERSION_1.with_stem("version_1_layers")
+STORED = {fuzz.VERSION_1: version_1.Model, LAYERS: version_1_layers.Model}
 
 
 @pytest.mark.parametrize("instruction_set", instruction_sets())
-def test_a_file_of_version_1_runs_on_each_instruction_set(instruction_set, monkeypatch):
+@pytest.mark.parametrize("path", STORED, ids=lambda path: path.stem)
+def test_a_file_of_version_1_runs_on_each_instruction_set(path, instruction_set, monkeypatch):
     monkeypatch.setattr(native, "instruction_set", lambda: instruction_set)
-    program, model = fastexec.load(fuzz.VERSION_1), version_1.Model()
+    program, model = fastexec.load(path), STORED[path]()
     assert not program.torch_operators
     for args in version_1.CALLS:
         torch.testing.assert_close(program(*args), model(*args), rtol=1e-3, atol=1e-4)
+
+
+def test_the_stored_file_of_layers_has_their_kernels():
+    assert all(f'"{name}"'.encode() in LAYERS.read_bytes() for name in version_1_layers.KERNELS)
 
 
 def test_it_loads_and_runs_without_torch(tmp_path):
@@ -182,25 +187,8 @@ def test_saving_is_atomic(tmp_path, monkeypatch):
     assert path.read_bytes() == DATA and path.stat().st_mode & 0o777 == 0o600
 
 
-def save_layers(path):
-    """With the kernels that the file of version 1 lacks."""
-    weight, scales = torch.randint(-128, 128, (24, 64), dtype=torch.int8), torch.rand(24, 1)
-    layers = nn.Sequential(
-        *(nn.Upsample(scale_factor=3), nn.ReflectionPad2d(1), nn.Conv2d(2, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3)),
-        *(nn.Conv2d(32, 32, 3, padding=1, groups=32), nn.MaxPool2d(2), nn.Conv2d(32, 4, 1)),
-        *(nn.Upsample(scale_factor=2, mode="bilinear"), nn.ConvTranspose2d(4, 2, 2, 2), nn.ReplicationPad2d(1)),
-    )
-
-    def fn(tokens, image):
-        rows = tokens[:, None] * torch.linspace(0, 1, 64)
-        return layers(image.float()), dynamic(rows, weight, scales), weight_only(rows, weight, scales)
-
-    fastexec.export(fn, version_1.EXAMPLES).save(path)
-    return path
-
-
-@pytest.mark.parametrize("make", [lambda path: fuzz.VERSION_1, save_layers], ids=["version_1", "layers"])
-def test_fuzzing(tmp_path, make):
+@pytest.mark.parametrize("path", STORED, ids=lambda path: path.stem)
+def test_fuzzing(path):
     """In a process of its own, so that a crash is only this test's failure."""
-    outcomes = json.loads(run("-m", "tests.export.fuzz", 400, 0, make(tmp_path / "file")).stdout)
+    outcomes = json.loads(run("-m", "tests.export.fuzz", 400, 0, path).stdout)
     assert len(outcomes) == 3 and min(outcomes.values()) > 50

@@ -13,7 +13,7 @@ from tests.native import instruction_sets, run_natively
 @pytest.fixture(autouse=True)
 def without_planar_kernels(monkeypatch):
     """They would take many of these cases. test_planar.py has theirs."""
-    monkeypatch.setattr(layers, "planar_kernels_rival_aten", lambda: False)
+    monkeypatch.setattr(layers, "image_kernels_rival_aten", lambda: False)
 
 
 def forward(x, weight, bias=None, *, settings):

@@ -76,12 +76,32 @@ def test_dynamic_on_every_remainder_has_eagers_bits(trial):
     assert_same_bits(trial, dynamic, cases)
 
 
+def test_many_rows_on_every_remainder_have_eagers_bits(trial):
+    """Their weight is packed. How many products are first added in 16 bits depends on the size of the activations."""
+    cases = []
+    for at in range(40):
+        rows, columns, depth = 14 + at % 13, 64 + 3 * at, 1 + 19 * at
+        x = torch.randn(rows, depth) ** (1 + at % 4) + trial.choice([0, 0, 3])
+        cases.append((x, *layer(trial, columns, depth)))
+    assert_same_bits(trial, dynamic, cases)
+
+
+def test_sums_in_16_bits_do_not_overflow(trial):
+    """Small activations make long sums. Runs of large ones in them meet the largest weights."""
+    x, cases = torch.zeros(18, 1024, dtype=torch.int8), []
+    for row, value in enumerate((-128, -127, -86, -85, -65, -64, -16, -15, 15, 16, 63, 64, 65, 85, 86, 127)):
+        x[row, 2 * row :: 32] = x[row, 2 * row + 1 :: 64] = value
+    for value in (-128, 127):
+        cases.append((x, torch.ones(18), torch.full((64, 1024), value, dtype=torch.int8), torch.ones(64)))
+    assert_same_bits(trial, scaled_product, cases)
+
+
 def test_the_largest_integers_do_not_saturate(trial):
     def extreme(rows, value):
         return torch.full((rows, 4096), value, dtype=torch.int8)
 
     pairs = itertools.product((-128, -65, -64, 64, 65, 127), (-128, 127))  # up to 64, pairs need no split
-    cases = [(extreme(7, a), torch.ones(7), extreme(5, b), torch.ones(5)) for a, b in pairs]
+    cases = [(extreme(rows, a), torch.ones(rows), extreme(64, b), torch.ones(64)) for a, b in pairs for rows in (7, 14)]
     for result, (x, _, weight, _) in zip(run(trial, scaled_product, cases), cases, strict=True):
         assert torch.equal(result, (x.double() @ weight.double().t()).float())
 
@@ -91,7 +111,7 @@ def test_rows_that_are_hard_to_quantize(trial):
     x[0, 0], x[0, 1, 3], x[0, 2, 39], x[0, 3, 0] = 0, torch.nan, torch.inf, -1e30
     x[0, 4] *= 1e-9
     x[0, 5] = torch.arange(40) - 127.5  # all ties, and the lowest integer
-    cases = [(x, *layer(trial, 9, 40))]
+    cases = [(x, *layer(trial, 9, 40)), (x.repeat(1, 2, 1), *layer(trial, 70, 40))]
     assert_same_bits(trial, dynamic, cases)
     assert_same_bits(trial, partial(dynamic, bounds=(-64, 63)), cases)
 
@@ -109,7 +129,8 @@ def test_half_types_are_at_least_as_accurate_as_eager(trial, dtype):
 def test_threads_share_columns_or_panels(trial):
     torch.set_num_threads(2)
     cases = [
-        (torch.randn(rows, 200), *layer(trial, columns, 200)) for rows, columns in ((1, 1000), (9, 530), (800, 17))
+        (torch.randn(rows, 200), *layer(trial, columns, 200))
+        for rows, columns in ((1, 1000), (9, 530), (800, 17), (20, 530), (800, 70))
     ]
     assert_same_bits(trial, dynamic, cases)
 

@@ -7,15 +7,16 @@ import torch
 import torch.nn.functional as F
 
 from fastexec.graph.calls import map_leaves
-from fastexec.passes import layers, planar
+from fastexec.passes import images, layers
 from tests.native import run_natively
 
 
 @pytest.fixture(autouse=True)
 def every_size_on_every_processor(monkeypatch):
-    monkeypatch.setattr(planar, "_FEWEST_POSITIONS", 1)
-    monkeypatch.setattr(planar, "_FEWEST_IF_SAVING", 1)
-    monkeypatch.setattr(layers, "planar_kernels_rival_aten", lambda: True)
+    monkeypatch.setattr(images, "_FEWEST_POSITIONS", 1)
+    monkeypatch.setattr(images, "_FEWEST_IF_SAVING", 1)
+    monkeypatch.setattr(images.Convolution, "suits_channels_last", False)
+    monkeypatch.setattr(layers, "image_kernels_rival_aten", lambda: True)
 
 
 def check(cases, instruction_set=None, kernels=("planar_convolution",), tolerance=3e-6, threads=1):

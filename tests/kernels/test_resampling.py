@@ -48,6 +48,15 @@ def test_padding(trial, mode):
     trial.same_bits(together(functions), *tensors)
 
 
+def test_channels_last_on_every_remainder(trial):
+    tensors = [torch.randn(2, 4, 5, channels).movedim(-1, 1) for channels in range(16, 33)]
+    moves = [partial(F.interpolate, scale_factor=(2, 3))]
+    moves += [partial(F.pad, pad=(1, 3, 2, 0), mode=mode) for mode in ("reflect", "replicate")]
+    trial.same_bits(together(trial.choices(moves, k=len(tensors))), *tensors)
+    blends = [partial(F.interpolate, size=(9, 3), mode="bilinear", align_corners=trial.flag()) for _ in tensors]
+    trial.close(together(blends), *tensors)
+
+
 def test_pixel_shuffles(trial):
     for factor, batch in (1, [2]), (2, []), (3, [2, 1]):
         coarse = trial.tensor([*batch, 2 * factor**2, 3, 9])

@@ -9,7 +9,7 @@ from fastexec.graph.values import Size, Value, is_static
 from fastexec.passes.formulas import REALS
 from fastexec.passes.select import Emitter
 from fastexec.passes.table import FLOATS, require, rule
-from fastexec.passes.windows import as_lines, may_be_within, results_of
+from fastexec.passes.windows import results_of
 
 _ADAPTIVE = (0, 1, 0, 1) * 2
 
@@ -40,9 +40,9 @@ def max_pool_backward(emit: Emitter, grad: Value, x: Value, *settings: Any) -> N
     positions, planes = settings[-1], x.ndim - 2
     require(planes in (1, 2) and positions.sizes == grad.sizes and grad.sizes[:-2] == x.sizes[:-2])
     require(grad.dtype is x.dtype and x.dtype in FLOATS and positions.dtype is torch.int64)
-    require(may_be_within(x, 1 << 13))
-    table = as_lines(emit.out, (planes, planes + 1))
-    emit.kernel("scatter_add", [table], [grad, positions], [0, *range(planes), -1, -1, planes], may_fail=True)
+    require(0 not in (*x.sizes, *grad.sizes))
+    out, grad, positions = (each.expanded((1, *each.sizes)[-4:]) for each in (emit.out, grad, positions))
+    emit.kernel("max_pool_backward", [out], [grad, positions], may_fail=True)
 
 
 def _mean_pool(emit: Emitter, kernel: str, x: Value, *settings: Any) -> None:

@@ -9,7 +9,7 @@ import torch
 from fastexec.graph.values import Size, Value, is_static, simplified
 from fastexec.passes.select import Emitter
 from fastexec.passes.table import DTYPES, require, rule
-from fastexec.passes.windows import copy, unsqueezed
+from fastexec.passes.windows import copy, has_channels_last, unsqueezed
 
 _FLOAT32 = frozenset((torch.float32,))
 #: ATen finds the nearest pixel in float, which gives the exact quotient for factors up to this.
@@ -19,7 +19,9 @@ _LARGEST_FACTOR = 8
 def _resample(emit: Emitter, kernel: str, x: Value, rank: int, ints: Sequence[Size]) -> None:
     """`rank` says how many of the last dimensions are those of the image."""
     require(x.ndim == emit.out.ndim and x.ndim - rank in (1, 2) and 0 not in (*x.sizes, *emit.out.sizes))
-    require(all(each.sizes[-1] == 1 or each.strides[-1] == 1 for each in (x, emit.out)))
+    has_dense_rows = all(each.sizes[-1] == 1 or each.strides[-1] == 1 for each in (x, emit.out))
+    is_wide = x.ndim == 4 and is_static(x.sizes[1]) and x.sizes[1] >= 16  # its channels fill a vector
+    require(has_dense_rows or (is_wide and has_channels_last(x) and has_channels_last(emit.out)))
     missing = [dim for dim, is_missing in ((0, x.ndim - rank == 1), (2, rank == 1)) if is_missing]
     emit.kernel(kernel, [unsqueezed(emit.out, *missing)], [unsqueezed(x, *missing)], ints, may_decline=True)
 

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <type_traits>
+#include <vector>
 
 namespace fastexec {
 
@@ -50,6 +51,13 @@ struct Request {
   bool has_rival = true;  // false where torch is absent, so that a kernel must take every size that it can
 };
 
+// A copy of one of a kernel's operands, in a form that makes the kernel faster. It depends on the instruction set.
+struct Packing {
+  int operand = 0;
+  Index bytes = 0;          // 0 if the kernel has no such form
+  std::vector<Index> form;  // two kernels of one name that have the same form make the same copy of an operand
+};
+
 // A kernel that is prepared for one set of sizes. Several threads may run it at once.
 struct Kernel {
   Index scratch_bytes = 0;  // for all of its threads; the stack is for a few KB only
@@ -60,6 +68,14 @@ struct Kernel {
   // `data` has the first element of each operand, at any address. `scratch` is aligned to 64 bytes.
   // Returning false leaves the call to ATen, so an operand that is also read must then be unchanged.
   virtual bool run(char* const* data, char* scratch) const noexcept = 0;
+
+  // A runtime that knows the operand of `packing` never to change may `pack` it once, into memory that is aligned to
+  // 64 bytes, and then call `run_packed` in place of `run`. The results are the same.
+  virtual Packing packing() const { return {}; }
+  virtual void pack(char* /*packed*/, const char* /*operand*/) const noexcept {}
+  virtual bool run_packed(char* const* data, char* scratch, const char* /*packed*/) const noexcept {
+    return run(data, scratch);
+  }
 };
 
 // Returns nothing for sizes at which its rival ATen is faster, and for a request that makes no sense.

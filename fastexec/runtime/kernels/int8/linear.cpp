@@ -6,75 +6,19 @@
 // With four floats, each row of x is quantized first, symmetrically, and its step is its row scale. The floats are the
 // number of steps up to a row's largest magnitude, the smallest step, and the lowest and the highest integer.
 //
-// It takes all sizes but 0, so it needs no other way to run.
+// It takes all sizes but 0, so it needs no other way to run. The method in this file reads the weight where it lies.
 
-#include <optional>
+#include "int8/linear.h"
 
 #include "arch/int8_dots.h"
-#include "product/product.h"
 
 namespace fastexec::int8 {
 namespace {
-
-using products::Matrix;
 
 // The weights of a block stay in L2 while the tiles of a panel's rows pass over them.
 constexpr Index kPanelRows = 96, kBlockBytes = 64 << 10, kWidestBlock = 256;
 // One tile reads each weight once, and then long streams matter more.
 constexpr Index kStreamedBlock = 1536;
-
-struct Quantizing {
-  float steps, smallest_step, lowest, highest;
-};
-
-// A vector among the operands, of any floating dtype and stride.
-struct Factors {
-  int operand = 0;  // 0 if it is left out
-  Matrix layout;
-  products::Pack<float> pack = nullptr;
-
-  void fetch(float* to, char* const* data, Index first, Index count, float if_left_out) const {
-    if (!operand) return void(std::fill_n(to, round_up(count, kLanes<float>), if_left_out));
-    pack(to, 0, data[operand] + layout.bytes_to(0, first), layout, 1, count);
-  }
-};
-
-struct Operands {
-  Index rows, columns, depth, weight_stride;
-  Matrix out, x;
-  Factors row_scales, column_scales, bias;
-  std::optional<Quantizing> quantizing;
-};
-
-// NaN if there is one, since its bits are larger than those of any number.
-float largest_magnitude(const float* row, Index count) {
-  const auto larger = [](auto a, auto b) { return a > b ? a : b; };
-  Vec<int32_t> largest{};
-  for (Index at = 0; at < count; at += kLanes<float>) {
-    largest = larger(largest, (Vec<int32_t>)load(row + at) & 0x7fffffff);
-  }
-  const int32_t bits = fold(largest, larger);
-  return read<float>(&bits);
-}
-
-// Each value is rounded as the dtype of x would round it, so the integers are those that torch computes.
-float step_of(float largest, const Quantizing& quantizing, DType dtype) {
-  return for_floating(dtype, [&]<typename S>(S) -> float {
-    const float step = largest / quantizing.steps;
-    S stored;
-    write_narrow(&stored, step < quantizing.smallest_step ? quantizing.smallest_step : step);
-    return read_wide(&stored);
-  });
-}
-
-// Rounds to the nearest, ties to even. NaN becomes 0.
-FASTEXEC_INLINE Vec<int32_t> quantized(Vec<float> scaled, Vec<float> lowest, Vec<float> highest) {
-  constexpr float kNoFraction = 0x1.8p23f;  // from here on, floats are whole numbers
-  scaled = scaled == scaled ? scaled : Vec<float>{};
-  scaled = scaled > lowest ? scaled : lowest;
-  scaled = scaled < highest ? scaled : highest;
-  return (Vec<int32_t>)(scaled + kNoFraction) - (Vec<int32_t>)splat(kNoFraction);
-}
 
 template <typename Way>
 class Linear final : public Kernel, Operands {
@@ -177,10 +121,15 @@ class Linear final : public Kernel, Operands {
         dots.activations = space.activations + row * padded_depth_;
         dots.extras = space.extras_by_row + row;
         multiply<Way>(dots, height);
-        char* to = data[0] + out.bytes_to(first_row + row, column);
-        if (out.dtype == DType::kFloat32) return finish<float>(to, space, row, height, width);
-        if (out.dtype == DType::kBFloat16) return finish<BFloat16>(to, space, row, height, width);
-        finish<Float16>(to, space, row, height, width);
+        const Results<Sum> results{space.sums,
+                                   Way::kWeightOffset ? space.excess + row : nullptr,
+                                   space.row_scales + row,
+                                   space.column_scales,
+                                   space.bias,
+                                   block_,
+                                   height,
+                                   width};
+        results.write_to(data[0] + out.bytes_to(first_row + row, column), out);
       });
     }
   }
@@ -189,27 +138,16 @@ class Linear final : public Kernel, Operands {
   void pack_row(const Space& space, Index row, Activation* to, Index stride, const char* from) const {
     float* const values = space.row;
     const Index padded = padded_depth_;
-    std::fill(values + depth, values + padded, 0.f);
-    if (pack_) {
-      pack_(values, 0, from, x, 1, depth);
-    } else {
-      std::copy_n(reinterpret_cast<const int8_t*>(from), depth, values);
-    }
+    fetch_row(values, padded, from, *this, pack_);
     if constexpr (std::is_same_v<Activation, float>) {
       for (Index k = 0; k < padded; k += kStep, to += stride) store(to, load(values + k));
     } else {
-      float inverse = 1;
-      if (quantizing) {
-        space.row_scales[row] = step_of(largest_magnitude(values, padded), *quantizing, x.dtype);
-        inverse = 1 / space.row_scales[row];
-      }
-      const Vec<float> lowest = splat(quantizing ? quantizing->lowest : -128.f);
-      const Vec<float> highest = splat(quantizing ? quantizing->highest : 127.f);
+      const RowQuantizer quantize(values, padded, *this, space.row_scales[row]);
       Vec<Sum> total{};
       Activation* const first = to;
       for (Index k = 0; k < padded; k += kStep, to += stride) {
         FASTEXEC_UNROLL for (Index at = 0; at < kStep; at += kWidth) {
-          const Vec<int32_t> whole = quantized(load(values + k + at) * inverse, lowest, highest);
+          const Vec<int32_t> whole = quantize(values + k + at);
           const auto halves = __builtin_convertvector(whole, Vec<int16_t, kVectorBytes / 2>);
           write(to + at, __builtin_convertvector(halves, Vec<Activation, kWidth * sizeof(Activation)>));
           if constexpr (Way::kWeightOffset != 0) total += (Vec<Sum>)whole;
@@ -231,24 +169,6 @@ class Linear final : public Kernel, Operands {
       (extra++)->k = k;
     }
     return extra;
-  }
-
-  template <typename S>
-  void finish(char* target, const Space space, Index first_row, Index height, Index width) const {
-    for (Index r = 0; r < height; ++r) {
-      S* const to = reinterpret_cast<S*>(target) + r * out.row_stride;
-      const Sum* const sums = space.sums + r * block_;
-      const Sum excess = Way::kWeightOffset ? space.excess[first_row + r] : 0;
-      const float row_scale = space.row_scales[first_row + r];
-      const auto result = [&](Index at) __attribute__((always_inline)) {
-        using Signed = std::conditional_t<std::is_same_v<Sum, float>, float, int32_t>;
-        const Vec<float> sum = __builtin_convertvector((Vec<Signed>)(load(sums + at) - excess), Vec<float>);
-        return sum * row_scale * load(space.column_scales + at) + load(space.bias + at);
-      };
-      Index at = 0;
-      for (; at + kWidth <= width; at += kWidth) store_narrow(to + at, result(at));
-      if (at < width) store_narrow(to + at, result(at), width - at);
-    }
   }
 
   Team team_;
@@ -299,6 +219,7 @@ std::unique_ptr<Kernel> prepare_linear(const Request& request) {
   if (operands->x.dtype != DType::kInt8 && !operands->quantizing) {
     return std::make_unique<Linear<Floats>>(request, *operands);
   }
+  if (auto kernel = packed_method(request, *operands)) return kernel;
 #ifdef FASTEXEC_HAS_QUARTETS
   if (Quartets::is_available()) return std::make_unique<Linear<Quartets>>(request, *operands);
 #endif

@@ -1,30 +1,15 @@
 // The kernel "planar_convolution": out = clamp(BatchNorm(convolution(x, weight) + bias) + residual), in float32, on
 // images whose rows are contiguous. It takes all such sizes but 0, so it needs no other way to run.
 //
-// Its operands are out, x and the weight, and then those of `Problem::Optional`: vectors over the output's channels,
-// and the residual, which is laid out as out is. Its ints are stride, padding and dilation, each down and across; the
-// number of groups; whether it is transposed; and a bit for each optional operand that is left out. Its floats are
-// BatchNorm's eps and the two bounds.
+// Its operands are out, x and the weight, and then those of convolution/epilogue.h. Its ints are stride, padding and
+// dilation, each down and across; the number of groups; whether it is transposed; and a bit for each optional operand
+// that is left out. Its floats are BatchNorm's eps and the two bounds.
 //
 // A transposed convolution must have one group, no padding, no residual, and its filter's size as its stride.
 
 #include "planar/convolution.h"
 
-#include <cmath>
-
 namespace fastexec::planar {
-
-void Problem::find_factors(float* factors, char* const* data) const {
-  const auto at = [&](Optional which, Index channel, float if_left_out) {
-    return operands[which] ? read<float>(data[operands[which]] + channel * strides[which] * sizeof(float))
-                           : if_left_out;
-  };
-  for (Index channel = 0, count = out_channels(); channel < count; ++channel) {
-    const float scale = operands[kVariance] ? at(kGain, channel, 1) / std::sqrt(at(kVariance, channel, 1) + eps) : 1;
-    factors[2 * channel] = scale;
-    factors[2 * channel + 1] = (at(kBias, channel, 0) - at(kMean, channel, 0)) * scale + at(kOffset, channel, 0);
-  }
-}
 
 namespace {
 
@@ -142,29 +127,6 @@ class Direct final : public Kernel, Problem {
   Index block_, part_floats_;
 };
 
-bool has_same_layout(const Layout& a, const Layout& b) {
-  for (int dim = 0; dim < a.rank; ++dim) {
-    if (a.sizes[dim] != b.sizes[dim] || (a.sizes[dim] > 1 && a.strides[dim] != b.strides[dim])) return false;
-  }
-  return a.rank == b.rank;
-}
-
-bool read_optionals(const Request& request, Problem& problem) {
-  const Layout& out = request.operands[0];
-  int next = 3;
-  for (int which = 0; which < Problem::kOptionals; ++which) {
-    if (request.ints[8] >> which & 1) continue;
-    if (next == request.operand_count) return false;
-    const Layout& given = request.operands[next];
-    const bool is_vector = given.rank == 1 && given.sizes[0] == out.sizes[1];
-    const bool fits = which == Problem::kResidual ? has_same_layout(out, given) : is_vector;
-    if (!fits || given.dtype != DType::kFloat32) return false;
-    problem.operands[which] = next++;
-    problem.strides[which] = given.strides[0];
-  }
-  return next == request.operand_count;
-}
-
 bool read_plain(const Request& request, Problem& problem) {
   const Layout &out = request.operands[0], &x = request.operands[1], &weight = request.operands[2];
   const Index* ints = request.ints;
@@ -206,8 +168,7 @@ std::unique_ptr<Kernel> prepare_convolution(const Request& request) {
   Problem problem{};
   problem.batch = x.sizes[0], problem.groups = request.ints[6];
   problem.x = Image(x), problem.out = Image(out);
-  problem.eps = request.floats[0], problem.lowest = request.floats[1], problem.highest = request.floats[2];
-  if (!read_optionals(request, problem)) return nullptr;
+  if (!problem.read_from(request)) return nullptr;
   if (!(request.ints[7] ? read_transposed(request, problem) : read_plain(request, problem))) return nullptr;
   if (out.sizes[0] != problem.batch || x.sizes[1] != problem.groups * problem.channels) return nullptr;
   return with_winograd(request, problem, std::make_unique<Direct>(request, problem));

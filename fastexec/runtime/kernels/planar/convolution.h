@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include "convolution/epilogue.h"
 #include "planar/band.h"
 
 namespace fastexec::planar {
@@ -65,34 +66,24 @@ FASTEXEC_INLINE void each_tile(Index begin, Index end, auto visit) {
   }
 }
 
-// A request that has been checked. planar_convolution.cpp says what its operands are.
-struct Problem {
-  enum Optional { kBias, kMean, kVariance, kGain, kOffset, kResidual, kOptionals };
-
+// A request that has been checked. convolution.cpp says what its operands are.
+struct Problem : products::Epilogue {
   Index batch, groups, channels, filters;  // the last two are those of one group
   Axis down, across;
   // A transposed convolution turns each pixel into a block of this size. Each place in it then counts as a filter.
   Index block_rows = 1, block_columns = 1;
   Index filter_stride, depth_stride;  // of the weight
   Image x, out;
-  int operands[kOptionals];  // 0 for one that is left out
-  Index strides[kOptionals];
-  float eps, lowest, highest;
 
   Index block() const { return block_rows * block_columns; }
-  Index out_channels() const { return groups * filters / block(); }
   Index depth() const { return channels * down.taps * across.taps; }
   Index effort() const { return batch * groups * (filters + 4) * depth() * down.outputs * across.outputs; }
-
-  // Bias and BatchNorm come to one scale and one shift for each channel. They are found anew in each call.
-  Index factor_bytes() const { return round_up(2 * out_channels() * sizeof(float), products::kCacheLine); }
-  void find_factors(float* factors, char* const* data) const;
 
   FASTEXEC_INLINE Ending ending(char* const* data, const float* factors, Index entry, Index channel) const {
     const Index start = out.start_of(entry, channel);
     const int other = operands[kResidual];
-    return {factors[2 * channel],
-            factors[2 * channel + 1],
+    return {factors[channel],
+            factors[shifts() + channel],
             lowest,
             highest,
             reinterpret_cast<float*>(data[0]) + start,

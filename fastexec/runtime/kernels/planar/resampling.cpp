@@ -1,11 +1,13 @@
 // Kernels that make each pixel of a float32 image from a row and a column of another, or from two of each. They differ
-// only in the tables that say which. Their operands are out and x, whose rows are contiguous.
+// only in the tables that say which. Their operands are out and x, whose rows or whose channels are
+// contiguous.
 //
 // "upsample_nearest"    out is a whole multiple of x in each direction
 // "upsample_linear"     its int says whether the corners are aligned
 // "pad_reflecting"      its ints are the padding above and to the left
 // "pad_replicating"     likewise
 
+#include "channels_last/geometry.h"
 #include "planar/band.h"
 
 namespace fastexec::planar {
@@ -117,16 +119,70 @@ class Resampling final : public Kernel {
   Index channels_, planes_, width_, line_floats_, run_begin_ = 0, run_end_ = 0;
 };
 
+// Where channels come last, whole pixels are moved or blended.
+class PixelResampling final : public Kernel {
+ public:
+  PixelResampling(const Request& request, Table down, Table across)
+      : out_(request.operands[0]), x_(request.operands[1]), down_(std::move(down)), across_(std::move(across)) {
+    batch_ = request.operands[0].sizes[0], channels_ = request.operands[0].sizes[1];
+    work = request.operands[0].numel();
+    team_ = products::team_for(request, 4 * work);
+  }
+
+  bool run(char* const* data, char*) const noexcept override {
+    const Index height = down_.first.size(), width = across_.first.size();
+    team_.share(batch_ * height, [&](int, Index begin, Index end) {
+      for (Index line = begin; line < end; ++line) {
+        const Index entry = line / height, row = line % height;
+        const float* const image = reinterpret_cast<const float*>(data[1]) + entry * x_.entry_step;
+        float* to = reinterpret_cast<float*>(data[0]) + out_.start_of(entry, row, 0);
+        for (Index column = 0; column < width; ++column, to += out_.pixel_step) {
+          down_.share.empty() ? pick(to, image, row, column) : blend(to, image, row, column);
+        }
+      }
+    });
+    return true;
+  }
+
+ private:
+  void pick(float* to, const float* image, Index row, Index column) const {
+    const float* const from = image + x_.start_of(0, down_.first[row], across_.first[column]);
+    channels_last::each_vector(channels_, [=](Index at) { store(to + at, load(from + at)); });
+  }
+
+  void blend(float* to, const float* image, Index row, Index column) const {
+    const float *const upper = image + down_.first[row] * x_.row_step, *const lower =
+                                                                           image + down_.second[row] * x_.row_step;
+    const Index left = across_.first[column] * x_.pixel_step, right = across_.second[column] * x_.pixel_step;
+    const float downward = down_.share[row], rightward = across_.share[column];
+    channels_last::each_vector(channels_, [=](Index at) {
+      const auto across = [=](const float* line) {
+        return load(line + left + at) * (1 - rightward) + load(line + right + at) * rightward;
+      };
+      store(to + at, across(upper) * (1 - downward) + across(lower) * downward);
+    });
+  }
+
+  channels_last::Image out_, x_;
+  Table down_, across_;
+  Team team_;
+  Index batch_, channels_;
+};
+
 template <Method kMethod>
 std::unique_ptr<Kernel> prepare(const Request& request) {
   constexpr int kInts = kMethod == Method::kNearest ? 0 : kMethod == Method::kLinear ? 1 : 2;
   if (request.operand_count != 2 || request.int_count != kInts) return nullptr;
   const Layout &out = request.operands[0], &x = request.operands[1];
-  if (!Image::describes(out) || !Image::describes(x) || !std::equal(x.sizes, x.sizes + 2, out.sizes)) return nullptr;
+  const bool is_planar = Image::describes(out) && Image::describes(x);
+  const bool has_pixels =
+      channels_last::Image::describes(out) && channels_last::Image::describes(x) && x.sizes[1] >= kWidth;
+  if ((!is_planar && !has_pixels) || !std::equal(x.sizes, x.sizes + 2, out.sizes)) return nullptr;
   if (std::max({x.sizes[2], x.sizes[3], out.sizes[2], out.sizes[3]}) >= Index{1} << 30) return nullptr;
   Table down(kMethod, x.sizes[2], out.sizes[2], kInts ? request.ints[0] : 0);
   Table across(kMethod, x.sizes[3], out.sizes[3], kInts ? request.ints[kInts - 1] : 0);
   if (!down.stays_within(x.sizes[2]) || !across.stays_within(x.sizes[3])) return nullptr;
+  if (!is_planar) return std::make_unique<PixelResampling>(request, std::move(down), std::move(across));
   return std::make_unique<Resampling>(request, std::move(down), std::move(across));
 }
 

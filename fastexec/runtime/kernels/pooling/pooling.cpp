@@ -2,6 +2,9 @@
 //
 // The ints are, for rows and then for columns, the window's size, stride, padding and dilation; then whether padding
 // counts towards a mean, and a divisor or 0. A size of 0 asks for adaptive windows.
+//
+// The operands are the result, for "max_pool" the positions, and the input. Where channels_last.cpp serves a call, the
+// positions may be left out.
 
 #include <limits>
 #include <utility>
@@ -9,16 +12,10 @@
 
 #include "common/nest.h"
 #include "common/staging.h"
+#include "pooling/windows.h"
 
-namespace fastexec {
+namespace fastexec::pooling {
 namespace {
-
-enum class Pool { kMax, kMean, kMeanBackward };
-
-// The rows, or the columns, that one result covers.
-struct Reach {
-  Index begin, end, step, divisor;
-};
 
 template <typename T>
 struct Pooling : Kernel {
@@ -34,23 +31,9 @@ struct Pooling : Kernel {
   int count;  // the results, any positions, and the input
   Operand operands[3];
   Nest<3> planes;
-  std::vector<Reach> reaches[2];
-  Index divisor, part_bytes = 0;
+  std::optional<Windows> windows;
+  Index part_bytes = 0;
   Team team;
-
-  bool find_reaches(const Index* ints, Index length, Index results, bool counts_padding, std::vector<Reach>& found) {
-    const Index size = ints[0], stride = ints[1], padding = ints[2], step = ints[3];
-    if (size < 0 || stride < 1 || padding < 0 || step < 1 || (size | stride | padding | step) >> 24) return false;
-    found.reserve(results);
-    for (Index at = 0; at < results; ++at) {
-      const Index first = size ? at * stride - padding : at * length / results;
-      const Index last = size ? first + (size - 1) * step + 1 : ceil_div((at + 1) * length, results);
-      const Index begin = first < 0 ? first + round_up(-first, step) : first, end = std::min(last, length);
-      if (begin >= end) return false;
-      found.push_back({begin, end, step, counts_padding ? std::min(last, length + padding) - first : end - begin});
-    }
-    return true;
-  }
 
   bool prepare(const Request& request) {
     count = request.operand_count;
@@ -74,23 +57,21 @@ struct Pooling : Kernel {
     }
     planes.join();
     const bool is_backward = pool == Pool::kMeanBackward, is_large = work >= 4 * kWorkForThreads;
-    const Operand &image = operands[is_backward ? 0 : count - 1], &pooled = operands[is_backward];
     // ATen needs no transposition for channels that come last, and its lanes are not idle when planes are few.
     const bool suits_aten = is_large && (in.strides[rank - 3] == 1 || planes.axes[0].size < kWidth);
     if (request.has_rival && (part_bytes > 1 << 21 || suits_aten)) return false;
-    divisor = request.ints[9];
     team = Team(request, is_large);
     scratch_bytes = team.parts * part_bytes;
-    return find_reaches(request.ints, image.rows, pooled.rows, request.ints[8], reaches[0]) &&
-           find_reaches(request.ints + 4, image.columns, pooled.columns, request.ints[8], reaches[1]);
+    windows = Windows::of(request, request.operands[is_backward ? 0 : count - 1], request.operands[is_backward]);
+    return windows.has_value();
   }
 
   // Calls visit(the result's place, its divisor, walk), where walk(see) calls see(place) for its window.
   FASTEXEC_INLINE void each_window(Index width, auto visit) const {
     Index at = 0;
-    for (const Reach rows : reaches[0]) {
-      for (const Reach columns : reaches[1]) {
-        visit(at++, T(divisor ? divisor : rows.divisor * columns.divisor), [=](auto see) {
+    for (const Reach rows : windows->rows) {
+      for (const Reach columns : windows->columns) {
+        visit(at++, T(windows->divisor_of(rows, columns)), [=](auto see) {
           for (Index row = rows.begin; row < rows.end; row += rows.step) {
             for (Index column = columns.begin; column < columns.end; column += columns.step) see(row * width + column);
           }
@@ -149,7 +130,10 @@ struct Pooling : Kernel {
 
 template <Pool kPool>
 std::unique_ptr<Kernel> prepare(const Request& request) {
-  if (request.operand_count != 2 + (kPool == Pool::kMax) || request.int_count != 10) return nullptr;
+  constexpr int kOperands = kPool == Pool::kMax ? 3 : 2;
+  if (request.operand_count < 2 || request.operand_count > kOperands || request.int_count != 10) return nullptr;
+  if (auto kernel = in_channels_last(request, kPool)) return kernel;
+  if (request.operand_count != kOperands) return nullptr;
   const auto make = [&]<typename T>(T) -> std::unique_ptr<Kernel> {
     auto kernel = std::make_unique<Pooling<T>>();
     kernel->pool = kPool;
@@ -165,4 +149,4 @@ const Registration kKernels[] = {
 };
 
 }  // namespace
-}  // namespace fastexec
+}  // namespace fastexec::pooling

@@ -8,8 +8,6 @@
 namespace fastexec::products {
 namespace {
 
-// A b of this many bytes is unlikely to be in the core's own caches, so it is prefetched.
-constexpr Index kStreamedBytes = 192 << 10;
 // What may be kept in each cache while another operand flows through it.
 constexpr Index kL1Bytes = 16 << 10, kL2Bytes = 256 << 10;
 // No lane adds up more terms than this before its sum is set aside, which keeps long sums accurate.

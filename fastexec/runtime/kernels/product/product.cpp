@@ -79,8 +79,15 @@ struct Products final : Kernel {
   Index pieces, piece;
   Product<T> product;
 
-  Products(const Batch& given, Team threads) : batch(given), team(threads), product(plan_piece()) {
+  Products(const Batch& given, Team threads)
+      : batch(given), team(threads), product(plan_piece(), is_streamed(given.problem)) {
     scratch_bytes = team.parts * product.scratch_bytes();
+  }
+
+  // A thread's piece of a large b comes from memory too, however small it is.
+  bool is_streamed(const Problem& whole) const {
+    const Index bytes = whole.extent.columns * whole.extent.depth * size_of(whole.b.dtype);
+    return team.parts > 1 && whole.extent.rows <= whole.extent.columns && bytes >= kStreamedBytes;
   }
 
   Problem plan_piece() {

@@ -9,6 +9,8 @@
 namespace fastexec::products {
 
 constexpr Index kCacheLine = 64;
+// A b of this many bytes is unlikely to be in the core's own caches, so it is prefetched.
+constexpr Index kStreamedBytes = 192 << 10;
 
 // Into L2 only: L1 can wait for few lines at a time, and the loads of a need those slots.
 FASTEXEC_INLINE void prefetch(const char* address) { __builtin_prefetch(address, 0, 2); }
