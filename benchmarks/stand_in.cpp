@@ -348,8 +348,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("_copy_from", copy);
   library.impl("_copy_from_and_resize", copy_and_resize);
   library.impl("_local_scalar_dense", item);
-  // torch's wrappers would hand the CPU's kernels a result to resize, which warns.
-  for (const char* name : {"mse_loss", "smooth_l1_loss"}) {
+  // torch's own kernels for these would ask for the backend's convolution, or hand the CPU's a result to resize.
+  for (const char* name : {"convolution", "convolution_backward", "mse_loss", "smooth_l1_loss"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<launch>());
   }
   for (const c10::OperatorName& each : c10::Dispatcher::singleton().getAllOpNames()) {

@@ -39,6 +39,7 @@ def _require_sizes_of_a_result(grad: Value, x: Value, weight: Value, settings: l
 def _parts_of(call: AtenCall) -> list[Node]:
     grad, x, weight, _, *settings, _ = call.args
     x_grad, weight_grad, bias_grad = call.results
+    require(call.is_on_host)
     require(all(each.dtype is torch.float32 and not each.is_lazy and 0 not in each.sizes for each in call.reads))
     *ints, is_transposed = checked_settings(x, weight, *settings)
     require(grad.ndim == x.ndim and ints[6] == 1 and weight.sizes[0] >= FEWEST_CHANNELS)

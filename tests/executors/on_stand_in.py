@@ -245,6 +245,35 @@ def test_a_model_joins_autograd_for_any_batch_size(compile):
     assert sum(each.program is not None and each.program.calls > 0 for each in regions) == 2
 
 
+def test_no_pass_gives_a_layer_to_the_hosts_kernels():
+    def story(jit):
+        def step(x):
+            features = model(x).flatten(1)
+            loss = F.linear(features, whole.to(x.dtype)).square().mean()
+            return torch.autograd.grad(loss, list(model.parameters()))
+
+        layers = [nn.Conv2d(16, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.MaxPool2d(4)]
+        model, whole = nn.Sequential(*layers).eval().to(FIRST), torch.ones(2, 512, dtype=torch.int8, device=FIRST)
+        yield jit(step)(torch.randn(2, 16, 20, 20, device=FIRST))
+
+    jitted = compare(story, compile=True)
+    assert_native(jitted)
+    assert programs_of(jitted)[0].kernels == []
+
+
+@BOTH
+def test_each_trip_of_a_long_loop_is_a_program(compile):
+    def rollout(x, weight):
+        for _ in range(600):
+            x = (weight @ x).tanh()
+        return x
+
+    x, weight = torch.randn(3, device=FIRST), torch.randn(3, 3, device=FIRST)
+    jitted = fastexec.jit(rollout, compile=compile)
+    assert all(torch.equal(jitted(x, weight), rollout(x, weight)) for _ in range(3))
+    assert " 0 lean, 0 by fallback" in fastexec.explain(jitted)
+
+
 def test_a_size_that_depends_on_data():
     def story(jit):
         weight = torch.ones(9, device=FIRST, requires_grad=True)

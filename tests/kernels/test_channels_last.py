@@ -39,7 +39,8 @@ def case(trial, *shapes, **settings):
 
 def check(cases, trial, **options):
     program = test_planar.check(cases, trial.instruction_set, kernels=None, **options)
-    assert program.kernels.count(images.CHANNELS_LAST) == len(cases) and not program.dispatched
+    assert program.kernels.count(images.CHANNELS_LAST) == len(cases)
+    assert set(program.dispatched) <= {"native_batch_norm"}  # which changes the layout of a 1-d image, so stays apart
 
 
 def test_every_remainder_of_filters_pixels_and_depth(trial):
