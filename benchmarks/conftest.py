@@ -23,6 +23,12 @@ def one_thread():
     torch.compiler.reset()
 
 
+@pytest.fixture(autouse=True)
+def empty_disk_cache(tmp_path, monkeypatch):
+    """Or a first call would load the trace that an earlier run has stored."""
+    monkeypatch.setenv("FASTEXEC_CACHE_DIR", str(tmp_path / "disk cache"))
+
+
 @pytest.fixture
 def race(benchmark):
     """Time contenders in interleaved batches. Returns the best seconds a call of each."""
