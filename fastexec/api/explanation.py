@@ -173,7 +173,8 @@ def _of_graphs(graphs: Sequence[Graph]) -> _Subject:
     codes, limit = Counter(graph.code for graph in graphs), dynamo.recompile_limit()
     reasons = ["nothing was cached yet"] if graphs else []
     reasons += [each for code in codes for each in dynamo.recompile_reasons(code)]
-    reasons += [f"specialised for {each}" for graph in graphs for each in graph.specialised.values() if each]
+    signatures = (signature for graph in graphs for signature in graph.specialised.values() if signature)
+    reasons += [f"specialised for {[getattr(each, 'shape', each) for each in signature]}" for signature in signatures]
     advice = [_GRAPH_BREAK.format(graph.graph_break) for graph in graphs if graph.graph_break]
     advice += [_AT_LIMIT.format(code.co_name, limit) for code, n in codes.items() if code and limit and n >= limit]
     stored = [graph.stored for graph in graphs if graph.stored]

@@ -17,6 +17,8 @@ _set_conj, _set_neg = TRACING("torch._C:_set_conj"), TRACING("torch._C:_set_neg"
 DisableTorchFunction = TRACING("torch._C:DisableTorchFunction")
 TensorBase = public_names.TensorBase
 _FakeTensorMode = TRACING("torch._subclasses.fake_tensor:FakeTensorMode")
+_as_meta_tensors = TRACING("torch._subclasses.fake_tensor:in_kernel_invocation_manager")
+_swap_tensor_impl = TRACING("torch._C:_swap_tensor_impl")
 TRACING("torch:Tensor._version")
 TRACING("torch:UntypedStorage._cdata")
 
@@ -53,6 +55,28 @@ def new_fake_mode() -> Any:
     """A mode in which a size that depends on data becomes a SymInt instead of an error."""
     _start_autograd_without_gpus()
     return _FakeTensorMode(shape_env=_ShapeEnv(), static_shapes=True, allow_fallback_kernels=False)
+
+
+def pattern_of(fake: Any) -> torch.Tensor:
+    """A meta tensor with the sizes, strides and dtype of a fake."""
+    with DisableTorchFunction(), _as_meta_tensors(fake.fake_mode):
+        return fake.detach()
+
+
+def fake_of_pattern(fake_mode: Any, pattern: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A fake that shares the pattern's memory. Unlike any other way to make one, it computes nothing with its sizes."""
+    with DisableTorchFunction():
+        return FakeTensor(fake_mode, pattern, device)
+
+
+def become(fake: torch.Tensor, other: torch.Tensor) -> None:
+    """Make the Python object `fake` the tensor that `other` was."""
+    _swap_tensor_impl(fake, other)
+
+
+def is_plain_fake(tensor: Any) -> bool:
+    """A fake that is made of a few Python numbers also keeps their values, which a skipped write would leave stale."""
+    return type(tensor) is FakeTensor and tensor.constant is None
 
 
 def storage_id(tensor: torch.Tensor) -> int:

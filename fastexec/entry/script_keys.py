@@ -11,6 +11,7 @@ from fastexec.artifact.references import constant_as_data
 from fastexec.compat import public_names, torch_state
 from fastexec.errors import NotStorable
 from fastexec.frontend.script import Script, Slot
+from fastexec.guards.records import TensorFacts
 from fastexec.options import Policy
 from fastexec.state import Modes
 
@@ -73,6 +74,5 @@ def _metadata(value: Any, is_symbolic: bool) -> Any:
         return type(value).__name__ if is_symbolic else _as_data(value)
     if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout is not torch.strided or value.is_nested:
         raise NotStorable(f"it takes a {type(value).__name__}")
-    layout = value.ndim if is_symbolic else (tuple(value.shape), value.stride())
-    flags = value.requires_grad, value.is_leaf, value.is_inference(), value.is_conj(), value.is_neg()
-    return layout, str(value.dtype), str(value.device), *flags
+    facts = TensorFacts.of(value)
+    return facts.sizeless() if is_symbolic else facts, value.is_leaf

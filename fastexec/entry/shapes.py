@@ -79,7 +79,7 @@ class ShapeCache:
         self.settings, self.table, self.counters = settings, Table(), Counters()
         self.unrecorded = Unrecorded(graph, self.counters)
         self.symbolic: list[Entry] = []
-        self.specialised: dict[Entry, Hashable] = {}  # each with the signature of its inputs
+        self.specialised: dict[Entry, tuple[Any, ...]] = {}  # each with the signature of its inputs
         self.builds = 0
         #: Why sizes are not symbols, or no more entries with symbols are made.
         self.obstacle = "" if any(varying.values()) else "no size is known to vary"
@@ -241,14 +241,7 @@ def _guard_on(source: Source, value: Any, inputs: Sequence[Any]) -> records.Guar
 
 
 def _signature(inputs: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple(
-        [
-            (each.shape, each.stride(), each.dtype, each.device, each.requires_grad, each.is_conj(), each.is_neg())
-            if isinstance(each, torch.Tensor)
-            else (type(each), repr(each))
-            for each in inputs
-        ]
-    )
+    return tuple([records.TensorFacts.of(each) if isinstance(each, torch.Tensor) else repr(each) for each in inputs])
 
 
 def _sharing_symbols(varying: Varying, inputs: Sequence[Any]) -> Varying:

@@ -16,10 +16,10 @@ from fastexec.compat.torch_state import default_device, without_function_modes
 from fastexec.compat.wrapper_tensors import is_wrapper
 from fastexec.errors import Untraceable
 from fastexec.frontend import recurrent, wrappers
-from fastexec.frontend.repeats import LazyFake, RepeatingRecorder
 from fastexec.frontend.script import Script, Slot, call_method
 from fastexec.graph.calls import UNKNOWN, TorchCall, leaves, make_call, map_leaves, name_of
 from fastexec.graph.facts import is_library_code
+from fastexec.graph.repeats import RepeatingRecorder
 from fastexec.graph.scalars import Scalar
 from fastexec.graph.sizes import SizedRecorder
 from fastexec.source import Namespace
@@ -27,7 +27,6 @@ from fastexec.state import Modes, Snapshot
 
 #: The facts of a call that nothing has looked into yet.
 UNRECORDED = dataclasses.replace(UNKNOWN, obstacle="")
-_TENSORS = (torch.Tensor, LazyFake)
 #: Dynamo's functions of sizes, each with Python's own, which a Scalar knows.
 _SYMBOLIC_ARITHMETIC: dict[Any, Any] = {
     **{torch.sym_float: float, torch.sym_int: int, torch.sym_max: max, torch.sym_min: min},
@@ -148,10 +147,10 @@ def _evaluate(
         return wrappers.record(recorder, function, args, kwargs)
     if torch_ops.is_recurrent_layer(function):
         return recurrent.record(recorder, function, args, kwargs, exact)
-    has_tensor = any(isinstance(each, _TENSORS) for each in (*args, *kwargs.values()))
+    has_tensor = any(isinstance(each, torch.Tensor) for each in (*args, *kwargs.values()))
     if function is getattr and has_tensor:
         return recorder.call(getattr(torch.Tensor, args[1]), args[:1], {})
-    if function is call_method and isinstance(args[0], _TENSORS):
+    if function is call_method and isinstance(args[0], torch.Tensor):
         return recorder.call(getattr(torch.Tensor, args[1]), (args[0], *args[2:]), kwargs)
     is_python = module in ("_operator", math.__name__, "builtins") or function in (torch.Size, *_SYMBOLIC_ARITHMETIC)
     if is_python and (scalar := next((each for each in args if isinstance(each, Scalar)), None)) is not None:
@@ -164,7 +163,7 @@ def _evaluate(
         return function(*args, **kwargs)
     if function is call_method or fx_nodes.changes_dispatch(function):
         raise Untraceable(f"{name_of(function)}() cannot be recorded")
-    if fx_nodes.is_assertion(function) and not any(isinstance(each, (*_TENSORS, Scalar)) for each in leaves(args)):
+    if fx_nodes.is_assertion(function) and not any(isinstance(each, (torch.Tensor, Scalar)) for each in leaves(args)):
         return function(*args, **kwargs)
     is_opaque = isinstance(function, (torch_ops.HigherOrderOperator, torch.nn.Module))
     return recorder.call(function, args, kwargs, run=function if is_opaque else None)

@@ -78,14 +78,16 @@ class Draft:
         name = self._names.fresh(hint)
         name += "_" * self.trace.has_name(name)
         if isinstance(value, torch.Tensor):
-            stand_in = self._link(value, self._fake_like(value))
-            proxy = self._new_proxy(stand_in, name)
-            with torch_tensors.DisableTorchFunction():
-                self.memory.inputs.add(self.memory.buffer_of(stand_in))
+            stand_in, proxy = self._new_input(value, name)
+            self.memory.inputs.add(layout_of(proxy).buffer)
         else:
             stand_in, proxy = value, self._number_proxy(value, name)
         self.inputs.append((proxy, value))
         return stand_in
+
+    def _new_input(self, tensor: torch.Tensor, name: str) -> tuple[torch.Tensor, core.Proxy]:
+        fake = self._link(tensor, self._fake_like(tensor))
+        return fake, self._new_proxy(fake, name)
 
     def alias(self, value: Any, proxy: core.Proxy) -> None:
         self._proxies[id(value)] = proxy

@@ -1,7 +1,7 @@
 """Fake tensors that stand in for the user's, and the memory behind them."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -74,6 +74,8 @@ class Memory:
         self.zeros: set[Buffer] = set()  # see known_zeros.py
         #: The symbols that depend on data and that a Measure gives a value, or None if there are to be no Measures.
         self.measured: set[Size] | None = None
+        #: Called with each fake whose memory is asked for; see placeholders.py.
+        self.before_use: Callable[[torch.Tensor], None] = lambda fake: None
         self._buffers: dict[int, tuple[Buffer, Any]] = {}  # with the storage, whose id must not be reused
 
     @property
@@ -88,7 +90,8 @@ class Memory:
         return size
 
     def buffer_of(self, fake: torch.Tensor) -> Buffer:
-        key = torch_tensors.storage_id(fake := torch_func.unwrapped(fake))
+        self.before_use(fake := torch_func.unwrapped(fake))
+        key = torch_tensors.storage_id(fake)
         if key not in self._buffers:
             storage = fake.untyped_storage()
             self._buffers[key] = Buffer(self.size_of(storage.nbytes()), fake.device), storage

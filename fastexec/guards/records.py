@@ -76,6 +76,10 @@ class TensorFacts(NamedTuple):
             own_methods(tensor),
         )
 
+    def sizeless(self) -> "TensorFacts":
+        """The same, with only the number of its sizes."""
+        return self._replace(shape=(-1,) * len(self.shape), strides=())
+
 
 class GlobalState(NamedTuple):
     """The modes and settings of torch that a trace assumes."""
@@ -204,16 +208,12 @@ class TensorIs(Guard):
 
     def observe(self, value: Any) -> Any:
         facts = TensorFacts.of(value)
-        return _sizeless(facts) if self.any_size else facts
-
-
-def _sizeless(facts: TensorFacts) -> TensorFacts:
-    return facts._replace(shape=(-1,) * len(facts.shape), strides=())
+        return facts.sizeless() if self.any_size else facts
 
 
 def for_any_size(guard: Guard) -> Guard:
     """The same guard, except that a tensor may have any sizes and strides."""
-    return TensorIs(guard.source, _sizeless(guard.expected), any_size=True) if type(guard) is TensorIs else guard
+    return TensorIs(guard.source, guard.expected.sizeless(), any_size=True) if type(guard) is TensorIs else guard
 
 
 class StateIs(Guard):

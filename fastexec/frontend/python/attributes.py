@@ -156,6 +156,7 @@ def instance_dict(tracer: "Tracer", owner: Any) -> Any:
         return reads.class_dict(owner)
     if not cls.__dictoffset__:
         return None
+    reads.unlogged += issubclass(cls, torch.Tensor)
     if issubclass(cls, torch_tensors.FakeTensor):
         original = tracer.recorder.original(owner)
         if original is not owner:
@@ -290,6 +291,7 @@ def set_attribute(tracer: "Tracer", owner: Any, name: str, value: Any = MISSING)
 
 def default_set(tracer: "Tracer", owner: Any, name: str, value: Any = MISSING) -> None:
     cls, values = tracer.type_of(owner), () if value is MISSING else (value,)
+    tracer.reads.unlogged += issubclass(cls, torch.Tensor)
     if issubclass(cls, torch.Tensor) and name in ("grad", "data", "requires_grad") and (values or name == "grad"):
         getattr(tracer.gradients, f"set_{name}")(tracer.recorder.original(owner), *values)
         return

@@ -232,7 +232,7 @@ class Gradients:
         for tensor, data in self._data_assignments():
             if recorder.memory.value_of(recorder.stand_in(tensor)) != recorder.memory.value_of(recorder.stand_in(data)):
                 raise Untraceable("it reshapes a tensor in place after assigning .data", "use a view")
-        fakes = {id(each): recorder.stand_in(each) for each in (*outputs, *inputs) if kinds.is_tensor(each)}
+        fakes = {id(each): recorder.peek(each) for each in (*outputs, *inputs) if kinds.is_tensor(each)}
         complaints = {id(each): self._complaint(fakes.get(id(each))) for each in outputs}
         live = [fake for key, fake in fakes.items() if not (fake.is_leaf or complaints.get(key))]
         self._refuse_swapped(live, "the graph of a result", also_latest=True)

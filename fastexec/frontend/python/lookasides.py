@@ -1,5 +1,6 @@
 """What to run, in place of certain functions of torch, while tracing."""
 
+import contextvars
 import functools
 import itertools
 from collections import OrderedDict
@@ -51,9 +52,10 @@ def _call_module(tracer: "Tracer", module: torch.nn.Module, /, *args: Any, **kwa
     hooks += [(table, Fixed(table, name)) for name, table in torch_modules.GLOBAL_HOOKS.items()]
     if any(reads.copies.now(table) for table, _ in hooks) or not _has_torchs_own_call(tracer, module, own):
         return tracer.run_function(_MODULE_CALL, (module, *args), kwargs)
-    for _, table in hooks:
-        if table is not None:
-            reads.add(records.Length(table, 0))
+    for table, place in hooks:
+        reads.uses.append(id(table))
+        if place is not None:
+            reads.add(records.Length(place, 0))
     return tracer.call(attributes.get_attribute(tracer, module, "forward"), *args, **kwargs)
 
 
@@ -228,5 +230,12 @@ LOOKASIDES: dict[Any, Callable[..., Any]] = {
     **transforms.LOOKASIDES,
     torch.compile: _refuse("it calls torch.compile()"),
 }
+#: Those whose result follows from their arguments and their guards, and that change nothing; see layers.py.
+REPEATABLE = (
+    *(_MODULE_CALL, _MODULE_MEMBER, torch.overrides.has_torch_function, torch.overrides.has_torch_function_unary),
+    *(torch.overrides.has_torch_function_variadic, torch.get_default_device, torch.cuda.is_current_stream_capturing),
+    *(*_DEVICE_QUERIES, *state_functions.STATE_QUERIES, torch.Tensor.__getitem__, torch.Tensor.__setitem__),
+    *(torch.tensor, super, functools.partial.__call__, contextvars.ContextVar.get),
+)
 if hasattr(torch.autograd.Function.apply, "__func__"):
     LOOKASIDES[torch.autograd.Function.apply.__func__] = functions.apply_function

@@ -21,8 +21,8 @@ from fastexec.graph import differentiation
 from fastexec.graph.calls import Facts, facts_of, leaves, map_leaves, name_of
 from fastexec.graph.draft import is_array
 from fastexec.graph.fakes import size_of
+from fastexec.graph.repeats import RepeatingRecorder
 from fastexec.graph.scalars import Scalar, TracedNumber, concrete
-from fastexec.graph.sizes import SizedRecorder
 from fastexec.guards import records
 from fastexec.guards.sources import Attribute, Call, Fixed, Source
 from fastexec.progress import has_other_threads
@@ -37,7 +37,7 @@ _ASKED_EACH_CALL = ("is_leaf", "retains_grad", "storage_offset", "is_pinned", "i
 _UNKNOWN_INSIDE = (*_ASKED_EACH_CALL, *torch_tensors.HISTORY, "grad_fn")
 
 
-class GuardingRecorder(SizedRecorder):
+class GuardingRecorder(RepeatingRecorder):
     """Each tensor, array or number from outside that reaches an operator becomes a guarded input."""
 
     def __init__(self, tracer: "Tracer", default_device: torch.device | None) -> None:
@@ -64,6 +64,7 @@ class GuardingRecorder(SizedRecorder):
     def meet(self, value: Any) -> None:
         reads = self._tracer.reads
         source = value.source if isinstance(value, VaryingNumber) else reads.source_of(value)
+        reads.unlogged += not kinds.is_tensor(value) or type(source) is Call
         if source is None:
             raise self.fail(Untraceable("a tensor or an array came from code that cannot be followed"))
         if is_array(value):
@@ -81,9 +82,9 @@ class GuardingRecorder(SizedRecorder):
     def call(
         self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[..., Any] | None = None
     ) -> Any:
-        for each in leaves((args, kwargs)) if self.varying_sizes else ():
+        for each in leaves((args, kwargs)):
             if kinds.is_tensor(each):
-                self.stand_in(each)  # which may make the first symbol
+                self.peek(each)  # which makes it an input, and may make the first symbol
         return super().call(function, args, kwargs, run)
 
     def pinned_sizes(self) -> list[tuple[Source, int, int]]:
@@ -91,7 +92,7 @@ class GuardingRecorder(SizedRecorder):
         if self.memory.has_small_size:  # as for `x[3:]` at length 3, which says nothing about other lengths
             return []
         with torch_tensors.DisableTorchFunction():
-            shapes = {self.sources[at]: self.stand_in(self.inputs[at][1]).shape for at in self.varying_inputs}
+            shapes = {self.sources[at]: self.peek(self.inputs[at][1]).shape for at in self.varying_inputs}
         sizes = [(source, len(shape), *each) for source, shape in shapes.items() for each in enumerate(shape)]
         return [(*each[:3],) for each in sizes if type(each[3]) is not int and type(size_of(each[3])) is int]
 
@@ -154,6 +155,7 @@ def record(
     run: Callable[..., Any] | None = None,
 ) -> Any:
     reads, name = tracer.reads, name_of(function)
+    reads.unlogged += run is not None or name in (torch_tensors.VERSION, "grad", *_UNKNOWN_INSIDE)
     if name == torch_tensors.VERSION:
         return versions.version_of(tracer, args[0])
     if name in _UNKNOWN_INSIDE and args and kinds.is_tensor(args[0]):
@@ -177,6 +179,7 @@ def record(
         if torch_ops.is_recurrent_layer(function) and run is None:
             return recurrent.record(tracer.recorder, function, args, kwargs, tracer.language.exact)
         if run is None and any(map(is_wrapper, leaves((args, kwargs)))):
+            reads.unlogged += 1
             return subclasses.record(tracer, function, args, kwargs)
         return tracer.recorder.call(function, args, kwargs, run)
 

@@ -24,6 +24,8 @@ from fastexec.guards.sources import Attribute, Call, Fixed, Item, Source, item_s
 
 MISSING: Any = object()
 _MOST_ITEMS = 10_000
+#: Something from outside that a trace has relied on: a guard, a tensor that it has reached, or an object's id.
+Use = Guard | torch.Tensor | int
 
 
 class Reads:
@@ -34,13 +36,13 @@ class Reads:
     def __init__(self, varies: Callable[[Source], bool]) -> None:
         self.guards: dict[Hashable, Guard] = {}
         self.copies = Copies()
-        self._varies = varies
+        self.varies = varies
         self._known: dict[int, tuple[Any, Source]] = {}
         self._numbers: dict[Source, VaryingNumber] = {}
-        self._named_reads: dict[tuple[int, str], tuple[Any, Any]] = {}  # each value, and what was made of it
+        self._named_reads: dict[tuple[int, str], tuple[Any, Any, list[Use]]] = {}  # each value, as seen, and its uses
         self._class_dicts: dict[type, Any] = {}
         self._guarded_bases: set[type] = set()
-        self._read_whole: set[int] = set()
+        self._read_whole: dict[int, list[Use]] = {}
         self._identity_matters: set[int] = set()
         self._written_keys: dict[int, set[Hashable]] = defaultdict(set)
         self._value_sources: dict[int, list[tuple[Any, Source]]] = defaultdict(list)
@@ -60,15 +62,22 @@ class Reads:
         self.guarded_wrappers: set[Source] = set()
         #: What each container held before the trace first wrote to it.
         self.originals: dict[int, tuple[Any, list[Any]]] = {}
+        #: For layers.py: each use in turn, even if its guard was there already.
+        self.uses: list[Use] = []
+        #: How often the trace has relied on something that `uses` cannot show.
+        self.unlogged = 0
 
     def add(self, guard: Guard) -> None:
-        self.guards.setdefault(guard.question, guard)
+        self.uses.append(self.guards.setdefault(guard.question, guard))
 
     def source_of(self, value: Any) -> Source | None:
-        known = self._known.get(id(value))
-        if known is None and issubclass(type(value), (type, types.ModuleType)):
-            return self.adopt(value, value.__name__)
-        return known and known[1]
+        if (known := self._known.get(id(value))) is not None:
+            self.uses.append(id(value))
+            return known[1]
+        return self.adopt(value, value.__name__) if issubclass(type(value), (type, types.ModuleType)) else None
+
+    def is_known_as(self, value: Any, source: Source) -> bool:
+        return id(value) in self._known and self._known[id(value)][1] == source
 
     def adopt(self, value: Any, label: str) -> Source:
         """Note that the trace reached this very object, by a path that needs no guard."""
@@ -86,15 +95,17 @@ class Reads:
             self.add(records.Same(source, first))
 
     def varying(self, source: Source, example: Any, steps: int = 0) -> VaryingNumber:
+        self.unlogged += 1
         if source not in self._numbers:
             self._numbers[source] = VaryingNumber(self, source, example, steps)
         return self._numbers[source]
 
     def read(self, value: Any, source: Source, will_vary: bool = False) -> Any:
         """Guard `value`, and return what the traced code is to see of it."""
-        if type(value) in NUMBER_TYPES and (will_vary or self._varies(source)):
+        if type(value) in NUMBER_TYPES and (will_vary or self.varies(source)):
             return self.varying(source, value)
         if self.only_passes_on and kinds.is_value(value) and self.only_passes_on(records.Equals(source, value)):
+            self.unlogged += 1
             self.register(stand_in := object(), source)
             return stand_in
         if type(value) is not tuple:
@@ -123,13 +134,22 @@ class Reads:
             self._guard_tuple(value, source)
             for index, item in enumerate(value):
                 self.track(item, Item(source, index))
-        elif id(value) in self._known:
-            self.register(value, source)
         else:
+            self._track_object(value, source)
+
+    def _track_object(self, value: Any, source: Source) -> None:
+        kind, is_new = type(value), id(value) not in self._known
+        if is_new:
             self.add(records.TypeIs(source, kind))
-            self.register(value, source)
-            for name in kinds.PARTS.get(kind, ()):
+        elif on_type := self.guards.get((records.TypeIs, self._known[id(value)][1])):
+            self.uses.append(on_type)
+        self.register(value, source)
+        for name in kinds.PARTS.get(kind, ()):
+            if is_new:
                 self.track(getattr(value, name), Attribute(source, name))
+            self.unlogged += not is_new
+        if kinds.is_tensor(value):
+            self.uses.append(value)
 
     def pin(self, value: Any) -> None:
         """The trace depends on which object `value` is."""
@@ -143,6 +163,7 @@ class Reads:
 
     def pin_value(self, value: Any) -> None:
         """The trace depends on which of several equal numbers, strings or tuples `value` is."""
+        self.unlogged += 1
         for _, source in self._value_sources.get(id(value), ()):
             self.add(records.Is(source, value))
             cause = f"it asks whether {source.label} is the very same object as an equal value"
@@ -159,6 +180,7 @@ class Reads:
                 self.compared_by_identity(item)
         elif id(value) in self._known and not kinds.is_atom(value):
             self._identity_matters.add(id(value))
+            self.unlogged += 1
 
     def mro_of(self, cls: type) -> tuple[type, ...]:
         """The class and its bases, which an assignment to any `__bases__` among them would change."""
@@ -184,7 +206,12 @@ class Reads:
         # Most attributes and globals are read many times, and their guards are made by the first.
         earlier = self._named_reads.get((id(mapping), key))
         if earlier is None or earlier[0] is not value:
-            earlier = self._named_reads[id(mapping), key] = value, self._guard_key(mapping, key, value, label)
+            start = len(self.uses)
+            seen = self._guard_key(mapping, key, value, label)
+            self._named_reads[id(mapping), key] = value, seen, self.uses[start:]
+            return seen
+        self.uses += earlier[2]
+        self.unlogged += earlier[1] is not value  # as for a number that varies
         return earlier[1]
 
     def _guard_key(self, mapping: Any, key: Hashable, value: Any, label: str | None) -> Any:
@@ -194,6 +221,7 @@ class Reads:
             return value
         if self.has_written(mapping, key) or id(mapping) in self._read_whole:
             self.reads_of_writes += id(mapping) in self.originals
+            self.uses += self._read_whole.get(id(mapping), ())
             self.pin(key)
             return value
         self.pin(key)
@@ -288,15 +316,17 @@ class Reads:
         """Guard which items `container` holds, though not what they hold in turn."""
         base, known = kinds.container_base(container), self._known.get(id(container))
         self.reads_of_writes += id(container) in self.originals
-        if base is None or known is None or id(container) in self._read_whole:
+        if base is None or known is None:
             return
-        self._read_whole.add(id(container))
+        if id(container) in self._read_whole:
+            self.uses += self._read_whole[id(container)]
+            return
+        start, self._read_whole[id(container)] = len(self.uses), []
         self.read_outline(container)
-        contents = self._contents(container)
-        if base not in (*kinds.SEQUENCES, *kinds.MAPPINGS):
-            return
+        contents = self._contents(container) if base in (*kinds.SEQUENCES, *kinds.MAPPINGS) else []
         for key, item in enumerate(contents) if base in kinds.SEQUENCES else contents:
             self.track(item, item_source(container, known[1], key))
+        self._read_whole[id(container)] = self.uses[start:]
 
     def read_unchanged(self, container: Any) -> None:
         """`read_whole`, for code that is given the real container, and so does not see what the trace has written."""

@@ -66,7 +66,7 @@ class EpilogueWriter:
         if (tensor := self._tracer.arrays.waiting_tensor(value)) is not None:
             return self._remember(value, self.call(torch.Tensor.numpy, tensor))
         if kinds.is_tensor(value) or isinstance(value, Scalar) or self._tracer.recorder.knows(value):
-            self._tracer.recorder.stand_in(value)
+            self._tracer.recorder.peek(value)
             self.outputs.append(value)
             output = self._remember(value, Output(len(self.outputs) - 1))
             for name, attribute in self._tracer.tensor_attributes.get(id(value), (value, {}))[1].items():

@@ -49,6 +49,8 @@ class Stakes:
         self._changes = [Stake(0, 0, False)]
         #: Whether a torch call was made in a function of the user's with a `try` or `with`, and one that may catch.
         self.has_handlers = self.catches_errors = False
+        #: For each call in turn, the ids of the frames that have a handler around it.
+        self.handling: list[int] = []
         self._handled_places: set[tuple[types.CodeType, int]] = set()
         #: Set where NeedsEarlierWrites is raised.
         self.unmet: Stake | None = None
@@ -62,7 +64,9 @@ class Stakes:
             exit_methods = interpreter.open_context_managers(frame)
             users = [each for each in exit_methods if not each.co_filename.startswith(TORCH_AND_THUNDER)]
             self.catches_errors |= any(map(_may_return_true, users))
-            has_handler |= bool(users) or flow_of(frame.code).is_inside_try(frame.inst.offset)
+            if users or flow_of(frame.code).is_inside_try(frame.inst.offset):
+                has_handler = True
+                self.handling.append(id(frame))
             if (place := (frame.code, frame.inst.offset)) not in self._handled_places:
                 self._handled_places.add(place)
                 self.catches_errors |= interpreter.is_inside_except_scope(frame)

@@ -32,6 +32,7 @@ from fastexec.frontend.python import (
 from fastexec.frontend.python.approach import Approach
 from fastexec.frontend.python.authors import is_own_code, is_users
 from fastexec.frontend.python.exits import CodePoint, OuterFrame
+from fastexec.frontend.python.layers import Layers
 from fastexec.frontend.python.loops import LOOP_OPCODES, LoopWatch
 from fastexec.frontend.python.opcodes import HANDLERS
 from fastexec.frontend.python.portability import Portability
@@ -46,6 +47,7 @@ MOST_INSTRUCTIONS = 3_000_000
 _BUILT_IN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _REPLACEMENTS = protocols.BUILTINS | standard_library.LOOKASIDES | lookasides.LOOKASIDES | optimizers.LOOKASIDES
 _REPLACEMENTS |= arrays.LOOKASIDES | control.LOOKASIDES
+_REPEATABLE = frozenset((*protocols.BUILTINS, *lookasides.REPEATABLE))
 _ATTRIBUTE_METHODS = {"__getattribute__": object.__getattribute__, "__setattr__": object.__setattr__}
 
 Location = tuple[str, int] | None
@@ -103,6 +105,7 @@ class Tracer:
         self.outer_frame: OuterFrame | None = None
         self.makes_host_calls = False
         self.loops: LoopWatch | None = None
+        self.layers: Layers | None = None
         self._inference_at_start = torch.is_inference_mode_enabled()
 
     def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], log: list[Any] | None) -> Any:
@@ -116,6 +119,7 @@ class Tracer:
 
     @contextlib.contextmanager
     def _interpreting(self, log: list[Any] | None) -> Iterator[None]:
+        self.layers = Layers(self) if log is None else None  # a log is to show every instruction
         with operators.RecordingMode(self), interpreter.interpreting(self.call, self._on_opcode, log):
             yield
 
@@ -250,6 +254,7 @@ class Tracer:
                 function = _ATTRIBUTE_METHODS.get(function.__name__, function)
             if replacement := _REPLACEMENTS.get(function):
                 self.reads.pin(function)
+                self.reads.unlogged += function not in _REPEATABLE
                 self.lookaside_depths.append(len(interpreter.frames()))
                 try:
                     return replacement(self, *args, **kwargs)
@@ -265,6 +270,7 @@ class Tracer:
         if issubclass(kind, type):
             return self._construct(function, args, kwargs)
         if kind is numpy.ufunc:
+            self.reads.unlogged += 1
             return self.arrays.call(function, *args, **kwargs)
         if issubclass(kind, _BUILT_IN) or kind is kinds.NUMPY_FUNCTION or kind.__name__.startswith("cython_"):
             return self._call_built_in(function, args, kwargs)
@@ -276,6 +282,7 @@ class Tracer:
     def _call_built_in(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         owner = getattr(function, "__self__", None)
         if function.__name__ == "apply" and isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+            self.reads.unlogged += 1
             return functions.apply_function(self, owner, *args, **kwargs)
         if function is type.__call__:
             return self._instantiate(args[0], args[1:], kwargs)
@@ -321,6 +328,7 @@ class Tracer:
             self.reads.pin(function)
             return self._call_jitted(function, args, kwargs)
         if function.__code__ in torch_func.CLOSURES:
+            self.reads.unlogged += 1
             return transforms.call_closure(self, function, args, kwargs)
         source = self.reads.source_of(function)
         if source is not None:
@@ -332,6 +340,10 @@ class Tracer:
                 self.reads.adopt(inner, source.label)
                 return self._call(inner, args, kwargs)
             self._guard_function(function, source)
+            if self.layers is not None and interpreter.frames():
+                return self.layers.call(
+                    function, args, kwargs, lambda: interpreter.run_function(function, args, kwargs)
+                )
         return interpreter.run_function(function, args, kwargs)
 
     def _guard_function(self, function: Any, source: Source) -> None:
