@@ -60,6 +60,11 @@ if hasattr(os, "register_at_fork"):
     )
 
 
+def is_compiling() -> bool:
+    """Whether any thread is."""
+    return bool(_compiler.activities)
+
+
 def has_other_threads() -> bool:
     """Whether the program has several threads, not counting the one that announces a slow compilation."""
     return sum(thread.name != _TIMER for thread in threading.enumerate()) > 1

@@ -105,6 +105,7 @@ class Jitted(EntryCache):
             most_branches=self._most_branches,
             most_unrolled=self._payoff.most_unrolled,
             long_loops=self.splitter.long_loops,
+            sequences=self.splitter.sequences,
             makes_cuts=True,
             makes_host_calls=self._may_exit,
         )

@@ -29,6 +29,7 @@ from fastexec.errors import CompileError, Untraceable
 from fastexec.frontend.python.call import ExitRules, Failed, Request, Traced, capture
 from fastexec.frontend.python.exits import CodePoint, Departure
 from fastexec.frontend.python.loops import LoopHead
+from fastexec.frontend.recurrent import Sequences
 from fastexec.graph.differentiation import is_backward_pass
 from fastexec.graph.scalars import NUMBER_TYPES
 from fastexec.guards import records
@@ -46,6 +47,7 @@ class Splitter(Protocol):
     """Keeps the functions in which traces have ended early; see split.py."""
 
     long_loops: set[LoopHead]
+    sequences: Sequences
 
     def is_known_exit(self, place: CodePoint) -> bool: ...
 

@@ -19,8 +19,11 @@ from fastexec.entry.miss import Handover
 from fastexec.entry.pipeline import Pipeline
 from fastexec.entry.repeat.front import Repeat
 from fastexec.entry.segments import Segment
+from fastexec.entry.stats import Stats
 from fastexec.frontend.python.exits import CodePoint, Departure
 from fastexec.frontend.python.loops import LoopHead
+from fastexec.frontend.recurrent import Sequences
+from fastexec.frontend.sweeps import sweep
 from fastexec.progress import compiling
 
 #: These only pass a value on or drop it. Python runs them after host code, which spares the next segment a guard.
@@ -37,6 +40,16 @@ class Splits:
         self.pipeline = pipeline
         self.functions: dict[tuple[int, int], SplitFunction] = {}
         self.long_loops: set[LoopHead] = set()
+        self.sequences = Sequences(functools.partial(Splits._traced_sweep, weakref.proxy(self)))
+        self._sweeps: tuple[Jitted, Callable[..., Any]] | None = None
+
+    def _traced_sweep(self) -> Callable[..., Any]:
+        """The loop of the recurrent layers has a cache of its own, which all of them share. `self` is a weak proxy."""
+        if self._sweeps is None:
+            name, place = "a recurrent layer", (sweep.__code__.co_filename, sweep.__code__.co_firstlineno)
+            cache = Jitted(self.pipeline, Stats.new(), self, start=sweep, slow_path=sweep, name=name, definition=place)
+            self._sweeps = cache, cache.new_front()
+        return self._sweeps[1]
 
     def keeper(self) -> "Splits":
         """Gives a strong reference to whoever has a weak proxy."""
@@ -61,7 +74,7 @@ class Splits:
 
     def parts(self) -> list[Jitted]:
         """The caches of the segments after the first, and of the host calls that are traced by themselves."""
-        parts: list[Jitted] = []
+        parts: list[Jitted] = [self._sweeps[0]] if self._sweeps else []
         for split in self.functions.values():
             parts += split.segments.values()
             parts += [call.callee for call in split.host_calls.values() if call.callee and call.is_traced]

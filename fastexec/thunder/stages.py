@@ -13,7 +13,7 @@ from fastexec.codegen.cheapen import ARITHMETIC
 from fastexec.compat import thunder_core as core
 from fastexec.errors import Untraceable
 from fastexec.graph import differentiation
-from fastexec.graph.branches import buffer_of
+from fastexec.graph.branches import buffer_of, written_by
 from fastexec.graph.calls import (
     LINKED,
     UNKNOWN,
@@ -43,6 +43,7 @@ logger = logging.getLogger("fastexec")
 
 #: The calls that hand a number on to the dispatcher, as do their derivatives.
 _PASS_NUMBERS = ARITHMETIC | {"clamp", "clip", "clamp_min", "clamp_max", "where", "masked_fill", "rdiv", "rtruediv"}
+_SPLITS = (torch.Tensor.chunk, torch.chunk, torch.Tensor.unbind, torch.unbind)
 _READERS = {"size": torch.Tensor.size, "stride": torch.Tensor.stride}
 _REMEDY = "do that outside the jitted function (torch.where can replace a mask), or pass fastexec_trace_backward=False"
 
@@ -182,10 +183,31 @@ class Stages:
             uses[each.name].append(1)  # the rest of the call may use it again
         return any(count > 1 for counts in uses.values() for count in counts[:-1])
 
+    def _views_to_take_again(
+        self, piece: range, body: Sequence[core.BoundSymbol], needed: set[str]
+    ) -> list[core.BoundSymbol]:
+        """The chunks of an earlier stage's tensor that `body` reads, as an LSTM's output gate is.
+
+        A stage takes them at no cost. Between two stages, Python would, and autograd would get a node for that.
+        """
+        read, results = names_in(inputs_of(body)), names_in(leaves(self._trace.output))
+        written, found = written_by(self._calls), list[core.BoundSymbol]()
+        for bsym in self._calls[: piece.start] if self._settings.executor.compiles else ():
+            made, is_split = names_in(bsym.flat_proxy_outs), getattr(bsym.sym, "function", None) in _SPLITS
+            if not (is_split and made & read and len(bsym.flat_proxy_args) == 1) or self._runs_as_it_is(bsym):
+                continue
+            (whole,) = bsym.flat_proxy_args
+            is_private = (
+                not made & needed and whole.name not in results and self._histories.base(whole.name) == whole.name
+            )
+            found += [bsym] if is_private and buffer_of(whole) not in written else []
+        return found
+
     def _linked(self, piece: range, needed: set[str]) -> list[core.BoundSymbol]:
         """Views that others see are made outside, by the user's own calls, so that they alias as in eager."""
         calls, histories = self._calls[piece.start : piece.stop], self._histories
         body, tail = split_off_views(calls, needed, keep_sole_views=False)
+        body = [*self._views_to_take_again(piece, body, needed), *body]
         if all(facts_of(bsym).is_view for bsym in body if facts_of(bsym).uses_grad):
             return calls
         needed = (needed - names_in(outputs_of(tail, needed))) | names_in(inputs_of(tail))

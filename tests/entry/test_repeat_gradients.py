@@ -153,6 +153,30 @@ def test_two_states_dropout_a_number_and_a_state_in_an_attribute(jit):
         yield torch.autograd.grad((state.hidden if uses_hidden else memory).sum(), list(cell.parameters()))
 
 
+def test_a_cell_that_splits_its_gates_needs_no_node_for_each_trip():
+    nodes = []
+
+    def story(jit):
+        gates = nn.Linear(3, 9).double()
+
+        @jit
+        def encode(inputs):
+            hidden = memory = torch.zeros(2, 3, dtype=torch.float64)
+            for x in inputs:
+                keep, new, show = gates(hidden + x).chunk(3, 1)
+                memory = keep.sigmoid() * memory + new.tanh()
+                hidden = show.sigmoid() * memory.tanh()
+            return hidden, memory
+
+        for _ in range(2):
+            hidden, memory = encode(rows(TRIPS, 2, 3))
+            yield torch.autograd.grad(hidden.sum(), [memory, *gates.parameters()])
+        nodes.append(len(list(history([hidden.grad_fn]))))
+
+    compare(story, compile=True)
+    assert nodes[-1] < 15
+
+
 @in_a_repeat
 def test_backward_inside_the_function_for_several_lengths(jit):
     cell = nn.Linear(3, 3).double()

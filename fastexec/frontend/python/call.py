@@ -21,6 +21,7 @@ from fastexec.frontend.python.loops import LoopHead, LoopWatch
 from fastexec.frontend.python.operators import VaryingSizes
 from fastexec.frontend.python.results import EpilogueWriter
 from fastexec.frontend.python.tracer import Language, Tracer
+from fastexec.frontend.recurrent import Sequences
 from fastexec.graph import branches, devices, restarts
 from fastexec.graph.calls import facts_of
 from fastexec.graph.evaluation import FailsOnData
@@ -89,6 +90,7 @@ class ExitRules:
     #: How many operations one loop may be unrolled to. Python runs a longer one.
     most_unrolled: int
     long_loops: set[LoopHead]
+    sequences: Sequences | None = None
     #: Whether a trace ends where an error would lose Python writes, and whether it may end anywhere else too.
     makes_cuts: bool = False
     makes_host_calls: bool = True
@@ -151,7 +153,7 @@ class _Attempt:
         if request.exits and not request.exits.makes_host_calls:
             tracer.outer_frame = OuterFrame(tracer, request.exits.is_known_exit, lambda guard: False, retreat)
         elif request.exits:
-            tracer.makes_host_calls = True
+            tracer.makes_host_calls, tracer.sequences = True, request.exits.sequences
             tracer.outer_frame = OuterFrame(tracer, request.exits.is_known_exit, request.exits.is_restless, retreat)
             tracer.recorder.path.most_branches = request.exits.most_branches
             tracer.loops = LoopWatch(tracer, request.exits.most_unrolled, request.exits.long_loops)

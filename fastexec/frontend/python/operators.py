@@ -177,7 +177,7 @@ def record(
     tracer.stakes.note()
     with failing_on_fakes(tracer, name_of(function)):
         if torch_ops.is_recurrent_layer(function) and run is None:
-            return recurrent.record(tracer.recorder, function, args, kwargs, tracer.language.exact)
+            return recurrent.record(tracer.recorder, function, args, kwargs, tracer.language.exact, tracer.sequences)
         if run is None and any(map(is_wrapper, leaves((args, kwargs)))):
             reads.unlogged += 1
             return subclasses.record(tracer, function, args, kwargs)

@@ -39,6 +39,7 @@ from fastexec.frontend.python.portability import Portability
 from fastexec.frontend.python.reads import MISSING, Reads
 from fastexec.frontend.python.stakes import Stakes
 from fastexec.frontend.python.writes import Writes
+from fastexec.frontend.recurrent import Sequences
 from fastexec.graph.scalars import Scalar, example_of
 from fastexec.guards import records
 from fastexec.guards.sources import Attribute, Source
@@ -106,6 +107,7 @@ class Tracer:
         self.makes_host_calls = False
         self.loops: LoopWatch | None = None
         self.layers: Layers | None = None
+        self.sequences: Sequences | None = None
         self._inference_at_start = torch.is_inference_mode_enabled()
 
     def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], log: list[Any] | None) -> Any:
