@@ -10,26 +10,22 @@ would see in eager. In outline:
         host code:      the user's own operations
         resume point:   state = segment(*stack, *needed variables); jump to dispatch
 
-A *state* is a tuple: an Exit, the values of the slots that it stores, and the stack from the top down. It arrives in a
-list, so that the caller holds none of those values. No signal handler runs before a state is stored in the frame, since
-the user's `finally` blocks would miss what the segment has done.
+A state, which states.py describes, arrives in a list, so that the caller holds none of its values. No signal handler
+runs before it is stored in the frame, since the user's `finally` blocks would miss what the segment has done.
 """
 
 import dis
-import functools
 import inspect
 import operator
 import sys
 import types
-from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Collection, Hashable
+from typing import Any, Protocol
 
 from fastexec.bytecode.assembler import JUMP, Assembler, Catch
 from fastexec.bytecode.flow import CALLS, SLOT_OPCODES, Flow, Operation
+from fastexec.bytecode.states import MOVE, UNBOUND, Exit, Moved, Stop
 
-#: Stands for the value of a variable that has none.
-UNBOUND: Any = object()
 #: CPython keeps a null pointer below a callable on the stack. That cannot be put in a tuple, so this takes its place.
 NO_SELF = operator.call
 _JUMP_IF_FALSE = "POP_JUMP_FORWARD_IF_FALSE" if sys.version_info < (3, 12) else "POP_JUMP_IF_FALSE"
@@ -40,37 +36,6 @@ _SPARE_STACK = 8
 _WITHOUT_SIGNALS = 2
 
 
-@dataclass(frozen=True, eq=False)
-class Exit:
-    """Where a segment hands a call to Python, and which variables it has changed by then."""
-
-    offset: int
-    stored: tuple[int, ...] = ()
-    deleted: tuple[int, ...] = ()
-    #: Whether the segment at this offset has declined the call. Python then runs on up to the next resume point.
-    skips_segment: bool = False
-
-
-@functools.cache
-def exit_to(
-    offset: int, stored: tuple[int, ...] = (), deleted: tuple[int, ...] = (), skips_segment: bool = False
-) -> Exit:
-    """The one Exit with these fields. Rewritten code compares exits by identity, and has one stub for each."""
-    return Exit(offset, stored, deleted, skips_segment)
-
-
-@dataclass(frozen=True, eq=False)
-class Stop(Exit):
-    """Where a Repeat hands a loop back. Its state has one more value on the stack: an error to raise there, or None."""
-
-    resumes: bool = False  # whether a segment at this offset is to get the call
-
-
-@functools.cache
-def stop_at(offset: int, stored: tuple[int, ...], resumes: bool) -> Stop:
-    return Stop(offset, stored, resumes=resumes)
-
-
 def _raise_if_any(error: BaseException | None) -> None:
     """As in any call of Python code, signal handlers and other threads get their turn here."""
     try:
@@ -78,17 +43,6 @@ def _raise_if_any(error: BaseException | None) -> None:
             raise error
     finally:
         del error  # or its traceback would hold it
-
-
-class Moved(NamedTuple):
-    """A whole frame, which has met an exit that is newer than its code. A newer function takes it as its state."""
-
-    exit: Any  # always MOVE
-    state: tuple[Any, ...]
-    slots: tuple[Any, ...]
-
-
-MOVE = Exit(-1)
 
 
 class Applier:
@@ -423,7 +377,3 @@ class _Rewriter:
         """Pop the top value, and put it in the place of the one that then has this depth."""
         self._out.emit("SWAP", depth + 1)
         self._out.emit("POP_TOP")
-
-
-def state_of(exit: Any, stored: Sequence[Any], stack: Sequence[Any]) -> tuple[Any, ...]:
-    return exit, *stored, *reversed(stack)

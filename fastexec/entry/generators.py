@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
 
 from fastexec.bytecode.flow import Flow, flow_of
-from fastexec.bytecode.rewrite import MOVE, UNBOUND, Moved, exit_to
+from fastexec.bytecode.states import MOVE, UNBOUND, Moved, exit_to
 from fastexec.entry.miss import Handover
 from fastexec.frontend.python.exits import CodePoint
 

@@ -5,7 +5,8 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from fastexec.bytecode.rewrite import Exit, arguments_at, exit_to, state_of
+from fastexec.bytecode.rewrite import arguments_at
+from fastexec.bytecode.states import Exit, exit_to, state_of
 from fastexec.compat import torch_state
 from fastexec.entry.entries import Entry
 from fastexec.entry.jitted import Jitted

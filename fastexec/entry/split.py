@@ -11,7 +11,8 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from fastexec.bytecode.flow import RETURNS, Flow
-from fastexec.bytecode.rewrite import Applier, Exit, Moved, Stop, rewrite
+from fastexec.bytecode.rewrite import Applier, rewrite
+from fastexec.bytecode.states import Exit, Moved, Stop
 from fastexec.entry import generators, native
 from fastexec.entry.host_calls import HostCall
 from fastexec.entry.jitted import Jitted

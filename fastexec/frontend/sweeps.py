@@ -70,7 +70,8 @@ class LayerInLoops:
             x = torch.dropout(x, dropout, True) if level and dropout and is_training else x
             halves = []
             for at in range(level * directions, (level + 1) * directions):
-                of_input, of_hidden, input_bias, hidden_bias = (*weights[at * count : (at + 1) * count], None, None)[:4]
+                of_input, of_hidden, *biases = weights[at * count : (at + 1) * count]
+                input_bias, hidden_bias = biases if biases else (None, None)
                 order, first = -1 if at % directions else 1, [*(each[at].contiguous() for each in states), None]
                 steps = iter(F.linear(x, of_input, input_bias).contiguous().unbind()[::order])
                 outputs, memory = self._sweep(_CELLS[self._layer][0], steps, *first[:2], of_hidden, hidden_bias)

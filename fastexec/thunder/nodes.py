@@ -26,6 +26,7 @@ from fastexec.errors import FallbackError
 from fastexec.graph.calls import leaves
 from fastexec.graph.differentiation import leaves_behind
 from fastexec.source import define, tuple_of
+from fastexec.thunder import node_source
 from fastexec.thunder.builder import Builder
 from fastexec.thunder.derivatives import Derivative, unwatched
 from fastexec.thunder.groups import group_outputs, needs_grad, sources_of
@@ -43,40 +44,6 @@ _CANNOT_RECORD = (
     "fastexec cannot record this backward pass ({}). "
     "Pass fastexec_trace_backward=False to let torch's autograd record each operation."
 )
-_FORWARD = """\
-def forward(ctx, values, edges, *sources):
-    ctx.save_for_backward({checked})
-    ctx.set_materialize_grads(False)
-    ctx.unchecked = {unchecked}
-    ctx.edges = edges
-    return {outputs}
-"""
-_ATTACH = """\
-def attach(values, sources):
-    apply(values, {edges}, {sources})
-"""
-_BACKWARD = """\
-def backward(ctx, {grads}):
-    run = backwards.get({key})
-    if run is None or is_grad_enabled() or is_anomaly_enabled():
-        return unusual(ctx, {grads})
-    try:
-        inputs = [*{saved}, *ctx.unchecked, {given}]
-    except RuntimeError as error:
-        if not says_overwritten(error):
-            raise
-    else:
-        release_saved_tensors(ctx)
-        return None, None, *run(inputs)
-    return in_part(ctx, {grads})
-"""
-_BINDINGS = {
-    "is_grad_enabled": torch.is_grad_enabled,
-    "is_anomaly_enabled": torch.is_anomaly_enabled,
-    "strided": torch.strided,
-    "release_saved_tensors": torch_autograd.release_saved_tensors,
-    "says_overwritten": torch_autograd.says_overwritten,
-}
 
 
 class _Request(NamedTuple):
@@ -216,14 +183,19 @@ class Node:
             "saved": "ctx.saved_tensors" if count else "()",
             "given": grads[0] if len(grads) == 1 else f"*[each for each in {tuple_of(grads)} if each is not None]",
         }
-        bindings = {**_BINDINGS, "backwards": self._backwards, "unusual": self._unusual, "in_part": self._in_part}
-        forward = define("forward", _FORWARD.format(**text), {})
+        bindings = {
+            **node_source.BINDINGS,
+            "backwards": self._backwards,
+            "unusual": self._unusual,
+            "in_part": self._in_part,
+        }
+        forward = define("forward", node_source.FORWARD.format(**text), {})
         # Autograd may call it from inside a function that was given to torch.compile.
-        self._backward = never_traced(define("backward", _BACKWARD.format(**text), bindings))
+        self._backward = never_traced(define("backward", node_source.BACKWARD.format(**text), bindings))
         methods = {"forward": staticmethod(forward), "backward": staticmethod(self._backward)}
         apply = torch_autograd.fast_apply(type("Fastexec", (torch.autograd.Function,), methods))
         edge_makers = {f"edge_to{at}": torch_autograd.edge_maker() for at in self._places}
-        self.attach = define("attach", _ATTACH.format(**text), {**edge_makers, "apply": apply})
+        self.attach = define("attach", node_source.ATTACH.format(**text), {**edge_makers, "apply": apply})
 
     def _unusual(self, ctx: Any, *grads: Any) -> tuple[Any, ...]:
         """Any backward pass but a plain one whose gradients have strides that were seen before."""

@@ -11,7 +11,8 @@ import weakref
 import pytest
 
 from fastexec.bytecode.flow import flow_of
-from fastexec.bytecode.rewrite import Applier, Exit, Moved, rewrite, state_of
+from fastexec.bytecode.rewrite import Applier, rewrite
+from fastexec.bytecode.states import Exit, Moved, state_of
 
 
 class Callables(list):

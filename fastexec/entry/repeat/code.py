@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fastexec.bytecode.flow import Flow
-from fastexec.bytecode.rewrite import Stop
+from fastexec.bytecode.states import Stop
 from fastexec.guards.records import exactly
 from fastexec.guards.sources import BROKEN_PATH
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from fastexec.artifact.schema import SizeTest
 from fastexec.bytecode.flow import Flow
-from fastexec.bytecode.rewrite import UNBOUND, Exit
+from fastexec.bytecode.states import UNBOUND, Exit
 from fastexec.entry import native
 from fastexec.entry.entries import Entry
 from fastexec.entry.repeat.changes import Changes, Steadiness, is_arithmetic

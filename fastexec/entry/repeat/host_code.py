@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from fastexec.bytecode import flow as bytecode
 from fastexec.bytecode.flow import Flow
-from fastexec.bytecode.rewrite import UNBOUND
+from fastexec.bytecode.states import UNBOUND
 from fastexec.entry.repeat.code import Op, Operation, Registers
 from fastexec.frontend.python.loops import SEQUENCE_ITERATORS
 from fastexec.frontend.python.protocols import BINARY, COMPARISONS

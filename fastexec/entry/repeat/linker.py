@@ -5,7 +5,8 @@ from array import array
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from fastexec.bytecode.rewrite import arguments_at, stop_at
+from fastexec.bytecode.rewrite import arguments_at
+from fastexec.bytecode.states import stop_at
 from fastexec.entry.repeat.changes import Changes
 from fastexec.entry.repeat.code import Body, Code, Operation, Path, Registers, Station, Unfit
 from fastexec.entry.repeat.entry_paths import EntryPathWriter, Passage

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fastexec.bytecode.rewrite import state_of
+from fastexec.bytecode.states import state_of
 from fastexec.compat import interpreter
 from fastexec.compat import thunder_core as core
 from fastexec.compat.probe import TRACING

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fastexec.bytecode.flow import CALLS, RETURNS, Flow, Operation, flow_of
-from fastexec.bytecode.rewrite import UNBOUND, Exit, arguments_at, exit_to
+from fastexec.bytecode.rewrite import arguments_at
+from fastexec.bytecode.states import UNBOUND, Exit, exit_to
 from fastexec.compat import interpreter
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import control, kinds

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fastexec.bytecode.rewrite import UNBOUND
+from fastexec.bytecode.states import UNBOUND
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import kinds, weak
 from fastexec.frontend.python.copies import contents_of
