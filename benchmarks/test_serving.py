@@ -63,9 +63,16 @@ def test_stream(record, with_exported, threads):
     torch.set_num_threads(threads)
     model, requests = AutoModel.from_pretrained(MINILM).eval(), queries(605)
     compiled = {name: torch.compile(model, backend=name) for name in ("fastexec", "fastexec_compile")}
+    compiled["jit"] = fastexec.jit(model, compile=True)
     contenders = {
         name: lambda query, route=route: route(**query)[0] for name, route in ({"eager": model} | compiled).items()
     }
+    names = list(requests[0])
+    examples = [tuple(each.values()) for each in requests[:5]]
+    program = fastexec.export(
+        lambda *given: model(**dict(zip(names, given, strict=True)))[0], examples, threads=threads
+    )
+    contenders["export"] = lambda query: program(*query.values())
     if with_exported and importlib.util.find_spec("onnxruntime"):
         session = serving_peers.minilm_on_onnx_runtime()
         contenders["ONNX Runtime"] = lambda query: session(**query)

@@ -120,8 +120,8 @@ class _Reader:
         self.guards.append(records.Same(self.sources[number], self.sources[other]))
 
     def _read_guard(self, kind: Any, number: int, fingerprint: str, *extra: Any) -> None:
-        source, fields = self.sources[number], [self.references.from_data(each) for each in extra]
-        observed = kind(source, None, *fields).observe(self._values[number])
-        if self.references.fingerprints.of(observed) != fingerprint:
+        guard = kind(self.sources[number], None, *map(self.references.from_data, extra))
+        guard.expected = guard.observe(self._values[number])
+        if self.references.fingerprints.of(guard.expected) != fingerprint:
             raise ValueError
-        self.guards.append(kind(source, observed, *fields))
+        self.guards.append(guard)

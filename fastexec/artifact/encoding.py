@@ -69,6 +69,8 @@ class _Writer:
         self._numbers: dict[Source, int] = {ARGS: 0, KWARGS: 1}
 
     def number_of(self, source: Source) -> int:
+        if (number := self._numbers.get(source)) is not None:
+            return number
         for each in source.lineage(self._numbers.__contains__):
             self.rows.append(self._row_of(each))
             self._numbers[each] = len(self._numbers)

@@ -159,11 +159,13 @@ class _GuardEncoder:
         self._step(op, [container], key, -1 if type(key) is int and key == -1 else hash(key))
 
     def registers(self, sources: Sequence[Source]) -> tuple[int, ...]:
-        for source in sources:
-            for each in source.lineage(self._registers.__contains__):
-                self._load(each)
-                self._registers[each] = len(self._registers)
-        return tuple(self._registers[source] for source in sources)
+        return tuple([self._registers.get(source) or self._register_of(source) for source in sources])
+
+    def _register_of(self, source: Source) -> int:
+        for each in source.lineage(self._registers.__contains__):
+            self._load(each)
+            self._registers[each] = len(self._registers)
+        return self._registers[source]
 
     def _load(self, source: Source) -> None:
         key = _key_of(source)

@@ -83,7 +83,16 @@ class Sizes:
                 keys[dim] = tuple(self._seen[place])
             elif self._at_once and source.from_arguments and type(dim) is int and type(tensor) is torch.Tensor:
                 keys[dim] = place
+            elif type(dim) is int and self._follows_another(source, tensor, number):
+                keys[dim] = "follows", number
         return keys
+
+    def _follows_another(self, source: Source, tensor: torch.Tensor, size: int) -> bool:
+        """Whether a new argument has a size that another has had while varying, as a cache has its prompt's length."""
+        is_new = (_tensor_at(source), tensor.dim()) not in self._first
+        if not (is_new and source.from_arguments and type(tensor) is torch.Tensor):
+            return False
+        return any(type(place[2]) is int and size in seen and len(seen) > 1 for place, seen in self._seen.items())
 
     def with_size_test(
         self, guards: Iterable[Guard], size_conditions: "SizeConditions", program: Program, fetch: Fetch

@@ -107,7 +107,7 @@ class GlobalState(NamedTuple):
 STATE = Call(GlobalState.current, label="torch's state")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Guard:
     """Holds while what `observe` sees of the value at `source` matches `expected`."""
 
@@ -172,7 +172,7 @@ class Length(Guard):
         return len(value)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Has(Guard):
     """For built-in containers whose `__contains__` is their own."""
 
@@ -187,7 +187,7 @@ class Has(Guard):
         return self.key in value
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Same(Guard):
     """The value at `source` is the object at `expected`, which is a source too."""
 
@@ -200,7 +200,7 @@ class Same(Guard):
         return f"{self.source.label} was the same object as {self.expected.label}, and is not"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class TensorIs(Guard):
     """The tensors of all such guards must also be distinct objects."""
 

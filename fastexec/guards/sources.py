@@ -19,7 +19,9 @@ class Source:
     def __init__(self, label: str, identity: Hashable, *parents: "Source") -> None:
         self.label = label  # how the user would spell it
         self.parents = parents
-        self.from_arguments: bool = any(parent.from_arguments for parent in parents)
+        self.from_arguments = False
+        for parent in parents:  # a large model has tens of thousands of sources, and a generator costs twice this
+            self.from_arguments |= parent.from_arguments
         self._key = (type(self), identity, len(parents))
         self._hash = hash((self._key, parents))
 

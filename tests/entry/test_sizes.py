@@ -201,3 +201,15 @@ def test_dynamic_makes_sizes_and_numbers_inputs_from_the_first_call(jit):
         x = torch.randn(rows, 4)
         torch.testing.assert_close(jitted(x, rows / 2), forward(x, rows / 2))
     assert thunder.cache_misses(jitted) == 1 and "calls: 3 natively" in fastexec.explain(jitted)
+
+
+def test_a_cache_varies_at_once_with_the_prompt_that_filled_it(jit):
+    def step(tokens, cache):
+        keys = tokens * 2
+        cache["keys"] = torch.cat([cache["keys"], keys]) if cache else keys
+        return cache["keys"].sum()
+
+    jitted, caches = jit(step, strict=True), ({}, {})
+    for tokens in map(torch.randn, (5, 1, 1, 1, 1)):
+        assert_close(jitted(tokens, caches[0]), step(tokens, caches[1]))
+    assert thunder.cache_misses(jitted) == 2
