@@ -86,7 +86,39 @@ def masked_loss():
     return training(model, lambda x, y: F.mse_loss(model(x)[y > 0], y[y > 0]), args)
 
 
+def ode_adjoint():
+    """The backward pass is a solver of its own, inside an autograd Function."""
+    return ode_job("odeint_adjoint", method="rk4")
+
+
+def torchmetrics_update():
+    import torchmetrics
+
+    model = mlp(16, 64, 4).requires_grad_(False)
+    metrics = [torchmetrics.Accuracy("multiclass", num_classes=4), torchmetrics.MeanMetric()]
+
+    def step(x, y):
+        logits = model(x)
+        metrics[0].update(logits, y)
+        metrics[1].update(F.cross_entropy(logits, y))
+
+    return step, (torch.randn(32, 16), torch.randint(4, (32,))), lambda: [each.compute() for each in metrics]
+
+
+def matched_loss():
+    """SciPy pairs the predictions with the targets, between the forward and the backward pass."""
+    from scipy.optimize import linear_sum_assignment
+
+    model = mlp(16, 64, 2)
+
+    def loss_of(x, targets):
+        costs = (model(x)[:, None] - targets).square().sum(-1)
+        return costs[linear_sum_assignment(costs.detach().numpy())].mean()
+
+    return training(model, loss_of, (torch.randn(8, 16), torch.randn(8, 2)))
+
+
 JOBS = [
     sb3_dqn_train, sb3_td3_train, sb3_predict, pyg_sage, ode_rk4, replay_sample, numpy_between, logged_with_a_clock,
-    printed_before_backward, masked_loss,
+    printed_before_backward, masked_loss, ode_adjoint, torchmetrics_update, matched_loss,
 ]  # fmt: skip
