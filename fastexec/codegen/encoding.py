@@ -25,6 +25,7 @@ from fastexec.graph.nodes import Arithmetic, AtenCall, Bump, Check, Commit, Grap
 from fastexec.graph.observer import is_random
 from fastexec.graph.size_formulas import origins_of_symbols
 from fastexec.graph.values import Buffer, Number, Size, Value
+from fastexec.ops.twins import twin_of
 
 Data = dict[str, list[Any]]
 
@@ -103,7 +104,7 @@ class Encoder:
 
     def _instruction(self, node: Node) -> list[Any]:
         if type(node) is AtenCall:
-            name, _, overload = torch_ops.overload_name(node.op).partition(".")
+            name, _, overload = torch_ops.overload_name(twin_of(node.op)).partition(".")
             arguments = list(map(self._argument, node.args, torch_ops.argument_types(node.op)))
             results = [None if each is None or each in node.written else self._window(each) for each in node.results]
             return ["aten", name, overload, arguments, results, self._all(node.written), is_random(node.op, node.args)]

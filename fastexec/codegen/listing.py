@@ -65,7 +65,8 @@ class _Printer:
         if kind == "aten":
             name, overload, arguments, results, written, _ = parts
             operator = f"{name}.{overload}" if overload else name
-            call = f"aten.{operator}({', '.join(map(self.argument, arguments))})"
+            operator = operator.replace("::", ".") if "::" in name else f"aten.{operator}"
+            call = f"{operator}({', '.join(map(self.argument, arguments))})"
             return f"{self.windows([*written, *results]) or '_'} = {call}"
         if kind == "arithmetic":
             call = f"{parts[0]}({', '.join(map(self.argument, parts[2]))})"

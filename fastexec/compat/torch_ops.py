@@ -25,7 +25,6 @@ TRACING("torch._library.custom_ops:CustomOpDef._qualname")
 TRACING("torch._ops:OpOverload._schema", instance=torch.ops.aten.relu.default)
 TRACING("torch._ops:OpOverloadPacket._qualified_op_name", instance=torch.ops.aten.relu)
 
-#: Has "namespace/overload/dispatch key" for each kernel that `torch.library` has registered.
 _has_kernel = TRACING("torch._C:_dispatch_has_kernel_for_dispatch_key")
 _EXPLICIT = TRACING("torch._C:DispatchKey.CompositeExplicitAutograd")
 _COMPOSITE = TRACING("torch._C:DispatchKey.CompositeImplicitAutograd")

@@ -43,6 +43,7 @@ class Pipeline:
             lambda each: is_shared and _is_wrapper_with_symbol(each),
             exact=not self.settings.executor.compiles,
             native=self.settings.options.native,
+            takes_custom_ops=self.settings.options.native and not is_shared,
         )
 
     @property

@@ -54,6 +54,7 @@ class Facts:
     #: The layouts of its proxies, arguments first, for which `nodes` hold. A transform may swap a proxy for another.
     layouts: tuple[Value | None, ...] = ()
     location: tuple[str, int] | None = None  # the user's file and line, of a branch or an obstacle
+    custom_op: str = ""  # the name of an operator that it reaches, and that is not ATen's
 
     @property
     def must_run(self) -> bool:
@@ -77,6 +78,7 @@ def joined(parts: Sequence[Facts], modes: Modes) -> Facts:
     writes = tuple({buffer: 0 for part in parts for buffer, _ in part.writes}.items())  # the nodes have the bumps
     names = ("random", "opaque", "irregular", "may_fail")
     flags: Any = {name: any(getattr(part, name) for part in parts) for name in names}
+    flags["custom_op"] = max((part.custom_op for part in parts), default="")
     return Facts(modes, writes, nodes=None if obstacle else tuple(nodes), obstacle=obstacle, **flags)
 
 

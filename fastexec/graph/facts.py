@@ -43,7 +43,8 @@ def describe(
         if (buffer := memory.buffer_of(each)) in bumps:
             bumps[buffer] = max(bumps[buffer], torch_tensors.version_of(each) - version)
     is_view = not bumps and any(memory.buffer_of(each) in buffers for each in results)
-    opaque |= seen.opaque or not is_library_code(function)
+    is_just_the_op = bool(seen.custom_op) and len(seen.ops) == 1 and torch_ops.is_op_object(function)
+    opaque |= seen.opaque or not (is_library_code(function) or is_just_the_op)
     unexplained = not seen.ops and name != "data"
     layouts = [memory.value_of(each) for each in (results if seen.ops else operands)]
     irregular = seen.irregular or unexplained
@@ -54,9 +55,8 @@ def describe(
     if opaque or irregular:
         obstacle = "runs code of its own" if opaque else obstacle or "does more than fake tensors show"
     nodes = None if obstacle else tuple(seen.nodes)
-    return Facts(
-        modes, tuple(bumps.items()), is_view, seen.random, opaque, irregular, seen.may_fail, uses_grad, nodes, obstacle
-    )
+    flags = seen.random, opaque or bool(seen.custom_op), irregular, seen.may_fail, uses_grad
+    return Facts(modes, tuple(bumps.items()), is_view, *flags, nodes, obstacle, custom_op=seen.custom_op)
 
 
 def arithmetic(function: Any, operands: tuple[Any, ...], output: Proxy) -> Facts:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fastexec.compat import symbols, torch_ops, torch_state
+from fastexec.compat import custom_op_parts, symbols, torch_ops, torch_state
 from fastexec.compat.missing_fakes import FAKE_KERNELS
 from fastexec.compat.torch_tensors import FakeTensor, TorchDispatchMode
 from fastexec.graph import known_zeros, measures
@@ -35,11 +35,13 @@ _LITERALS = (
 class Observer(TorchDispatchMode):
     """Watches one call on fakes. The Recorder turns what it has seen into that call's Facts."""
 
-    def __init__(self, memory: Memory, operands: Sequence[torch.Tensor]) -> None:
+    def __init__(self, memory: Memory, operands: Sequence[torch.Tensor], takes_custom_ops: bool = False) -> None:
         super().__init__()
         self.supports_higher_order_operators = True
         self.memory, self._operands = memory, operands
         self._is_casting = torch.is_autocast_enabled("cpu")
+        self._takes_custom_ops = takes_custom_ops and not self._is_casting
+        self.custom_op = ""  # the name of an operator that is not ATen's
         self.ops: list[Any] = []
         self.nodes: list[Node] = []
         self.written: set[Buffer] = set()
@@ -85,8 +87,17 @@ class Observer(TorchDispatchMode):
                 result = with_eagers_strides(op, args, kwargs, result, is_random(op, given))
             self._add_node(op, operands, written, result)
         elif op.namespace != "prims" or not all(getattr(each, "is_meta", False) for each in leaves(result)):
-            self.opaque = True
+            self._add_custom_op(op, given, operands, result)
         return result
+
+    def _add_custom_op(self, op: Any, given: Any, operands: Any, result: Any) -> None:
+        self.custom_op = self.custom_op or str(op)
+        tensors = [each for each in leaves((given, result)) if isinstance(each, torch.Tensor)]
+        is_plain = all(each.is_cpu and has_known_sizes(each) for each in tensors) and not self.numbers
+        if self._takes_custom_ops and is_plain and op.namespace != "prims" and custom_op_parts.fits_a_program(op):
+            self._add_node(op, operands, [], result)
+        else:
+            self.opaque = True
 
     def _measure(self, op: Any, given: tuple[Any, ...], result: Any) -> None:
         """If the operator makes a size that depends on data, compute that size before it."""

@@ -52,8 +52,10 @@ class Path:
         for at, bsym in enumerate(recorder.body):
             if not isinstance(bsym.sym, TorchCall):
                 yield Obstacle(at, f"after another executor's operator {bsym.sym.name}")
-            elif bsym.sym.facts.opaque and torch_ops.is_op_object(bsym.sym.function):
-                yield Obstacle(at, f"after the op {bsym.sym.function}, whose effects cannot be undone")
+            elif bsym.sym.facts.custom_op or (bsym.sym.facts.opaque and torch_ops.is_op_object(bsym.sym.function)):
+                yield Obstacle(
+                    at, f"after the op {bsym.sym.facts.custom_op or bsym.sym.function}, whose effects cannot be undone"
+                )
         written = branches.written_by(recorder.body)
         for proxy, value in (each for each in recorder.inputs if isinstance(each[1], torch.Tensor)):
             with torch_tensors.DisableTorchFunction():

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fastexec.compat import symbols, torch_ops, torch_tensors
+from fastexec.compat import symbols, torch_func, torch_ops, torch_tensors
 from fastexec.compat import thunder_core as core
 from fastexec.errors import DATA_DEPENDENT_REMEDY, Untraceable
 from fastexec.graph import equivalents, items
@@ -72,6 +72,8 @@ class Recorder(Draft):
         self.copies_items = False
         #: The positions of the calls that must take a view all the same.
         self.viewed_items: Collection[int] = ()
+        #: Whether a custom op may become a node. An exported file, for one, could not call it.
+        self.takes_custom_ops = False
         self._copied_items: list[items.CopiedItem] = []
         self._unversioned: set[int] = set()  # views, such as `.data`, whose writes their base does not count
 
@@ -176,9 +178,11 @@ class Recorder(Draft):
     def _observe(
         self, function: Any, arguments: Any, operands: list[torch.Tensor], numbers: list[Scalar], is_torchs: bool
     ) -> tuple[Any, Observer]:
+        takes_custom_ops = self.takes_custom_ops and not torch_func.is_transforming()
+
         def run(convert: Callable[[Any], Any]) -> tuple[Any, Observer]:
             args, kwargs = map_leaves(convert, arguments) if numbers else arguments
-            with self.fake_mode, Observer(self.memory, operands) as seen:
+            with self.fake_mode, Observer(self.memory, operands, takes_custom_ops) as seen:
                 return function(*args, **kwargs), seen
 
         def symbolic(each: Any) -> Any:

@@ -73,7 +73,7 @@ def risks_in(body: Sequence[core.BoundSymbol], safe_numbers: Collection[str]) ->
 
 def _may_raise(bsym: core.BoundSymbol, safe_numbers: Collection[str]) -> bool:
     facts = facts_of(bsym)
-    if facts.opaque and not is_backward_pass(bsym):
+    if facts.custom_op or (facts.opaque and not is_backward_pass(bsym)):
         return True
     # A backward pass uses the indices that its forward pass has accepted.
     if not facts.may_fail or is_check(bsym) or facts.obstacle == HANDS_OVER or is_backward_pass(bsym):

@@ -130,7 +130,9 @@ class _Schedule:
             self.done.append(bump)
 
     def add_other(self, node: Node) -> None:
-        if isinstance(node, Check):
+        if isinstance(node, Check) or (
+            isinstance(node, AtenCall) and node.op.namespace != "aten"
+        ):  # it may read anything
             self.close_all()
         elif _may_fail(node):  # an error leaves the inputs as eager does
             for chain in self.writing_inputs:

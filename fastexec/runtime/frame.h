@@ -212,10 +212,12 @@ class Frame {
 
   void call(const AtenCall& call) {
     const Operator& callee = program_.operators[call.entry];
-    const c10::impl::ExcludeDispatchKeyGuard below(callee.is_aten ? kRecordedKeys : c10::DispatchKeySet());
+    const c10::impl::ExcludeDispatchKeyGuard below(callee.is_aten       ? kRecordedKeys
+                                                   : callee.custom_name ? c10::autocast_dispatch_keyset
+                                                                        : c10::DispatchKeySet());
     stack_.reserve(16);
     for (const Argument& argument : callee.arguments) stack_.push_back(evaluate(argument));
-    callee.op.callBoxed(stack_);
+    (callee.custom_name ? defined_now(callee) : callee.op).callBoxed(stack_);
     size_t count = 0;
     const auto take = [&](const c10::IValue& result) {
       if (count < call.results.size() && call.results[count] != kNone) {
@@ -232,7 +234,17 @@ class Frame {
     borrowed_.clear();
   }
 
+  static c10::OperatorHandle defined_now(const Operator& callee) {
+    const auto op = c10::Dispatcher::singleton().findSchema(*callee.custom_name);
+    TORCH_CHECK(op && op->schema().arguments().size() == callee.arguments.size(), *callee.custom_name,
+                " has been removed or has got another schema since the forward pass");
+    return *op;
+  }
+
   [[noreturn]] void mispredicted(const AtenCall& call) const {
+    if (const auto& name = program_.operators[call.entry].custom_name) {
+      throw Misprediction(c10::str(*name, " returned other sizes or another dtype than its fake kernel. Mend that."));
+    }
     throw Misprediction(c10::str("fastexec expected ", program_.operators[call.entry].op.schema().name(),
                                  " to return what it does on fake ",
                                  "tensors, and it did not. Pass fastexec_native=False, and please report this."));

@@ -92,8 +92,18 @@ class TorchLoader final : public Loader<PythonData> {
         if (item.kind == Argument::kTensor && !program_.windows[item.id].device.is_host()) item.kind = Argument::kAlias;
       }
     }
+    if (!added.is_aten && !name.starts_with("fastexec::")) {
+      added.custom_name = added.op.operator_name();
+      for (Argument& each : added.arguments) make_alias(each);
+    }
     program_.operators.push_back(std::move(added));
     return program_.operators.size() - 1;
+  }
+
+  // A custom op passes through autograd, which must not record it. An alias needs no gradient.
+  static void make_alias(Argument& argument) {
+    if (argument.kind == Argument::kTensor) argument.kind = Argument::kAlias;
+    for (Argument& item : argument.items) make_alias(item);
   }
 
   // A dtype, a layout or a memory format, as the dispatcher takes it.

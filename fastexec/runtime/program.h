@@ -39,7 +39,9 @@ struct Argument {
 struct Operator {
   c10::OperatorHandle op;
   std::vector<Argument> arguments;
-  bool is_aten;  // the others are fastexec's own, and run in the caller's modes
+  bool is_aten;  // fastexec's own operators run in the caller's modes, and custom ops too, but for autocast
+  // Set for a custom op. That is looked up for each call, since defining it again leaves `op` dangling.
+  std::optional<c10::OperatorName> custom_name = {};
 };
 
 struct TorchProgram : Program {

@@ -18,6 +18,7 @@ class Stopwatch {
     // The first call prepares much, and the others would not notice a clock that is read so seldom.
     if (earlier_calls % kPause == 1 || (earlier_calls > 1 && earlier_calls < kEarlyCalls)) [[unlikely]] {
       samples_ = &samples;
+      is_early_ = earlier_calls < kEarlyCalls;
       start_ = Clock::now();
     }
   }
@@ -25,6 +26,7 @@ class Stopwatch {
   ~Stopwatch() {
     if (!samples_) [[likely]]
       return;
+    if (is_early_) *samples_ = {};  // the one before may have loaded a library
     ++samples_->count;
     samples_->nanoseconds += std::chrono::nanoseconds(Clock::now() - start_).count();
   }
@@ -34,6 +36,7 @@ class Stopwatch {
   static constexpr int64_t kPause = 61, kEarlyCalls = 8;
 
   Samples* samples_ = nullptr;
+  bool is_early_ = false;
   Clock::time_point start_;
 };
 

@@ -58,7 +58,7 @@ class PassRecorder(SizedRecorder):
 
     def __init__(self, outer: Sequence[sympy.Symbol], example: Example) -> None:
         super().__init__()
-        self.example = example
+        self.example, self.takes_custom_ops = example, True
         made = [self._symbol_for(at, size) if not example.is_fixed else size for at, size in enumerate(example.sizes)]
         #: For each of the trace's symbols, a SymInt of ours or a fixed value.
         self._values = dict(zip(outer, made, strict=True))

@@ -61,6 +61,7 @@ class Stages:
         self._calls = _items_first(core.body_of(trace), names_in(trace.args))
         trace = core.with_body(trace, self._calls, "fastexec")
         self._histories = Histories(self._calls)
+        self._inputs_with_graph = {buffer_of(each) for each in tensors_in(trace.args) if each.requires_grad}
         self._heads = Heads(trace, self._histories)
         origins = origins_of_symbols(list(map(known_layout, trace.args)))
         self._sizes = tuple(each.read(values) for each in origins.values())
@@ -106,7 +107,9 @@ class Stages:
         written = {buffer for buffer, _ in facts.writes}
         updates = any(each.requires_grad and buffer_of(each) in written for each in arguments if written)
         is_closed = name == "with_autograd"
-        return is_closed or (updates and not facts.uses_grad) or getattr(function, "backward_reads_state", False)
+        # Only autograd can add to the history of a tensor from outside, such as an earlier segment's result.
+        is_ours = facts.uses_grad and written.isdisjoint(self._inputs_with_graph)
+        return is_closed or (updates and not is_ours) or getattr(function, "backward_reads_state", False)
 
     def _pieces(self, cuts: set[int]) -> list[tuple[range, bool]]:
         calls, histories = self._calls, self._histories

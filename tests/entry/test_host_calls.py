@@ -375,3 +375,16 @@ def test_explain_tells_where_the_time_goes():
     times = fastexec.explain(step).partition("Time of a call")[2].partition("\n\n")[0]
     assert all(re.search(rf"{kind}.*: [\d.]+ µs", times) for kind in ("programs", "lean code", "host calls"))
     assert re.search(r"native program.*; 12 runs of [\d.]+ µs", fastexec.explain(step))
+
+
+@split
+def test_a_tensor_with_a_graph_is_changed_in_place_after_a_host_call(jit):
+    first, second = nn.Linear(3, 3), nn.Linear(3, 1)
+
+    @jit
+    def forward(x):
+        hidden = first(x)
+        hidden += random.random()
+        return second(hidden.relu_()).sum()
+
+    yield from (torch.autograd.grad(forward(torch.randn(4, 3)), [first.weight, second.weight]) for _ in range(4))

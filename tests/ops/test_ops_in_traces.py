@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.testing import assert_close
 
 import fastexec
+from tests.step_harness import native, raised
 
 import thunder
 
@@ -109,3 +110,86 @@ def test_aten_ops_with_out_arguments(jit):
     jitted = jit(fn)
     assert_close((jitted(x, out), out), (2 * x @ x, 2 * x))
     assert thunder.cache_misses(jitted) == 1
+
+
+CALLS = []
+
+
+@fastexec.custom_op("in_traces::cube", mutates_args=())
+def cube(x: Tensor, shift: float = 1.0) -> Tensor:
+    CALLS.append(x.detach())
+    return torch.from_numpy(x.detach().numpy() ** 3 + shift)
+
+
+@torch.library.custom_op("in_traces::cube_backward", mutates_args=())
+def cube_backward(grad: Tensor, x: Tensor) -> Tensor:
+    CALLS.append(grad)
+    return torch.from_numpy(3 * grad.numpy() * x.detach().numpy() ** 2)
+
+
+@fastexec.custom_op("in_traces::total", mutates_args=())
+def total(steps: list[Tensor]) -> Tensor:
+    if steps[0].sum() > 100:
+        raise OverflowError("too far")
+    return sum(steps)
+
+
+total.register_fake(lambda steps: torch.empty_like(steps[0]))
+cube.register_fake(lambda x, shift=1.0: torch.empty_like(x))
+cube_backward.register_fake(lambda grad, x: torch.empty_like(x))
+cube.register_autograd(
+    lambda ctx, grad: (cube_backward(grad, *ctx.saved_tensors), None),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[0]),
+)
+
+
+@native
+def test_a_training_step_with_an_op_and_its_derivative_is_one_program(jit):
+    model = torch.nn.Linear(3, 3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    CALLS.clear()
+
+    @jit
+    def step(x):
+        cube(model(x).tanh()).sin().sum().backward()
+        optimizer.step()
+
+    # What the op has kept of its arguments must outlast the program.
+    yield from ((step(torch.randn(2, 3)), model.weight, model.weight._version, CALLS) for _ in range(4))
+
+
+@native
+def test_an_op_that_raises_in_a_program(jit):
+    state = torch.zeros(2)
+
+    @jit
+    def step(x):
+        state.mul_(0.5)
+        return state.add_(total([x * 2, x.cos()])) + 1
+
+    yield from ((raised(step, torch.full((2,), size)), state, state._version) for size in (1.0, 99.0, 2.0))
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_op_is_inside_the_programs_of_a_forward_and_a_backward_pass(jit):
+    def loss(x):
+        return cube(x.tanh()).sin().sum()
+
+    x, jitted = torch.randn(3, requires_grad=True), jit(loss)
+    assert_close(torch.autograd.grad(jitted(x), x), torch.autograd.grad(loss(x), x))
+    report = fastexec.explain(jitted)
+    assert "calls: 1 natively" in report and "in_traces::cube (1)" in report and "cube_backward (1)" in report
+
+
+def test_a_derivative_with_state_is_left_to_autograd():
+    @fastexec.custom_op(f"in_traces::{next(names)}", mutates_args=())
+    def copy(x: Tensor) -> Tensor:
+        return x.clone()
+
+    factors = [2]
+    copy.register_fake(torch.empty_like)
+    copy.register_autograd(lambda ctx, grad: grad * factors[0])
+    x, jitted = torch.ones(1, requires_grad=True), fastexec.jit(lambda x: copy(x * 1).sum())
+    for factor in (2, 3):
+        loss, factors[0] = jitted(x), factor
+        assert torch.autograd.grad(loss, x)[0].item() == factor

@@ -1,5 +1,8 @@
 """One test for each difference from eager that docs/differences.md lists."""
 
+import threading
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -91,3 +94,22 @@ def test_a_distribution_complains_more_briefly_after_a_custom_op():
     negated.register_fake(torch.empty_like)
     with pytest.raises(ValueError, match="parameters and values of a distribution"):
         fastexec.jit(lambda x: torch.distributions.Normal(0.0, negated(x), validate_args=True).sample())(torch.ones(1))
+
+
+def test_undoing_a_segment_rewinds_the_draws_of_another_thread():
+    drawn, log = [], []
+
+    def draw_in_a_thread(*_):
+        (thread := threading.Thread(target=lambda: drawn.append(torch.rand(1)))).start()
+        thread.join()
+
+    @fastexec.jit
+    def step(x, index):
+        log.append("started")
+        logarithms = np.log(x.numpy())  # whose complaint lets the other thread draw at a known moment
+        return (torch.from_numpy(logarithms) + torch.rand(1))[index]
+
+    step(torch.ones(1), torch.tensor([0]))
+    with np.errstate(divide="call", call=draw_in_a_thread), pytest.raises(IndexError):
+        step(torch.zeros(1), torch.tensor([5]))
+    assert len(drawn) == 2 and drawn[0] == drawn[1]

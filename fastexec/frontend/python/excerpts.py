@@ -30,7 +30,7 @@ def excerpt_of(
     own = set[Buffer]()
     for bsym in calls:
         facts = facts_of(bsym)
-        if facts.nodes is None or bsym.sym.function in (*BACKWARD_PASSES, set_requires_grad):
+        if facts.nodes is None or facts.opaque or bsym.sym.function in (*BACKWARD_PASSES, set_requires_grad):
             raise Untraceable(f"{what} does more than to call torch on tensors")
         if not all(type(node) is AtenCall or (type(node) is Arithmetic and not node.reads) for node in facts.nodes):
             raise Untraceable(f"{what} computes with Python's numbers")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from fastexec import ops
 from fastexec.compat import interpreter, torch_autograd, torch_tensors
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import attached, kinds, operators
@@ -53,7 +54,7 @@ def apply_function(tracer: "Tracer", cls: Any, *args: Any, **kwargs: Any) -> Any
     obstacle = f"the autograd Function {cls.__name__}, which does more than to call torch on its arguments"
 
     def run(*fakes: Any, **keywords: Any) -> Any:
-        ctx = _new_context(fakes)
+        ctx = new_context(fakes)
         forward, guards = _forward(tracer, cls, ctx, fakes, keywords), None
         forward.is_plain &= not any(isinstance(each, Scalar) for each in leaves((args, kwargs)))
         if forward.is_plain or (not kwargs and _is_attachable(tracer, forward, args, fakes)):
@@ -98,7 +99,7 @@ def _apply_in_line(tracer: "Tracer", cls: Any, args: tuple[Any, ...]) -> Any:
     recorder = tracer.recorder
     with torch_tensors.DisableTorchFunction():
         fakes = [recorder.stand_in(each) if kinds.is_tensor(each) else each for each in args]
-        ctx = _new_context(fakes)
+        ctx = new_context(fakes)
     forward = _forward(tracer, cls, ctx, args, {}, is_in_line=True)
     recorder.keep(forward.scratch)
     with torch_tensors.DisableTorchFunction(), recorder.fake_mode:
@@ -108,7 +109,7 @@ def _apply_in_line(tracer: "Tracer", cls: Any, args: tuple[Any, ...]) -> Any:
     return attached.attach(tracer, cls, ctx, args, forward.outputs, _rely_on(tracer, guards, cls, forward))
 
 
-def _new_context(fakes: Any) -> Any:
+def new_context(fakes: Any) -> Any:
     ctx: Any = torch.autograd.function.FunctionCtx()
     has_grad = torch.is_grad_enabled()
     ctx.needs_input_grad = tuple(kinds.is_tensor(each) and each.requires_grad and has_grad for each in fakes)
@@ -156,10 +157,7 @@ def _forward(tracer: "Tracer", cls: Any, ctx: Any, fakes: Any, keywords: Any, is
             tracer.call(tracer.call(getattr, cls, "setup_context"), ctx, fakes, outputs)
         else:
             outputs = tracer.call(forward, ctx, *fakes, **keywords)
-        is_plain = all(
-            kinds.is_constant(each) or (kinds.is_tensor(each) and not reads.source_of(each))
-            for each in leaves((outputs, vars(ctx)))
-        )
+        is_plain = holds_only_own_values(tracer, (outputs, vars(ctx)))
         is_plain &= all(kinds.is_constant(each) or kinds.is_tensor(each) for each in leaves((fakes, keywords)))
         outputs = map_leaves(recorder.stand_in, outputs)
         for name, value in vars(ctx).items():
@@ -172,6 +170,24 @@ def _forward(tracer: "Tracer", cls: Any, ctx: Any, fakes: Any, keywords: Any, is
         obstacle = "reads Python state that the function changed before"
     is_plain &= not obstacle and _is_closed(scratch.calls, passed)
     return _Forward(ctx, outputs, scratch, effects, obstacle, is_plain)
+
+
+def holds_only_own_values(tracer: "Tracer", tree: Any) -> bool:
+    """Whether it has just constants, and tensors that are not from outside."""
+    return all(
+        kinds.is_constant(each) or (kinds.is_tensor(each) and not tracer.reads.source_of(each)) for each in leaves(tree)
+    )
+
+
+def rely_on_stateless_backward(tracer: "Tracer", cls: Any, ctx: Any, outputs: Any) -> bool:
+    """Whether the backward only calls torch, and reads no state. If so, its guards are added to the trace."""
+    with torch_tensors.DisableTorchFunction(), tracer.recorder.fake_mode:
+        guards = _backward_guards(tracer, cls, ctx, outputs)
+    if guards is None or not all(map(_is_about_code, guards)):
+        return False
+    for guard in guards:
+        tracer.reads.add(guard)
+    return True
 
 
 def _is_closed(body: list[Any], given: list[Any]) -> bool:
@@ -236,6 +252,7 @@ def _probe_backward(tracer: "Tracer", cls: Any, ctx: Any, grads: list[Any]) -> l
         if attached.is_fixed(tracer, value) and not kinds.is_constant(value):
             other.reads.adopt(value, f"ctx.{name}")
     other.reads.adopt(_run_backward, "backward")
+    other.is_in_backward = True
     try:
         found = other.run(_run_backward, (cls, ctx, grads), {}, None)
     except (TypeError, AttributeError):
@@ -264,6 +281,7 @@ def _is_about_code(guard: records.Guard) -> bool:
             callable(guard.expected)
             or isinstance(guard.expected, (types.ModuleType, types.CodeType))
             or hasattr(type(guard.expected), "__get__")
+            or getattr(guard.source, "function", None) is ops.definition_of
             or guard.source.label.endswith(("__defaults__", "__mro__"))
         )
     return type(guard) in (records.Has, records.TypeIs) or isinstance(guard, records.Premise)

@@ -207,6 +207,7 @@ def _resolve_op(tracer: "Tracer", op: Any) -> Any:
     path = torch_ops.path_of(op)
     if path[0] == "aten":
         return op
+    tracer.portability.tie_to_process("it calls a custom op, whose fake kernel a restart might change")
     source: Source = Fixed(torch.ops, "torch.ops")
     current = torch.ops
     for name in path:

@@ -18,6 +18,7 @@ from fastexec.frontend.python import (
     attributes,
     containers,
     control,
+    custom_ops,
     functions,
     gradients,
     kinds,
@@ -66,6 +67,7 @@ class Language:
     native: bool = False
     #: Whether a size that depends on data may be part of a graph. An exported file cannot have one.
     measures_sizes: bool = True
+    takes_custom_ops: bool = False
 
 
 class Tracer:
@@ -78,6 +80,7 @@ class Tracer:
         self.writes, self.portability = Writes(self.reads), Portability(self.reads)
         self.recorder = self.reads.recorder = operators.GuardingRecorder(self, default_device)
         self.recorder.memory.measured = set() if language.measures_sizes else None
+        self.recorder.takes_custom_ops = language.takes_custom_ops
         self.recorder.locate = lambda: self.location
         self.arrays = arrays.Arrays(self)
         self.gradients = gradients.Gradients(self)
@@ -105,6 +108,7 @@ class Tracer:
         #: Set if the trace may end before the function does.
         self.outer_frame: OuterFrame | None = None
         self.makes_host_calls = False
+        self.is_in_backward = False  # whether it only looks into the backward of a Function or an op
         self.loops: LoopWatch | None = None
         self.layers: Layers | None = None
         self.sequences: Sequences | None = None
@@ -264,7 +268,10 @@ class Tracer:
                     self.lookaside_depths.pop()
             if torch_ops.is_operator(function) or torch_ops.is_masked(function) or self.language.keeps_whole(function):
                 self.reads.pin(function)
-                return operators.record(self, function, args, kwargs)
+                start, result = len(self.recorder.body), operators.record(self, function, args, kwargs)
+                if torch_ops.is_op_object(function) and len(self.recorder.body) == start + 1:
+                    custom_ops.check_derivative(self, args, kwargs, result)
+                return result
         if kind is types.FunctionType:
             return self.run_function(function, args, kwargs)
         if issubclass(kind, core.Symbol):

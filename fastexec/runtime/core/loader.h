@@ -126,6 +126,7 @@ class Loader {
     AtenCall call;
     call.entry = add_operator(row, call.operands);
     instruction.is_random = row[6].boolean();
+    instruction.is_custom_op = row[1].text().find("::") != std::string_view::npos;
     for (const WindowId each : windows(row[5])) instruction.written.push_back(each);
     for (const Data each : row[4].items()) {
       call.results.push_back(each.is_none() ? kNone : window(each));
@@ -213,7 +214,7 @@ class Loader {
 
   void note_uses(int at, Instruction& instruction) {
     const auto* call = std::get_if<AtenCall>(&instruction.what);
-    bool has_effect = instruction.is_random;
+    bool has_effect = instruction.is_random || instruction.is_custom_op;
     for (const WindowId id : instruction.written) {
       Buffer& buffer = buffer_of(id);
       require(!buffer.constant, "a constant is written to");
@@ -225,7 +226,7 @@ class Loader {
     const bool calls_device = call && std::any_of(instruction.touched.begin(), instruction.touched.end(), is_on_device);
     for (const WindowId id : instruction.touched) {
       Buffer& buffer = buffer_of(id);
-      buffer.meets_device |= calls_device && !program_.windows[id].is_number;
+      buffer.meets_device |= (calls_device || instruction.is_custom_op) && !program_.windows[id].is_number;
       if (buffer.first == kNone) buffer.first = at, buffer.only_window = id;
       if (!call || buffer.only_window != id || program_.windows[id].is_number) buffer.only_window = kNone;
       buffer.last = at;

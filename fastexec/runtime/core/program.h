@@ -62,7 +62,8 @@ struct Buffer {
   SizeId nbytes;
   Device device;
   // Whether it is on a device, or used together with one. A copy to or from a device may outlast its instruction, and
-  // holds on to its operands' storages for that long. So such a buffer never lies in the workspace.
+  // holds on to its operands' storages for that long. So such a buffer never lies in the workspace, nor does a custom
+  // op's.
   bool meets_device = false;
   std::optional<std::span<char>> constant;  // its content, which the runtime keeps alive
   int input = kNone;                        // the first input that lies in it
@@ -147,6 +148,7 @@ struct Instruction {
   std::variant<Bump, Check, Commit, Undo, Arithmetic, KernelCall, AtenCall> what;
   std::vector<WindowId> touched, written;
   bool is_random = false;
+  bool is_custom_op = false;  // which may have any effect, and keep its operands
 };
 
 struct Program {
