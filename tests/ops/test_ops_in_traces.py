@@ -193,3 +193,15 @@ def test_a_derivative_with_state_is_left_to_autograd():
     for factor in (2, 3):
         loss, factors[0] = jitted(x), factor
         assert torch.autograd.grad(loss, x)[0].item() == factor
+
+
+def test_a_rolled_loop_calls_an_op_once_in_each_trip():
+    @fastexec.jit(compile=True)
+    def walk(x):
+        for _ in range(1500):
+            x = cube(x.tanh() + 1, shift=0.0).sin()
+        return x
+
+    CALLS.clear()
+    walk(torch.ones(2))
+    assert len({each.data_ptr() for each in CALLS}) == len(CALLS) == 1500

@@ -121,6 +121,8 @@ def _native(region: Region) -> Region:
     layouts = [each for call in region.calls for each in facts_of(call).layouts]
     if not isinstance(region.program, Program) or any(each and each.device.type != "cpu" for each in layouts):
         raise Unfit("it is more than a program on the CPU")
+    if name := max(facts_of(call).custom_op for call in region.calls):  # a trip that is undone would call it twice
+        raise Unfit(f"it calls the custom op {name}")
     return region
 
 

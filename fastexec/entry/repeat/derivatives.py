@@ -11,7 +11,7 @@ from fastexec.codegen.program import program_of
 from fastexec.compat import thunder_core as core
 from fastexec.entry.repeat.code import Unfit
 from fastexec.errors import CompileError
-from fastexec.graph.calls import known_layout, layout_of, nodes_of
+from fastexec.graph.calls import facts_of, known_layout, layout_of, nodes_of
 from fastexec.graph.measures import depends_on_data
 from fastexec.passes.accumulation import adding_to
 from fastexec.thunder.link import Passes
@@ -116,7 +116,8 @@ class Derivative:
 
 def _fits_a_program(trace: core.TraceCtx | None) -> bool:
     calls = list(map(nodes_of, core.body_of(trace))) if trace else [None]
-    return all(nodes is not None and not depends_on_data(nodes) for nodes in calls)
+    has_custom_op = trace is not None and any(facts_of(call).custom_op for call in core.body_of(trace))
+    return not has_custom_op and all(nodes is not None and not depends_on_data(nodes) for nodes in calls)
 
 
 def _without_history(kept: Any, proxy: core.Proxy, has_own_version: bool) -> Any:
