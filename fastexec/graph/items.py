@@ -169,7 +169,7 @@ def require_copies_unseen(
     last_use = {buffer_of(proxy): at for at, bsym in enumerate(body) for proxy in bsym.flat_proxy_args}
     unseen = [bsym for bsym in body if facts_of(bsym).opaque or facts_of(bsym).irregular]
     shared = inputs | {buffer_of(proxy) for bsym in unseen for proxy in bsym.flat_proxy_args}
-    seen = []
+    seen = set[Buffer]()  # the tensors of which an item must be a view
     for item, whole, position in reversed(copies):
         end = len(body) if item in returned else last_use.get(item, position)
         last_use[whole] = max(last_use.get(whole, end), end)  # it may be a copied item itself
@@ -178,7 +178,7 @@ def require_copies_unseen(
         may_change = whole in changed or (whole in inputs and changed & inputs) or item in shared
         shows = (item in written and not is_stored_back) or (item in returned and whole in returned | shared)
         if may_change or shows or (is_stored_back and any(each.item is whole for each in copies)):
-            seen.append(position)
+            seen.add(whole)
         elif is_stored_back:
             store = body[end]  # it also counts the write to the item
             facts = replace(facts_of(store), writes=tuple((each, n + 1) for each, n in facts_of(store).writes))
@@ -186,7 +186,8 @@ def require_copies_unseen(
         if item in returned:
             returned.add(whole)
     if seen:
-        raise NeedsViews(*seen)
+        # A program cannot take both a tensor and a view of it that moves.
+        raise NeedsViews(*(each.position for each in copies if each.whole in seen))
 
 
 def _stores_item(body: Sequence[core.BoundSymbol], position: int, end: int) -> bool:

@@ -248,7 +248,7 @@ def test_a_loop_variable_that_a_closure_reads(jit):
     yield fold(torch.randn(TRIPS, 2), torch.ones(2))
 
 
-@exact
+@in_a_repeat
 def test_a_loss_that_outlives_its_backward_pass(jit):
     weight = torch.ones(2, requires_grad=True)
 
@@ -303,6 +303,7 @@ def test_an_optimizer_with_a_schedule(jit):
     yield schedule.state_dict(), optimizer.state_dict()
 
 
+@pytest.mark.filterwarnings("error")
 @in_a_repeat
 def test_views_that_are_carried_and_kept_share_memory(jit):
     @jit

@@ -99,7 +99,7 @@ class Computation:
             return _write_require_grad
         if function is torch.Tensor.requires_grad_ and len(call.args) == 1 and call.args[0].name in self._detached:
             return _write_require_grad
-        if function is spent and call.args[0].name in self._detached:
+        if function is spent:
             return _write_spent
         # An item that a program would copy is a view when Python takes it.
         is_view = isinstance(call.sym, TorchCall) and (facts.is_view or name_of(function) == items.GET)
