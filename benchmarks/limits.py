@@ -11,6 +11,7 @@ from torch._inductor.codecache import CppCodeCache
 SOURCE = """
 #include <torch/csrc/inductor/cpp_prefix.h>
 #include <ATen/cpu/vec/vec.h>
+#include <cstring>
 
 using Vec = at::vec::Vectorized<float>;
 
@@ -27,6 +28,30 @@ extern "C" int64_t multiply_add(float* data, int64_t rounds) {
   for (int i = 1; i < chains; ++i) sums[0] = sums[0] + sums[i];
   sums[0].store(data);
   return rounds * chains * Vec::size() * 2;
+}
+
+// The same for bytes, with sums of 32 bits. Returns the multiply-adds done, or 0 on a processor that is not x86.
+extern "C" int64_t multiply_add_bytes(float* data, int64_t rounds) {
+#ifdef __AVX2__
+  using Words = int32_t __attribute__((vector_size(sizeof(Vec))));
+  Words sums[12] = {}, factor, products;
+  std::memcpy(&factor, data, sizeof factor);
+  const bool has_vnni = __builtin_cpu_supports("avx512vnni");
+  for (int64_t round = 0; round < rounds && has_vnni; ++round) {
+#pragma GCC unroll 12
+    for (Words& sum : sums) asm volatile("vpdpbusd %1, %1, %0" : "+v"(sum) : "v"(factor));
+  }
+  for (int64_t round = 0; round < rounds && !has_vnni; ++round) {
+#pragma GCC unroll 12
+    for (int i = 0; i < 12; ++i) {
+      asm volatile("vpmaddubsw %1, %1, %0; vpmaddwd %1, %0, %0" : "=&v"(products) : "v"(factor));
+      asm volatile("vpaddd %1, %0, %0" : "+v"(products) : "v"(factor));
+    }
+  }
+  return rounds * 12 * sizeof(Words);
+#else
+  return 0;
+#endif
 }
 
 // Reads the data as `Streams` interleaved parts, prefetching `Ahead` floats on in each. Returns the bytes read.
@@ -65,9 +90,9 @@ SMALLEST_READ = 512  # bytes: one step of the loop
 def _library() -> ctypes.CDLL:
     library = CppCodeCache.load(SOURCE)
     address, count = ctypes.c_void_p, ctypes.c_int64
-    library.multiply_add.argtypes = [address, count]
+    library.multiply_add.argtypes = library.multiply_add_bytes.argtypes = [address, count]
     library.read_memory.argtypes = [ctypes.c_int, address, count, count, address]
-    library.multiply_add.restype = library.read_memory.restype = count
+    library.multiply_add.restype = library.multiply_add_bytes.restype = library.read_memory.restype = count
     return library
 
 
@@ -88,6 +113,13 @@ def fma_rate() -> float:
 
 
 @functools.cache
+def int8_rate() -> float:
+    """Multiply-adds/s of int8 on one thread, by VNNI or else by the three instructions that stand for it. 0 off x86."""
+    data = torch.full((64,), 0.5)
+    return _best_rate(functools.partial(_library().multiply_add_bytes, data.data_ptr(), 1_000_000), repeats=20)
+
+
+@functools.cache
 def read_bandwidth(nbytes: int) -> float:
     """Bytes/s at which one thread rereads a working set of ``nbytes``, in the best of several orders."""
     nbytes = max(nbytes, SMALLEST_READ)
@@ -101,5 +133,6 @@ def read_bandwidth(nbytes: int) -> float:
 
 if __name__ == "__main__":
     print(f"FMA: {fma_rate() / 1e9:.0f} GFLOP/s")
+    print(f"int8: {int8_rate() / 1e9:.0f} G multiply-adds/s")
     for kilobytes in (32, 512, 8192, 43_000, 330_000):
         print(f"reading {kilobytes} KB: {read_bandwidth(kilobytes * 1024) / 1e9:.0f} GB/s")

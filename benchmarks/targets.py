@@ -110,6 +110,7 @@ TARGETS = [
         0.9,
         row(GENERATE, "one thread, mean", ["llama.cpp, bare steps"], BACKEND),
     ),
+    Target("The same, on two threads", 1.1, row(GENERATE, "two threads, mean", ["llama.cpp, bare steps"], BACKEND)),
     Target("`generate` against eager", 2.5, row(GENERATE, "one thread, mean", EAGER, BACKEND)),
     Target("The first five queries, seconds beyond Dynamo alone", 3, beyond_dynamo("first five, s"), at_most=True),
     Target("The same, after a restart", 1, beyond_dynamo("first five after a restart, s"), at_most=True),
@@ -214,7 +215,26 @@ DEVICE_TARGETS = [
     Target("Host time on an idle device, eager's over `executor`'s", 3, mean("idle device", EAGER, "executor")),
     Target("The same, worst step", 3, worst("idle device", EAGER, "executor")),
 ]
+INT8, INT8_GENERATE = "MiniLM with dynamic int8", "SmolLM2-135M with int8 weights"
+KERNEL_TARGETS = [
+    Target("MiniLM with dynamic int8, `jit` against ONNX Runtime's", 1.3, mean(INT8, ORT, "jit")),
+    Target("The same, exported", 1.3, mean(INT8, ORT, "exported")),
+    Target(
+        "`generate` with int8 against llama.cpp's Q8_0", 1, mean(INT8_GENERATE, ["llama.cpp, bare Q8_0 steps"], "jit")
+    ),
+    Target("Vision, `jit` against ONNX Runtime", 1, mean("vision", ORT, "jit")),
+    Target("The same, other models", 0.95, mean("other vision", ORT, "jit")),
+    Target("Vision, exported, against ONNX Runtime", 1.3, mean("vision", ORT, "exported")),
+    Target("The same, worst model", 1, worst("vision", ORT, "exported")),
+    Target("The same, other models", 1.2, mean("other vision", ORT, "exported")),
+    Target("The same, worst other model", 1, worst("other vision", ORT, "exported")),
+    Target("Audio, `jit` against ONNX Runtime", 2, mean("audio", ORT, "jit")),
+    Target("A training step on MNIST against eager", 2, mean("training", EAGER, "jit")),
+]
 SECTIONS = {
+    "int8 and convolutions": Section(
+        ("test_int8.py", "test_convolutions.py", "test_kernel_libraries.py"), KERNEL_TARGETS
+    ),
     "steps and models": Section((), TARGETS),
     "libraries and host calls": Section(("test_host_calls.py",), HOST_CALL_TARGETS),
     "loops": Section(("test_loops.py",), LOOP_TARGETS),

@@ -16,27 +16,12 @@ from torch import nn
 from transformers import AutoModel, MobileNetV2Config, MobileNetV2ForImageClassification
 
 import fastexec
+from benchmarks.deployed_models import VoiceDetector
 from benchmarks.peers import AsModule
 from benchmarks.serving_peers import MINILM_ONNX
 from examples.demo import MINILM
 
 ROUNDS = 11
-
-
-class VoiceDetector(nn.Module):
-    """Of the size of Silero's: 32 ms of audio go through a learned spectrogram, four convolutions and an LSTM."""
-
-    def __init__(self):
-        super().__init__()
-        self.spectrogram, self.encoder = nn.Conv1d(1, 258, 256, stride=128, bias=False), nn.Sequential()
-        for inputs, outputs, stride in [(129, 128, 1), (128, 64, 2), (64, 64, 2), (64, 128, 1)]:
-            self.encoder.extend([nn.Conv1d(inputs, outputs, 3, stride, padding=1), nn.ReLU()])
-        self.cell, self.head = nn.LSTMCell(128, 128), nn.Linear(128, 1)
-
-    def forward(self, audio, h, c):
-        parts = self.spectrogram(nn.functional.pad(audio, (0, 64), mode="reflect")).unflatten(1, (2, 129))
-        h, c = self.cell(self.encoder(parts.square().sum(1).sqrt())[..., 0], (h, c))
-        return self.head(h.relu()).sigmoid(), h, c
 
 
 def voice_detector():

@@ -25,6 +25,10 @@ def int8_bytes(model):
     return sum(each.weight.numel() for each in model.modules() if isinstance(each, torch.nn.Linear))
 
 
+def with_share_of_peak(milliseconds, least_seconds):
+    return milliseconds | {"limit": 1e3 * least_seconds, "jit, % of peak": 1e5 * least_seconds / milliseconds["jit"]}
+
+
 @torch.no_grad()
 def test_minilm(record, with_exported, tmp_path):
     """On real text, since the kernel for AVX2 takes longer on activations without outliers."""
@@ -36,27 +40,36 @@ def test_minilm(record, with_exported, tmp_path):
     }
     routes = {"eager": model, "jit, float32": fastexec.jit(exact, compile=True)} | ours
     contenders = {name: lambda query, route=route: route(**query)[0] for name, route in routes.items()}
+    queries = {
+        length: dict(tokenizer(" ".join(PROMPTS), truncation=True, max_length=length, return_tensors="pt"))
+        for length in (6, 12, 20, 30, 40)
+    }
+    names = "input_ids", "attention_mask", "token_type_ids"
+    examples = [tuple(queries[length][name] for name in names) for length in (6, 40)]
+    program = fastexec.export(lambda *given: model(**dict(zip(names, given, strict=True)))[0], examples, strict=True)
+    contenders["exported"] = lambda query: program(*(query[name] for name in names))
     if with_exported and importlib.util.find_spec("onnxruntime"):
         from onnxruntime.quantization import quantize_dynamic
 
         quantize_dynamic(serving_peers.minilm_as_onnx(), tmp_path / "int8.onnx")
         session = serving_peers.minilm_on_onnx_runtime(tmp_path / "int8.onnx")
         contenders["ONNX Runtime"] = lambda query: session(**query)
-    queries = {
-        length: dict(tokenizer(" ".join(PROMPTS), truncation=True, max_length=length, return_tensors="pt"))
-        for length in (6, 12, 20, 30, 40)
-    }
     for query in queries.values():
         for name, serve in contenders.items():
             cosine = torch.cosine_similarity(serve(query).mean(1), exact(**query)[0].mean(1))
             assert cosine >= 0.995 or name == "ONNX Runtime"
 
     def least_milliseconds(query):
-        seconds = take_turns({name: each for name, each in contenders.items() if name != "eager"}, [[query] * 5] * 6)
-        return {name: 1e3 * min(times) for name, times in (take_turns(contenders, [[query] * 2]) | seconds).items()}
+        seconds = take_turns({name: each for name, each in contenders.items() if name != "eager"}, [[query] * 5] * 10)
+        return {name: 1e3 * min(times) for name, times in (take_turns(contenders, [[query]]) | seconds).items()}
+
+    def row(length):
+        weights, times = int8_bytes(model.encoder), least_milliseconds(queries[length])
+        arithmetic = length * weights / limits.int8_rate() if limits.int8_rate() else 0
+        return with_share_of_peak(times, max(arithmetic, weights / limits.read_bandwidth(weights)))
 
     def measure():
-        return {f"{length} tokens": least_milliseconds(query) for length, query in queries.items()}
+        return {f"{length} tokens": row(length) for length in queries}
 
     record("MiniLM with dynamic int8/*", "ms", measure)
     assert_all_native(ours["jit"])
@@ -93,7 +106,7 @@ def test_generate(record, with_exported):
     def measure():
         seconds = take_turns(contenders, [[PROMPTS[2]]] * 4)
         limit = int8_bytes(model) / limits.read_bandwidth(int8_bytes(model))
-        return {name: 1e3 * min(times) / NEW_TOKENS for name, times in seconds.items()} | {"limit": 1e3 * limit}
+        return with_share_of_peak({name: 1e3 * min(times) / NEW_TOKENS for name, times in seconds.items()}, limit)
 
     record("SmolLM2-135M with int8 weights/a token of generate", "ms", measure)
     for each in routes.values():
