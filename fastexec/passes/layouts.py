@@ -17,6 +17,7 @@ from fastexec.graph.observer import is_random
 from fastexec.graph.values import Buffer, Size, Value, is_static, simplified
 from fastexec.passes.groups import is_dense, name_of
 from fastexec.passes.images import CHANNELS_LAST, FEWEST_CHANNELS, PLANAR, WEIGHT_GRADIENT, Convolution
+from fastexec.passes.rules.convolutions import in_two_dimensions
 from fastexec.passes.windows import aten, has_channels_last
 
 _BACKWARD_POOLS = {"max_pool2d_with_indices_backward", "avg_pool2d_backward", "_adaptive_avg_pool2d_backward"}
@@ -87,8 +88,8 @@ def _quotient(offset: Size, area: Size) -> int | None:
 
 
 def _may_have_twin(value: Value) -> bool:
-    is_image = value.ndim == 4 and is_static(value.sizes[1]) and value.sizes[2:] != (1, 1) and 0 not in value.sizes
-    return is_image and is_dense(value) and not value.is_lazy
+    is_image = value.ndim in (3, 4) and is_static(value.sizes[1]) and set(value.sizes[2:]) != {1}
+    return is_image and 0 not in value.sizes and is_dense(value) and not value.is_lazy
 
 
 def _read_by_convolutions(graph: Graph) -> set[Buffer]:
@@ -157,15 +158,16 @@ class _Rewriter:
         return copy
 
     def _new_twin(self, result: Value) -> Value:
-        twin = self._twins[result.buffer] = _Twin(result, _fresh_with_channels_last(result))
+        planar = in_two_dimensions(result)
+        twin = self._twins[result.buffer] = _Twin(planar, _fresh_with_channels_last(planar))
         self._stale.add(result.buffer)
-        return twin.reordered
+        return twin.reordered if result.ndim == 4 else twin.reordered.permuted((0, 1, 3))
 
     def _gains_by_channels_last(self, kernel: Kernel) -> bool:
         layer, x = Convolution.of(kernel), kernel.reads[0]
         if kernel.name == CHANNELS_LAST or (x.buffer in self._stale and layer.takes_channels_last):
             return True
-        begins_chain = kernel.writes[0].buffer in self._in_chains and x.sizes[2] != 1
+        begins_chain = kernel.writes[0].buffer in self._in_chains
         return layer.suits_channels_last and (begins_chain or layer.repays_reordering(self._is_exported))
 
     def _add_convolution(self, kernel: Kernel) -> None:
@@ -195,7 +197,7 @@ class _Rewriter:
             if value.buffer not in self._stale:
                 self._twins.pop(value.buffer, None)
         on_twins = [self._readable(each) for each in call.reads if each.buffer in self._stale]
-        continues_chain = any(each.ndim == 4 and has_channels_last(each) for each in on_twins)
+        continues_chain = any(each.ndim in (3, 4) and has_channels_last(each) for each in on_twins)
 
         def argument(given: Any) -> Any:
             return self._readable(given) if type(given) is Value else given
@@ -204,10 +206,13 @@ class _Rewriter:
             if value is None or value in call.written:
                 return argument(value)
             is_wide = _may_have_twin(value) and value.sizes[1] >= FEWEST_CHANNELS
-            return self._new_twin(value) if is_wide and continues_chain else value
+            # Where the layouts meet anyway, as at a dropout's mask, the chain ends unless a convolution follows.
+            meets_planes = any(each.sizes == value.sizes and each.buffer not in self._twins for each in call.reads)
+            ends_chain = meets_planes and value.buffer not in self._in_chains
+            return self._new_twin(value) if is_wide and continues_chain and not ends_chain else value
 
         args = list(map_leaves(argument, call.args))
-        if name_of(call) in _BACKWARD_POOLS and continues_chain:
+        if name_of(call) in _BACKWARD_POOLS and continues_chain and args[0].ndim == 4:
             args[0] = self._with_channels_last(call.args[0])
         written = tuple(map(argument, call.written))
         self.nodes.append(AtenCall(call.op, tuple(args), tuple(map(result, call.results)), written))

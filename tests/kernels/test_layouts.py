@@ -86,6 +86,17 @@ def test_images_that_are_seen_outside_keep_their_layout():
     Trial().close(network, torch.randn(1, 16, 8, 8), torch.randn(16, 16, 3, 3) / 12, torch.randn(1, 16, 8, 8))
 
 
+def test_a_chain_in_one_dimension():
+    def network(x, weight):
+        for gap in 1, 2, 4:
+            x = (x + F.conv1d(F.pad(x, (2 * gap, 0)), weight, dilation=gap).tanh()).relu()
+        return F.conv1d(F.max_pool1d(x, 2), weight), F.avg_pool2d(x, 2), x.mean(2)
+
+    x, weight = torch.randn(2, 20, 110), torch.randn(20, 20, 3) / 8
+    Trial().close(network, x, weight)
+    assert run_natively(network, x, weight)[1].kernels.count("channels_last_convolution") == 4
+
+
 def test_one_convolution_is_not_reordered_unless_that_repays():
     x = torch.randn(1, 32, 32, 32)
     for taps, settings, kernel in (
