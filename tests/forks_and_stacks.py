@@ -18,7 +18,8 @@ import thunder
 
 
 def on_small_stack(work):
-    results, before = [], threading.stack_size(64 * 1024)
+    """The stack has musl's default size. Eager's own products overflow half of that on Intel's AVX-512."""
+    results, before = [], threading.stack_size(128 * 1024)
     thread = threading.Thread(target=lambda: results.append(work()))
     thread.start()
     threading.stack_size(before)

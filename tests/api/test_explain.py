@@ -54,17 +54,17 @@ def test_the_summary_fits_a_screen():
 
 def test_calls_that_run_from_python_are_named_with_their_line():
     def fn(x):
-        return torch.ops.explain.twice(x.sin())
+        return torch.ops.explain.double(x.sin())
 
-    fastexec.custom_op("explain::twice", mutates_args=())(twice).register_fake(torch.empty_like)
+    fastexec.custom_op("explain::double", mutates_args=["x"])(double)
     jitted = fastexec.jit(fn, compile=True)
     jitted(torch.ones(1))
     place = f"{__file__}:{fn.__code__.co_firstlineno + 1}"
-    assert f"twice() runs from Python, since it runs code of its own, at {place}" in fastexec.explain(jitted)
+    assert f"double() runs from Python, since it runs code of its own, at {place}" in fastexec.explain(jitted)
 
 
-def twice(x: torch.Tensor) -> torch.Tensor:
-    return x * 2
+def double(x: torch.Tensor) -> None:
+    x.mul_(2)
 
 
 def test_lean_calls_are_not_called_native():

@@ -68,7 +68,7 @@ SCRIPTS = {
             (loss := model(x).square().mean()).backward()
             optimizer.step()
             losses.append(loss.item())
-            return [each.detach() for each in model.parameters()], losses[-1]
+            return [each.detach() for each in model.parameters()], torch.tensor(losses[-1])
         calls = [(torch.randn(2, 3),) for _ in range(4)]
     """,
     "sizes and numbers that vary": """

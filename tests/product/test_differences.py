@@ -106,8 +106,9 @@ def test_undoing_a_segment_rewinds_the_draws_of_another_thread():
     @fastexec.jit
     def step(x, index):
         log.append("started")
+        noise = torch.rand(1)
         logarithms = np.log(x.numpy())  # whose complaint lets the other thread draw at a known moment
-        return (torch.from_numpy(logarithms) + torch.rand(1))[index]
+        return (torch.from_numpy(logarithms) + noise)[index]
 
     step(torch.ones(1), torch.tensor([0]))
     with np.errstate(divide="call", call=draw_in_a_thread), pytest.raises(IndexError):
