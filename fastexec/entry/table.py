@@ -16,6 +16,8 @@ Decisions = tuple[Any, ...]
 _MOST_REMEMBERED = 1024
 #: Trying the guards of this many entries in vain takes about a microsecond.
 _MOST_NEIGHBOURS = 4
+#: A trace can cost as much as a hundred eager calls, so one that is likely to fail again waits for this many.
+_CALLS_BETWEEN_GUESSES = 1024
 _clock = itertools.count()
 
 
@@ -110,10 +112,16 @@ class Table:
         return sorted(recent_first, key=lambda entry: -len(entry.decisions)) if turns > 1 else recent_first
 
     def _fallbacks_for(self, known: Decisions) -> list[Entry]:
-        """A path that failed further on may not be this call's. Only a trace tells, so those get ever rarer."""
+        """The fallback entries that may serve a call whose first decisions are `known`.
+
+        A path that failed further on may not be this call's, and only a trace tells. So such an entry is left out at
+        its first use, and then ever more rarely.
+        """
         sure = [each for each in self.fallbacks if _starts_with(known, each.decisions)]
         unsure = [each for each in self.fallbacks if each not in sure and _starts_with(each.decisions, known)]
         if not unsure:
             return sure
+        rounds, calls = divmod(self._guesses[known], _CALLS_BETWEEN_GUESSES)
         self._guesses[known] += 1
-        return sure if self._guesses[known].bit_count() == 1 else sure + unsure
+        traces_again = calls == 0 and rounds.bit_count() <= 1
+        return sure if traces_again else sure + unsure

@@ -67,6 +67,18 @@ def test_a_path_that_cannot_be_traced_costs_the_others_nothing(first, capsys):
     assert thunder.cache_hits(jitted) == len(signs) - 2
 
 
+def test_a_path_that_keeps_falling_back_is_rarely_traced_again():
+    class Odd(torch.Tensor):
+        pass
+
+    ones = torch.ones(2).as_subclass(Odd)
+    jitted = fastexec.jit(lambda x: ones * x if x.sum() < 0 else x + 1)
+    with pytest.warns(fastexec.FallbackWarning):
+        for _ in range(100):
+            assert jitted(-torch.ones(2)).tolist() == [-1, -1]
+    assert thunder.cache_misses(jitted) == 2
+
+
 def test_branches_add_up_once_there_are_many_paths():
     def signs(x):
         for at in range(8):
