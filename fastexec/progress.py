@@ -104,9 +104,15 @@ def timed(seconds: dict[str, float], stage: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def collecting_once() -> Iterator[None]:
-    """Tracing leaves cycles that hold the arguments and the model. Kept young, they are cheap to collect."""
+    """Pause the garbage collector, and collect the young objects when the outermost such block ends.
+
+    Tracing leaves cycles that hold the arguments and the model. Kept young, they are cheap to collect.
+    """
+    if _compiler.has_paused_gc:
+        yield
+        return
     was_enabled = gc.isenabled()
-    _compiler.has_paused_gc |= was_enabled
+    _compiler.has_paused_gc = was_enabled
     gc.disable()
     try:
         yield

@@ -19,7 +19,7 @@ from fastexec.entry.reasons import name_of
 from fastexec.entry.stored import StoredTraces
 from fastexec.entry.warm_start import WarmStart
 from fastexec.options import COMPILING, LEAN, PREFIX, Policy, parse_options, policy_among
-from fastexec.progress import AMPLE_STACK, compiling, stack_bytes
+from fastexec.progress import AMPLE_STACK, collecting_once, compiling, stack_bytes
 from fastexec.source import define
 from fastexec.thunder.settings import Settings
 
@@ -115,6 +115,11 @@ def _starting_warm(fn: Any, policy: Policy, options: dict[str, Any], rebuild: Ca
 def _import_during_call(name: str) -> Any:
     """The caller's modes must not see the import, nor Ctrl-C cut it short. It needs a large stack too."""
     import_now = functools.partial(after_thunder, name)
-    with interrupts.held(), torch_state.without_function_modes(), torch_state.without_dispatch_modes():
+    with (
+        interrupts.held(),
+        collecting_once(),
+        torch_state.without_function_modes(),
+        torch_state.without_dispatch_modes(),
+    ):
         lender = native.extension() if stack_bytes() < AMPLE_STACK else None
         return lender.on_large_stack(import_now) if lender else import_now()

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,5 +48,6 @@ def debug_lines(components: Mapping[str, Sequence[Any]]) -> Iterator[str]:
 @functools.cache
 def _own_version() -> str:
     """A digest of fastexec's source. A release number would miss an edit."""
-    files = sorted(each for each in Path(__file__).parent.parent.rglob("*") if each.suffix in (".py", ".h", ".cpp"))
-    return digest(b"".join(file.read_bytes() for file in files))
+    files = (f"{folder}/{name}" for folder, _, names in os.walk(Path(__file__).parent.parent) for name in names)
+    sources = sorted(each for each in files if each.endswith((".py", ".h", ".cpp")))
+    return digest(b"".join(Path(each).read_bytes() for each in sources))

@@ -31,7 +31,7 @@ from fastexec.frontend.python.exits import CodePoint
 from fastexec.graph.evaluation import FailsOnData
 from fastexec.guards import records
 from fastexec.guards.sources import Fetch
-from fastexec.progress import AMPLE_STACK, LEAST_STACK, compiling, stack_bytes
+from fastexec.progress import AMPLE_STACK, LEAST_STACK, collecting_once, compiling, stack_bytes
 
 #: The most paths through its branches on data that one function is traced for.
 MOST_PATHS = 64
@@ -82,10 +82,10 @@ class Jitted(EntryCache):
     def take_over(self, warm_start: WarmStart) -> None:
         """Share its tables, and count what it has loaded."""
         self.table, self.tables, self.stored = warm_start.table, warm_start.tables, warm_start.stored
-        for restored, reason, known in warm_start.restored:
+        for restored, known in warm_start.restored:
             self.maker.note_restored(restored)
             self._count_trace(restored.entry, None, is_new_path=bool(known))
-            self._count_miss(reason)
+            self._count_miss("a stored trace had not been loaded yet")
 
     @property
     def slow_path(self) -> Callable[..., Any]:
@@ -170,7 +170,7 @@ class Jitted(EntryCache):
         self, additions: int, device: torch.device | None, known: Decisions, args: tuple[Any, ...], kwargs: Any
     ) -> Any:
         table, deliveries, made = self.tables[device], interrupts.deliveries(), None
-        with compiling(self.name), interrupts.held():
+        with compiling(self.name), interrupts.held(), collecting_once():
             if additions == table.additions:  # or another thread has traced meanwhile
                 made = native.from_depth_zero(functools.partial(self._trace, table, device, known, args, kwargs))
         if made is None:

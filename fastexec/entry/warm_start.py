@@ -10,12 +10,11 @@ from fastexec.compat import thunder_marks
 from fastexec.entry.cache import EntryCache
 from fastexec.entry.counters import Counters
 from fastexec.entry.miss import MISS
-from fastexec.entry.reasons import why_missed
 from fastexec.entry.stored import Restored, StoredTraces
 from fastexec.entry.table import Decisions
 from fastexec.errors import Untraceable
 from fastexec.guards.sources import Fetch
-from fastexec.progress import compiling
+from fastexec.progress import collecting_once, compiling
 
 if TYPE_CHECKING:
     from fastexec.entry.jitted import Jitted
@@ -33,8 +32,8 @@ class WarmStart(EntryCache):
     ) -> None:
         super().__init__(name, stored.settings.options, Counters(), fn)
         self.stored = stored
-        #: What it has loaded, each with the reason for its miss and the decisions that were known then.
-        self.restored: list[tuple[Restored, str, Decisions]] = []
+        #: What it has loaded, each with the decisions that were known then.
+        self.restored: list[tuple[Restored, Decisions]] = []
         self.jitted: Jitted | None = None
         self._make_jitted = make_jitted
 
@@ -46,11 +45,11 @@ class WarmStart(EntryCache):
     ) -> Any:
         restored, fetch = None, Fetch(args, kwargs)
         if device is None and not thunder_marks.imported_core():
-            with compiling(self.name), interrupts.held():
+            with compiling(self.name), interrupts.held(), collecting_once():
                 if additions != self.table.additions or self.jitted:  # another thread has been here meanwhile
                     return MISS
                 if restored := self.stored.restore(self.table, known, fetch, self.counters):
-                    self.restored.append((restored, why_missed(self.table, known, fetch).text, known))
+                    self.restored.append((restored, known))
                     self.table.add(restored.entry, fetch, self.native)
                     self.install_native_hot_function()
         if restored:
