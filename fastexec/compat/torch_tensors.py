@@ -79,6 +79,12 @@ def is_plain_fake(tensor: Any) -> bool:
     return type(tensor) is FakeTensor and tensor.constant is None
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that autograd takes this one to be a view of, or else itself. `detach()` gives no view in that sense."""
+    with DisableTorchFunction():
+        return tensor if tensor._base is None else tensor._base
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 

@@ -30,6 +30,7 @@ class Pending:
     is_inference: bool
     requires_grad: bool = False  # only an input may
     base: torch.Tensor | None = None  # what it is a view of
+    is_view: bool = False  # also without a base, if it is one of a tensor that nothing else can reach
     grad_mode: bool = False  # in which that view was taken
 
 
@@ -93,6 +94,14 @@ class PlaceholderRecorder(SizedRecorder):
             fake = self.peek(pending.base)
         return self.stand_in(fake) if pending is None or id(fake) in self._originals else None
 
+    def base_of(self, fake: torch.Tensor) -> torch.Tensor | None:
+        """As `torch_tensors.base_of`, but it makes no fake. None stands for a base that has no object yet."""
+        while (pending := self.pending.get(id(fake))) and pending.base is not None:
+            fake = self.peek(pending.base)
+        if pending is None:
+            return torch_tensors.base_of(fake)
+        return None if pending.is_view else fake
+
     def _make_fake(self, fake: Any) -> None:
         if (pending := self.pending.pop(id(fake), None)) is None:
             return
@@ -111,6 +120,8 @@ class PlaceholderRecorder(SizedRecorder):
                 torch_tensors.become(fake, base.as_strided(sizes, strides, offset))
                 return
             real = torch.empty_strided(sizes, strides, dtype=layout.dtype, device=layout.device)
+            if pending.is_view:
+                real = real.as_strided(sizes, strides)
             torch_tensors.become(fake, real.requires_grad_(pending.requires_grad))
             self.memory.place(fake, layout.buffer)
 

@@ -39,6 +39,7 @@ class Result:
     proxy: core.Proxy | None = None  # None if it has that operand's
     pattern: torch.Tensor | None = None  # for its placeholder; None if it is that operand
     is_inference: bool = False
+    is_view: bool = False  # for autograd, which has rules for writes to views
 
 
 class Unusual(Exception):
@@ -195,11 +196,16 @@ class RepeatingRecorder(PlaceholderRecorder):
                 layout_of(proxies[base]).dtype != layout.dtype
                 or buffers.count(layout.buffer) > 1
                 or (torch.is_grad_enabled() and not may_have_views)
+                or not (is_inference or self._is_view_of(fake, self.peek(operands[base])))
             ):
                 raise Unusual
-            return Result(base, proxy, torch_tensors.pattern_of(fake), is_inference)
+            return Result(base, proxy, torch_tensors.pattern_of(fake), is_inference, self.base_of(fake) is not fake)
 
         return describe
+
+    def _is_view_of(self, fake: torch.Tensor, operand: torch.Tensor) -> bool:
+        """A placeholder in an operand's memory becomes a view of it, and so passes gradients, unlike `detach()`."""
+        return self.base_of(fake) is self.base_of(operand)
 
     def _repeat(self, precedent: _Precedent, operands: list[Any]) -> Any:
         if type(precedent.result) is _Answer:
@@ -241,7 +247,7 @@ class Copy:
         proxy = None if result.proxy is None else self._proxies[result.proxy.name]
         if result.pattern is not None:
             traits = {"is_inference": result.is_inference, "base": operand, "grad_mode": torch.is_grad_enabled()}
-            return recorder.new_placeholder(result.pattern, proxy, **traits)
+            return recorder.new_placeholder(result.pattern, proxy, is_view=result.is_view, **traits)
         if proxy is not None:
             recorder.alias(recorder.peek(operand), proxy)
         return recorder.original(operand)

@@ -234,3 +234,88 @@ def test_an_optimizer_records_like_parameters_once(monkeypatch):
 
     assert_close(train(fastexec.jit(**OPTIONS)), train(lambda step: step), rtol=0, atol=0)
     assert copies.count("torch_addcdiv") == 2 * 4
+
+
+@traced
+def test_a_repeated_detach_passes_no_gradient(jit):
+    weights = [torch.randn(4, requires_grad=True) for _ in range(3)]
+
+    def first_half(x):
+        return x.detach()[:2]
+
+    def f(x):
+        for weight in weights:
+            hidden = x * weight
+            x = hidden + (hidden.round() - hidden).detach()
+        with torch.no_grad():
+            halves = [first_half(each) for each in weights]
+        (x.sum() + sum(each.sum() for each in halves)).backward()
+        made = [x.detach() * 2 for _ in range(3)]
+        detached = [each.detach() for each in made]
+        made[2].add_(weights[0])
+        return [each.requires_grad for each in (*halves, *detached)]
+
+    yield jit(f)(torch.randn(4) * 4), [each.grad for each in weights]
+
+
+def test_a_repeated_view_of_a_temporary_is_still_a_view(repeated):
+    def flat(x):
+        return (x * 2).view(4)
+
+    def f(x, weight):
+        with torch.no_grad():
+            views = [flat(x) for _ in range(3)]
+        return views[2].add_(weight)
+
+    with pytest.raises(RuntimeError, match="A view was created in no_grad mode"):
+        fastexec.jit(f)(torch.ones(2, 2), torch.ones(4, requires_grad=True))
+    assert repeated
+
+
+@traced
+def test_a_layer_of_the_same_class_as_the_jitted_module(jit):
+    factors = {}
+
+    class Tree(nn.Module):
+        def __init__(self, depth):
+            super().__init__()
+            self.child, factors[id(self)] = Tree(depth - 1) if depth else nn.Identity(), depth + 2
+
+        def scaled(self, x):
+            return x * factors[id(self)]
+
+        def forward(self, x):
+            return self.child(self.scaled(x + 1))
+
+    yield jit(Tree(2))(torch.ones(2))
+
+
+@traced
+def test_a_class_attribute_that_a_layer_holds_too(jit):
+    class Tied(Block):
+        def forward(self, x):
+            return x * self.up.bias + self.shared[0].bias + self.flag.requires_grad
+
+    blocks = stack(*(Tied() for _ in range(4)))
+    Tied.shared, Tied.flag = (blocks[1].up,), torch.ones(1)
+
+    def f(x):
+        x = blocks(x + blocks[1].up.bias)
+        Tied.flag.requires_grad_()
+        return blocks(x)
+
+    yield jit(f)(torch.randn(4))
+
+
+@traced
+def test_a_frozenset_is_guarded_by_its_members(jit):
+    class Marked(Block):
+        def forward(self, x):
+            return x * 2 + (1 in self.marks)
+
+    blocks = stack(*(Marked() for _ in range(4)))
+    jitted, given = jit(blocks), jit(lambda x, marks: x + (1 in marks))
+    for place in (3, 0):
+        for at, each in enumerate(blocks):
+            each.marks = frozenset([int(at == place)])
+        yield jitted(torch.ones(2)), given(torch.ones(2), blocks[0].marks)

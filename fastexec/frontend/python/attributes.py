@@ -42,13 +42,17 @@ def class_attribute(tracer: "Tracer", cls: type, name: str, after: type | None =
     reads = tracer.reads
     remembered = None if after else reads.class_attributes
     if remembered is not None and (cls, name) in remembered:
-        return remembered[cls, name]
-    mro, found = reads.mro_of(cls), MISSING
+        found, uses = remembered[cls, name]
+        reads.uses += uses
+        return found
+    mro, found, first_use = reads.mro_of(cls), MISSING, len(reads.uses)
     for base in mro[mro.index(after) + 1 :] if after else mro:
         if (found := reads.read_key(reads.class_dict(base), name)) is not MISSING:
             break
     if remembered is not None:
-        remembered[cls, name] = found
+        # A template must know each path by which it has reached a tensor, or an object that a module may hold too.
+        is_fixed = found is MISSING or type(found) is types.FunctionType or kinds.is_atom(found)
+        remembered[cls, name] = found, [] if is_fixed else reads.uses[first_use:]
     return found
 
 

@@ -46,8 +46,8 @@ class Reads:
         self._identity_matters: set[int] = set()
         self._written_keys: dict[int, set[Hashable]] = defaultdict(set)
         self._value_sources: dict[int, list[tuple[Any, Source]]] = defaultdict(list)
-        #: What look-ups on classes have found, with their guards made. None once the trace has written to a class.
-        self.class_attributes: dict[tuple[type, str], Any] | None = {}
+        #: What look-ups on classes have found, with the uses to repeat. None once the trace has written to a class.
+        self.class_attributes: dict[tuple[type, str], tuple[Any, list[Use]]] | None = {}
         #: The sequences in which appending moved or dropped other items.
         self.shifted: set[int] = set()
         #: The lists that a loop has filled before this trace. Guarding each item would cost more than Python does.
@@ -134,8 +134,19 @@ class Reads:
             self._guard_tuple(value, source)
             for index, item in enumerate(value):
                 self.track(item, Item(source, index))
+        elif kind is frozenset and kinds.is_constant(value):
+            self._track_frozenset(value, source)
         else:
             self._track_object(value, source)
+
+    def _track_frozenset(self, value: frozenset[Any], source: Source) -> None:
+        """It counts as a constant from here on, so its members are guarded at once. An argument may be new each time."""
+        if source.from_arguments and len(value) <= _MOST_ITEMS:
+            self._track_object(value, source)
+            self.read_whole(value)
+        else:
+            self.add(records.Is(source, value))
+            self.adopt(value, source.label)
 
     def _track_object(self, value: Any, source: Source) -> None:
         kind, is_new = type(value), id(value) not in self._known

@@ -27,7 +27,9 @@ class Relocation:
         self._staying = [each for each in guards if not self._must_move(each)]
         # If the call has reached a module, or a part of one, other than by that argument, the two may part company.
         has_other_path = any(guard.source in self.roots for guard in self._moving)
-        self._is_possible = not has_other_path and not any(map(self._lies_in_a_module, objects))
+        # No guard shows that the call has relied on which object a fixed module is.
+        is_fixed = any(isinstance(root, Fixed) for root in self.roots)
+        self._is_possible = not (has_other_path or is_fixed or any(map(self._lies_in_a_module, objects)))
 
     def start_of(self, source: Source) -> int | None:
         for each in source.lineage(self._starts.__contains__):
