@@ -6,6 +6,7 @@ parents by their numbers, counting from `args`, `kwargs`. A guard has the finger
 
 import base64
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +23,8 @@ def encode(artifact: Artifact, roots: Sequence[Any], outline: str) -> str:
     """`roots` are the objects that a trace reaches with no guard, such as its function. Raises NotStorable."""
     text = json.dumps(_document_of(artifact, roots) | {"outline": outline}, separators=(",", ":"))
     addresses = (each.expected for each in artifact.premises if isinstance(each, records.HasAddress))
-    if any(str(each) in text or hex(each) in text for each in addresses):  # the outline has the numbers of its calls
+    long_numbers = " ".join(re.findall(r"[0-9a-fx]{6,}", text))  # the outline has the numbers of its calls
+    if any(str(each) in long_numbers or hex(each) in long_numbers for each in addresses):
         raise NotStorable("it keeps an address from id()")
     return text
 
