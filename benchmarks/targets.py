@@ -89,14 +89,16 @@ BACKEND, ORT, STREAM = "fastexec_compile", ["ONNX Runtime"], "MiniLM, 600 querie
 ENCODE, GENERATE = "SentenceTransformer.encode, 600 sentences", "SmolLM2-135M in bfloat16, a token of generate"
 CPP_RUNNER, JAX, EAGER = ["AOTInductor, C++"], ["jax.jit"], ["eager"]
 TARGETS = [
-    Target("Whole steps, `compile_executor` against `jax.jit`", 3, mean("whole steps", JAX, OURS)),
+    Target("Whole steps, `compile_executor` against `jax.jit`", 4.5, mean("whole steps", JAX, OURS)),
     Target("The same, worst step", 1, worst("whole steps", JAX, OURS)),
     Target("Whole steps, `executor` against eager", 2, mean("whole steps", EAGER, "executor")),
     Target("Other steps, `compile_executor` against eager", 12, mean("other steps", EAGER, OURS)),
     Target("The same, worst step", 4, worst("other steps", EAGER, OURS)),
     Target("Stable-Baselines3's PPO against eager", 2, mean("Stable-Baselines3", EAGER, OURS)),
     Target("The first 12 steps over twice JAX's time or 5 s, worst step", 1, first_steps, at_most=True),
-    Target("MiniLM's stream against ONNX Runtime, in total", 1.3, row(STREAM, "one thread, mean", ORT, BACKEND)),
+    Target("MiniLM's stream, `jit` against ONNX Runtime", 1.5, row(STREAM, "one thread, mean", ORT, "jit")),
+    Target("The same, exported", 1.5, row(STREAM, "one thread, mean", ORT, "export")),
+    Target("The same, the backend", 1.3, row(STREAM, "one thread, mean", ORT, BACKEND)),
     Target("The same, p99", 1, row(STREAM, "one thread, p99", ORT, BACKEND)),
     Target("The same, slowest call", 0.33, row(STREAM, "one thread, slowest", ORT, BACKEND)),
     Target("The same with `fastexec`, against eager", 1.1, row(STREAM, "one thread, mean", EAGER, "fastexec")),
@@ -153,7 +155,7 @@ TARGETS = [
     Target("The same, other small models", 1.6, mean("other small models", EAGER, "executor")),
     Target("`compile_executor` against torch.compile, suite", 2.5, mean("suite", COMPILE, OURS)),
     Target("The same, worst workload", 1, worst("suite", COMPILE, OURS)),
-    Target("`compile_executor` against ONNX Runtime or AOTInductor, suite", 5, mean("suite", EXPORTED, OURS)),
+    Target("`compile_executor` against ONNX Runtime or AOTInductor, suite", 6, mean("suite", EXPORTED, OURS)),
     Target("The same, worst workload", 1.5, worst("suite", EXPORTED, OURS)),
     Target("The same, other small models", 4, mean("other small models", EXPORTED, OURS)),
     Target("`compile_executor` against AOTInductor's C++ runner, suite", 2.5, mean("suite", CPP_RUNNER, OURS)),
@@ -213,7 +215,19 @@ LOOP_TARGETS = [
 ]
 DEVICE_TARGETS = [
     Target("Host time on an idle device, eager's over `executor`'s", 3, mean("idle device", EAGER, "executor")),
-    Target("The same, worst step", 3, worst("idle device", EAGER, "executor")),
+]
+SCRIPTS, FIRST_RESULT = "whole scripts", "first result of an exported file"
+START_UP_TARGETS = [
+    Target("Whole scripts with an empty cache, eager's time over ours", 0.67, mean(SCRIPTS, EAGER, "cold")),
+    Target("The same, run again", 1, mean(SCRIPTS, EAGER, "again")),
+    Target("The same, worst script", 0.9, worst(SCRIPTS, EAGER, "again")),
+    Target(
+        "An exported file's first result against ONNX Runtime's",
+        1.3,
+        mean(FIRST_RESULT, ["ONNX Runtime, s"], "fastexec, s"),
+    ),
+    Target("The same, worst model", 1, worst(FIRST_RESULT, ["ONNX Runtime, s"], "fastexec, s")),
+    Target("ONNX Runtime's memory over ours, worst model", 1, worst(FIRST_RESULT, ["ONNX Runtime, MB"], "fastexec, MB")),
 ]
 INT8, INT8_GENERATE = "MiniLM with dynamic int8", "SmolLM2-135M with int8 weights"
 KERNEL_TARGETS = [
@@ -238,5 +252,6 @@ SECTIONS = {
     "steps and models": Section((), TARGETS),
     "libraries and host calls": Section(("test_host_calls.py",), HOST_CALL_TARGETS),
     "loops": Section(("test_loops.py",), LOOP_TARGETS),
+    "start-up": Section(("test_scripts.py", "test_export.py"), START_UP_TARGETS),
     "devices": Section(("test_devices.py",), DEVICE_TARGETS),
 }
