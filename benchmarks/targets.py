@@ -227,7 +227,9 @@ START_UP_TARGETS = [
         mean(FIRST_RESULT, ["ONNX Runtime, s"], "fastexec, s"),
     ),
     Target("The same, worst model", 1, worst(FIRST_RESULT, ["ONNX Runtime, s"], "fastexec, s")),
-    Target("ONNX Runtime's memory over ours, worst model", 1, worst(FIRST_RESULT, ["ONNX Runtime, MB"], "fastexec, MB")),
+    Target(
+        "ONNX Runtime's memory over ours, worst model", 1, worst(FIRST_RESULT, ["ONNX Runtime, MB"], "fastexec, MB")
+    ),
 ]
 INT8, INT8_GENERATE = "MiniLM with dynamic int8", "SmolLM2-135M with int8 weights"
 KERNEL_TARGETS = [

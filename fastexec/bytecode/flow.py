@@ -190,11 +190,20 @@ class Flow:
     @functools.cached_property
     def always_needed(self) -> frozenset[int]:
         """The slots that the code can read without naming them."""
-        if _INTROSPECTION.intersection(self.code.co_names):
+        if any(map(self._may_read_frame, self.operations.values())):
             return frozenset(range(len(self.slot_names)))
         if "__class__" in self.slot_names:  # super() reads it and the first argument
             return frozenset((0, self.slot_names.index("__class__")))
         return frozenset()
+
+    def _may_read_frame(self, operation: Operation) -> bool:
+        name = operation.instruction.argval
+        if operation.instruction.opcode not in dis.hasname or name not in _INTROSPECTION:
+            return False
+        if name != "eval" or operation.name not in ("LOAD_METHOD", "LOAD_ATTR"):
+            return True
+        after = self.operations[operation.following or 0]
+        return (after.name, after.argument) != ("CALL", 0)  # `model.eval()` is given no text to evaluate
 
     @functools.cached_property
     def needed(self) -> dict[int, frozenset[int]]:

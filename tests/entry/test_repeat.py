@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 import weakref
+from collections import deque
 from types import SimpleNamespace
 
 import pytest
@@ -15,7 +16,7 @@ from torch import nn
 import fastexec
 from fastexec.entry import payoff
 from fastexec.entry.repeat import front
-from tests.entry.harness import compare, repeated, repeats_of
+from tests.entry.harness import compare, repeated, repeats_of, traces_of
 from tests.step_harness import BOTH, in_turn, raised
 
 TRIPS = 100
@@ -453,3 +454,68 @@ def test_a_model_that_holds_its_jitted_loop_can_be_collected():
     reference, model = weakref.ref(model.weight), None
     gc.collect()
     assert reference() is None
+
+
+def inserts_in_front(x, count):
+    kept = []
+    for _ in range(count):
+        kept.insert(0, x := x.tanh() + 0.1)
+    return torch.stack(kept)
+
+
+def appends_on_the_left(x, count):
+    kept = deque()
+    for _ in range(count):
+        kept.appendleft(x := x.tanh() + 0.1)
+    return torch.stack(list(kept))
+
+
+def fills_until_long_enough(x, count):
+    kept = []
+    while len(kept) < count:
+        kept.append(x := x.tanh() + 0.1)
+    return torch.stack(kept)
+
+
+def counts_in_an_attribute(x, count):
+    clock = SimpleNamespace(time=0)
+    while clock.time < count:
+        x = x.tanh() + 0.1
+        clock.time += 1
+    return x
+
+
+def unzips(x, count):
+    pairs = []
+    for _ in range(count):
+        pairs.append((x := x.tanh() + 0.1, x * 2))
+    first, second = zip(*pairs, strict=True)
+    return torch.stack(first) + torch.stack(second)
+
+
+def keeps_lists_in_a_dict(x, count):
+    history = {"states": [], "sums": []}
+    for _ in range(count):
+        history["states"].append(x := x.tanh() + 0.1)
+        history["sums"].append(x.sum().item())
+    return torch.stack(history["states"]) + sum(history["sums"])
+
+
+COLLECTING = (
+    inserts_in_front,
+    appends_on_the_left,
+    fills_until_long_enough,
+    counts_in_an_attribute,
+    unzips,
+    keeps_lists_in_a_dict,
+)
+
+
+@pytest.mark.parametrize("function", COLLECTING, ids=lambda function: function.__name__)
+def test_another_count_needs_no_trace_however_the_results_are_kept(function):
+    jitted, x, traces = fastexec.jit(function), torch.randn(3), []
+    for count in range(TRIPS + 10, TRIPS + 15):
+        torch.testing.assert_close(jitted(x, count), function(x, count), rtol=0, atol=0)
+        traces.append(traces_of(jitted))
+    assert traces[2] == traces[-1], fastexec.explain(jitted)
+    assert repeated(jitted) >= 4 * TRIPS

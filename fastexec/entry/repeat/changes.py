@@ -26,6 +26,7 @@ from fastexec.runtime import library
 _CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 _DICTS = (dict, OrderedDict, defaultdict)
 _GROWING = (list.append, list.extend, list.__iadd__)
+_MOVING_ITEMS = (list.__setitem__, list.insert, deque.append, deque.appendleft)
 _SETTING_KEYS = (dict.__setitem__, OrderedDict.__setitem__)
 #: The actions that make a new object, or read a counter again.
 _MAKING = (
@@ -94,7 +95,7 @@ class Changes:
             return
         if is_among(function, _GROWING):
             self.grows_lists = True
-        elif is_among(function, (list.__setitem__, deque.append)) and not isinstance(key, slice):
+        elif is_among(function, _MOVING_ITEMS) and not isinstance(key, slice):
             self.grows_lists = self.replaces_items = True
         elif (is_among(function, _SETTING_KEYS) and key is not None) or (function is setattr and key == "grad"):
             self.keys.add(key)

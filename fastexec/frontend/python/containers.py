@@ -130,6 +130,9 @@ def _collection_method(tracer: "Tracer", method: Any, items: Any, args: tuple[An
         if is_bounded or name.endswith("left"):
             reads.shifted.add(id(items))
         return writes.change(method, items, *args)
+    if method is list.insert and len(args) == 2 and type(concrete(args[0])) is int:  # it works at any length
+        reads.shifted.add(id(items))
+        return writes.change(method, items, concrete(args[0]), args[1])
     changes = name in _REARRANGES + _COMPARES_AND_CHANGES or name.endswith("_update") or name == "__ixor__"
     if not changes or (not is_outside and name not in _REARRANGES):
         return UNHANDLED

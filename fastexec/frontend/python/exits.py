@@ -112,12 +112,16 @@ class OuterFrame:
         self._first_pushes: dict[int, tuple[Any, int]] = {}
         #: The ids of the iterators and `__exit__` methods that the trace has made, which Python could not go on with.
         self._open_blocks: set[int] = set()
+        #: Set if the stack starts with a loop's results in a tuple. The trace must then end at once.
+        self._unread_operand: Source | None = None
         self.leaving: Leaving | None = None
 
     def resume(self, place: CodePoint, args: Sequence[Any]) -> Any:
         """Interpret from a resume point. `args` are as the rewritten function passes them."""
         flow, depth = place.flow, place.flow.depths[place.offset]
-        stack = [self._tracer.reads.read(args[at], Item(ARGS, at, f"operand {at}")) for at in range(depth)]
+        loops = self._tracer.loops
+        self._tracer.reads.follows_rolled_loop = bool(loops and loops.has_rolled and not flow.loop_around(place.offset))
+        stack = [self._read_operand(args[at], Item(ARGS, at, f"operand {at}")) for at in range(depth)]
         slots = [_Unread() for _ in flow.slot_names]
         for at, slot in enumerate(arguments_at(flow, place.offset), start=depth):
             slots[slot] = _Unread(args[at], Item(ARGS, at, flow.slot_names[slot]))
@@ -140,8 +144,11 @@ class OuterFrame:
                 raise Untraceable("Python runs a part of this block")
             self.leaving = self._leave(frame, place, self._retreat if is_planned else None)
             return self.leaving
+        if self._unread_operand:
+            raise Untraceable(f"it reads all of {self._unread_operand}, which a loop has filled")
         for slot, overwrites in operation.accesses:
             if not overwrites:
+                self._refuse_long_tuple(frame.localsplus[slot])
                 self._read_slot(frame.localsplus, slot)
         if operation.name == "LOAD_FAST_AND_CLEAR" and frame.localsplus[operation.argument] is interpreter.NULL:
             frame.localsplus[operation.argument] = UNBOUND  # as the rewritten function keeps it on its stack
@@ -153,6 +160,20 @@ class OuterFrame:
         added = len(guards) - self._moments[-1].guards if self._resumed_at and self._moments else 0
         if any(map(self._is_restless, itertools.islice(reversed(guards), added))):
             raise Untraceable("it needs a value that keeps changing")
+
+    def _is_long_tuple(self, value: Any) -> bool:
+        """A list's items are guarded when they are used, but a tuple's as soon as it is read."""
+        return type(value) is tuple and self._tracer.reads.is_result_of_loop(value)
+
+    def _read_operand(self, value: Any, source: Source) -> Any:
+        if not self._is_long_tuple(value):
+            return self._tracer.reads.read(value, source)
+        self._unread_operand = source
+        return self._tracer.reads.stand_in(source)
+
+    def _refuse_long_tuple(self, variable: Any) -> None:
+        if type(variable) is _Unread and self._is_long_tuple(variable.value):
+            raise Untraceable(f"it reads all of {variable.source}, which a loop has filled")
 
     def _read_slot(self, slots: list[Any], slot: int) -> None:
         if type(unread := slots[slot]) is _Unread and unread.source is not None:
@@ -267,6 +288,10 @@ class OuterFrame:
         # Tracing the start of the statement would only add guards, such as on a number that is turned into text.
         has_text = any(each.operation.name.startswith("FORMAT_") for each in statement)
         if statement[-1].recorded - statement[0].recorded > (_MOST_OPERATIONS_IN_TEXT if has_text else 0):
+            first = last
+        # A Repeat can test `len(kept) < n` or `self.t < end` as a guard, but not as host code.
+        is_end_of_while = is_busy and last == failed and "JUMP" in moments[last].operation.name
+        if is_end_of_while and any(each.operation.name in (*CALLS, "LOAD_ATTR") for each in statement):
             first = last
         offsets = tuple(each.operation.offset for each in moments[first : last + 1])
         is_busy = (is_busy and last == failed) or self._operations_at(last) >= OPERATIONS_WORTH_TRACING

@@ -56,6 +56,11 @@ class LoopWatch:
         self._tracer, self._most_operations, self._long_loops = tracer, most_operations, long_loops
         self._loops: dict[tuple[int, int, int], _Loop] = {}
 
+    @property
+    def has_rolled(self) -> bool:
+        """Whether any trace of this function has met a loop that is too long."""
+        return bool(self._long_loops)
+
     def before(self, instruction: dis.Instruction, frame: interpreter.Frame) -> None:
         """Takes one of LOOP_OPCODES. Raises LongLoop as soon as a loop can be seen to exceed the limit."""
         head = instruction.offset if instruction.opname == "FOR_ITER" else instruction.argval

@@ -3,15 +3,17 @@
 An object is from outside if it has a source. All others were made by the traced code, from guarded values.
 """
 
+import itertools
 import operator
 import types
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
 
 from fastexec.compat.thunder_core import is_jitted_object
+from fastexec.compat.torch_tensors import DisableTorchFunction
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import kinds
 from fastexec.frontend.python.copies import Copies, contents_of
@@ -24,6 +26,8 @@ from fastexec.guards.sources import Attribute, Call, Fixed, Item, Source, item_s
 
 MISSING: Any = object()
 _MOST_ITEMS = 10_000
+#: After a rolled loop, a sequence of this many like items is taken to have one for each trip.
+_ITEMS_OF_A_LOOP = 100
 #: Something from outside that a trace has relied on: a guard, a tensor that it has reached, or an object's id.
 Use = Guard | torch.Tensor | int
 
@@ -52,6 +56,8 @@ class Reads:
         self.shifted: set[int] = set()
         #: The lists that a loop has filled before this trace. Guarding each item would cost more than Python does.
         self.growing: set[int] = set()
+        #: Whether the trace starts after a rolled loop, whose results may be anywhere.
+        self.follows_rolled_loop = False
         #: How often the trace has read what it wrote itself to an object from outside.
         self.reads_of_writes = 0
         #: For a trace that ends before its first operation: tells the guards on values that it can do without.
@@ -105,15 +111,30 @@ class Reads:
         if type(value) in NUMBER_TYPES and (will_vary or self.varies(source)):
             return self.varying(source, value)
         if self.only_passes_on and kinds.is_value(value) and self.only_passes_on(records.Equals(source, value)):
-            self.unlogged += 1
-            self.register(stand_in := object(), source)
-            return stand_in
+            return self.stand_in(source)
         if type(value) is not tuple:
             self.track(value, source)
             return value
         self._guard_tuple(value, source)
         items = tuple(self.read(item, Item(source, index), will_vary) for index, item in enumerate(value))
         return value if all(map(operator.is_, items, value)) else items
+
+    def stand_in(self, source: Source) -> object:
+        """Takes the place of a value that has no guard. The trace may pass it on, but not look at it."""
+        self.unlogged += 1
+        self.register(stand_in := object(), source)
+        return stand_in
+
+    def is_result_of_loop(self, value: Any) -> bool:
+        """Whether it seems to have an item for each trip, so that reading all would need a trace for each count."""
+        if not self.follows_rolled_loop or type(value) not in (list, tuple, deque) or len(value) < _ITEMS_OF_A_LOOP:
+            return False
+        # A model's layers and parameters are as many in each call, and differ in their classes or shapes.
+        items = list(itertools.islice(value, 1, _ITEMS_OF_A_LOOP))  # the first may be an initial value
+        if all(type(each) is torch.Tensor for each in items):
+            with DisableTorchFunction():
+                return len({each.shape for each in items}) == 1
+        return all(issubclass(type(each), (int, float, tuple, list, dict)) for each in items)
 
     def _guard_tuple(self, value: tuple[Any, ...], source: Source) -> None:
         self.add(records.TypeIs(source, tuple))
@@ -362,7 +383,7 @@ class Reads:
 
     def read_outline(self, container: Any) -> None:
         """Guard the length that a sequence had, or the keys that a mapping or set had, before any write."""
-        if id(container) in self.growing:
+        if id(container) in self.growing or (id(container) in self._known and self.is_result_of_loop(container)):
             raise Untraceable(f"it reads all of {self.source_of(container)}, which a loop has filled")
         base, source = kinds.container_base(container), self.source_of(container)
         if source is None:
