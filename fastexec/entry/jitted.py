@@ -199,8 +199,10 @@ class Jitted(EntryCache):
         made = None if obstacle else self._restore(table, known, fetch)
         if made is None:
             exits = None if self.pipeline.changes_meaning else self.exit_rules()
-            language, varies = self.pipeline.language, self.maker.varies
-            request = Request(self._start, args, kwargs, varies, device, language, assumed=known)
+            language, varies, keys_vary = self.pipeline.language, self.maker.varies, self.maker.tensor_keys_vary
+            request = Request(
+                self._start, args, kwargs, varies, device, language, assumed=known, tensor_keys_vary=keys_vary
+            )
             made = self.maker.make(request, exits, table, self.slow_path, self.without_entry)
             if self.stored and isinstance(made.outcome, Entry):
                 self.stored.keep(made.outcome, fetch, obstacle)

@@ -86,6 +86,8 @@ class EntryMaker:
         self._is_dynamic = pipeline.is_dynamic
         self._sizes, self._specialiser = Sizes(at_once=self._is_dynamic), Specialiser()
         self.counters: set[Source] = set()  # numbers that the function itself changes
+        #: Whether a call has missed because it had another tensor where an entry needs a particular one.
+        self.tensor_keys_vary = False
 
     @property
     def native(self) -> native.Native:
@@ -112,6 +114,7 @@ class EntryMaker:
                 return
             if guard.failure(fetch) is None:
                 continue
+            self.tensor_keys_vary |= type(guard) is records.Is and issubclass(type(guard.expected), torch.Tensor)
             is_number = type(guard) is records.Equals and type(guard.expected) in NUMBER_TYPES
             if not (is_number or type(guard) is records.TensorIs):
                 return

@@ -235,3 +235,23 @@ def test_an_entry_describes_itself():
     jitted(torch.ones(2), 3)
     text = entries_of(jitted)[0].describe()
     assert all(part in text for part in ("natively", "n is 3", "x is torch.float32 on cpu, of shape (2,)", "return"))
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_tensors_that_are_keys_may_be_others_and_may_be_one(native):
+    def count(totals, first, second):
+        totals[first] = totals.get(first, torch.zeros(2)) + first
+        totals[second] = totals.get(second, torch.zeros(2)) + second * 2
+        return totals[first] + 1
+
+    def outcomes(function):
+        torch.manual_seed(0)
+        for is_one, is_known in [(False, False)] * 3 + [(False, True)] * 3 + [(True, False), (True, True)] * 2:
+            first, other = torch.randn(2), torch.randn(2)
+            totals = {other: torch.ones(2), first: torch.randn(2)} if is_known else {}
+            result = function(totals, first, first if is_one else other)
+            yield result, list(totals.values()), [key is first for key in totals]
+
+    jitted = fastexec.jit(count, strict=True, fastexec_native=native)
+    torch.testing.assert_close(list(outcomes(jitted)), list(outcomes(count)), rtol=0, atol=0)
+    assert thunder.cache_misses(jitted) == 5  # the first call, and then one for each kind

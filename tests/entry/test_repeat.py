@@ -519,3 +519,24 @@ def test_another_count_needs_no_trace_however_the_results_are_kept(function):
         traces.append(traces_of(jitted))
     assert traces[2] == traces[-1], fastexec.explain(jitted)
     assert repeated(jitted) >= 4 * TRIPS
+
+
+@BOTH
+def test_a_new_optimizer_in_each_call_needs_no_new_trace(compile):
+    table = torch.randn(16, 3)
+
+    def fit(goals):
+        weight, bias = torch.zeros(3, requires_grad=True), torch.zeros((), requires_grad=True)
+        optimizer = torch.optim.Adam([weight, bias], lr=0.01)
+        for _ in range(TRIPS):
+            optimizer.zero_grad()
+            (table @ weight + bias - goals).square().mean().backward()
+            optimizer.step()
+        return weight.detach(), bias.detach()
+
+    jitted, traces, tolerance = fastexec.jit(fit, compile=compile), [], 1e-4 * compile
+    for goals in torch.randn(5, 16):
+        torch.testing.assert_close(jitted(goals), fit(goals), rtol=tolerance, atol=tolerance)
+        traces.append(traces_of(jitted))
+    assert traces[2] == traces[-1], fastexec.explain(jitted)
+    assert repeated(jitted) >= 4 * TRIPS

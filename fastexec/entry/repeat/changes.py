@@ -15,6 +15,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from fastexec.bytecode.flow import Flow
 from fastexec.compat import torch_autograd, torch_tensors
 from fastexec.entry.repeat.code import Op, Operation, Unfit
@@ -188,6 +190,8 @@ class Steadiness:
         function = source.function
         if is_among(function, _KEYED) and len(parents) == 2 and isinstance(parents[1], Fixed):
             return self._keeps_item(parents[0], parents[1].value)
+        if function is stored_item and issubclass(self._type_of(parents[1]), torch.Tensor):
+            return not any(issubclass(type(key), torch.Tensor) for key in self._changes.keys)
         if function is types.MemberDescriptorType.__get__ or function is types.GetSetDescriptorType.__get__:
             return isinstance(parents[0], Fixed) and self._keeps_attribute(parents[1], parents[0].value.__name__)
         if all(self._type_of(each) in (int, float, bool) for each in parents) and is_arithmetic(function):

@@ -110,6 +110,7 @@ class Request:
     #: The outcomes of the first branches on data. The others go as the arguments decide.
     assumed: tuple[int, ...] = ()
     varying_sizes: VaryingSizes | None = None
+    tensor_keys_vary: bool = False
     exits: ExitRules | None = None
 
 
@@ -147,6 +148,7 @@ class _Attempt:
     def __init__(self, request: Request, retreat: Retreat | None, approach: Approach) -> None:
         self._request, self._retreat = request, retreat
         self._tracer = tracer = Tracer(request.varies, request.default_device, request.language)
+        tracer.reads.tensor_keys_vary = request.tensor_keys_vary
         tracer.recorder.path.assumed, tracer.recorder.copies_items = request.assumed, approach.copies_items
         tracer.recorder.viewed_items = approach.viewed_items
         tracer.recorder.varying_sizes, tracer.approach = request.varying_sizes, approach

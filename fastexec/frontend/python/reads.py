@@ -22,7 +22,7 @@ from fastexec.graph.recorder import Recorder
 from fastexec.graph.scalars import NUMBER_TYPES, Scalar, concrete
 from fastexec.guards import records
 from fastexec.guards.records import Guard, keys_of
-from fastexec.guards.sources import Attribute, Call, Fixed, Item, Source, item_source
+from fastexec.guards.sources import Attribute, Call, Fixed, Item, Source, item_source, stored_item
 
 MISSING: Any = object()
 _MOST_ITEMS = 10_000
@@ -58,6 +58,8 @@ class Reads:
         self.growing: set[int] = set()
         #: Whether the trace starts after a rolled loop, whose results may be anywhere.
         self.follows_rolled_loop = False
+        #: Whether a tensor that is a dict's key may be another in the next call, as with a new optimizer in each.
+        self.tensor_keys_vary = False
         #: How often the trace has read what it wrote itself to an object from outside.
         self.reads_of_writes = 0
         #: For a trace that ends before its first operation: tells the guards on values that it can do without.
@@ -193,6 +195,15 @@ class Reads:
         elif id(value) in self._known:
             self.adopt(value, "object")
 
+    def use_as_key(self, mapping: Any, key: Hashable) -> Source | None:
+        """Returns the key's source if each call is to fetch it from there. Any other key is pinned."""
+        source = self.source_of(key) if self.tensor_keys_vary and kinds.is_tensor(key) else None
+        if source is None or type(source) is Fixed or not issubclass(type(mapping), dict):
+            self.pin(key)
+            return None
+        self.compared_by_identity(key)
+        return source
+
     def pin_value(self, value: Any) -> None:
         """The trace depends on which of several equal numbers, strings or tuples `value` is."""
         self.unlogged += 1
@@ -251,21 +262,22 @@ class Reads:
         if source is None:
             self.compared_by_identity(key)
             return value
+        key_source = self.use_as_key(mapping, key)
         if self.has_written(mapping, key) or id(mapping) in self._read_whole:
             self.reads_of_writes += id(mapping) in self.originals
             self.uses += self._read_whole.get(id(mapping), ())
-            self.pin(key)
             return value
-        self.pin(key)
         if kinds.is_tensor(key):
             label = f"{source.label}[{self._known[id(key)][1].label if id(key) in self._known else 'a tensor'}]"
+        if value is not MISSING and key_source:
+            return self.read(value, Call(stored_item, source, key_source, label=label))
         if value is not MISSING:
             return self.read(value, item_source(mapping, source, key, label), kinds.is_scheduled(mapping, key))
         base = kinds.container_base(mapping)
         if type(mapping) is base and not kinds.is_tensor(key):
             self.add(records.Has(source, False, key))
         else:
-            self.add(records.Is(Call(base.__contains__, source, Fixed(key, label or repr(key))), False))
+            self.add(records.Is(Call(base.__contains__, source, key_source or Fixed(key, label or repr(key))), False))
         return value
 
     def read_membership(self, members: Any, item: Any) -> bool | None:

@@ -47,7 +47,7 @@ class Writes:
             self._reads.compared_by_identity(key)
             method(mapping, *args)
             return
-        self._reads.pin(key)
+        self._reads.use_as_key(mapping, key)
         method(self._reads.before_write(mapping, key), *args)
         self.effects.append((method, (mapping, *args)))
 
