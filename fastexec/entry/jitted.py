@@ -237,7 +237,7 @@ class Jitted(EntryCache):
         self.install_native_hot_function()
 
     def _reason_to_stop(self) -> Untraceable | None:
-        self._payoff.review()
+        self._payoff.review(has_rolled_loop=bool(self.splitter.long_loops))
         latest, limit = self.stats.miss_reasons[-1] if self.stats.miss_reasons else "", self.options.recompile_limit
         remedy = "keep what changes in a tensor of fixed shape, or pass a higher fastexec_recompile_limit"
         if self._traces >= limit:

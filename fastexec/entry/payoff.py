@@ -19,6 +19,8 @@ _CALLS_TO_PAY, _IDLE_TRACES = 100, 16
 _NEWEST = 4
 #: A value is restless once it has made this many entries miss that were never used again.
 _MISSES_TO_BE_RESTLESS = 8
+#: The same for an int in a function with a rolled loop. It is likely the count, and one more host call costs little.
+_MISSES_OF_A_COUNT = 2
 #: A loop is unrolled up to this many operations, which take about two seconds to trace.
 MOST_UNROLLED = 2000
 #: Once the traces of a function have this many operations in all, as for many counts, its loops are unrolled less.
@@ -51,14 +53,18 @@ class Payoff:
     def note_trace(self, entry: Entry | None, operations: int, failed_guard: records.Guard | None) -> None:
         self._records.append(_Record(entry, operations, failed_guard))
 
-    def review(self) -> None:
+    def review(self, has_rolled_loop: bool) -> None:
         """Called before each trace."""
         for record in self._records:
             calls = record.entry.calls if record.entry else 0
             record.calls, record.idle_traces = calls, record.idle_traces + 1 if calls == record.calls else 0
-        guards = (each.failed_guard for each in self._records if each.is_wasted)
-        misses = Counter(each.source.label for each in guards if each is not None and type(each) in _ON_ONE_VALUE)
-        self._restless.update(label for label, count in misses.items() if count >= _MISSES_TO_BE_RESTLESS)
+        misses: Counter[str] = Counter()
+        for guard in (each.failed_guard for each in self._records if each.is_wasted):
+            if guard is not None and type(guard) in _ON_ONE_VALUE:
+                misses[guard.source.label] += 1
+                may_be_count = has_rolled_loop and type(guard.expected) is int
+                if misses[guard.source.label] >= (_MISSES_OF_A_COUNT if may_be_count else _MISSES_TO_BE_RESTLESS):
+                    self.note_restless(guard.source.label)
 
     def note_restless(self, label: str) -> None:
         self._restless.add(label)

@@ -501,7 +501,15 @@ def keeps_lists_in_a_dict(x, count):
     return torch.stack(history["states"]) + sum(history["sums"])
 
 
+def fills_a_tensor(x, count):
+    rows = torch.zeros(count + 1, 3)
+    for at in range(count):
+        rows[at + 1] = rows[at].tanh() + x
+    return rows
+
+
 COLLECTING = (
+    fills_a_tensor,
     inserts_in_front,
     appends_on_the_left,
     fills_until_long_enough,
@@ -514,11 +522,11 @@ COLLECTING = (
 @pytest.mark.parametrize("function", COLLECTING, ids=lambda function: function.__name__)
 def test_another_count_needs_no_trace_however_the_results_are_kept(function):
     jitted, x, traces = fastexec.jit(function), torch.randn(3), []
-    for count in range(TRIPS + 10, TRIPS + 15):
+    for count in range(TRIPS + 10, TRIPS + 18):
         torch.testing.assert_close(jitted(x, count), function(x, count), rtol=0, atol=0)
         traces.append(traces_of(jitted))
-    assert traces[2] == traces[-1], fastexec.explain(jitted)
-    assert repeated(jitted) >= 4 * TRIPS
+    assert traces[-3] == traces[-1], fastexec.explain(jitted)
+    assert repeated(jitted) >= 7 * TRIPS
 
 
 @BOTH
