@@ -62,10 +62,11 @@ struct InWords {
   static constexpr bool kHasBundles = false;
 
   template <Index Rows>
-  static void multiply(uint32_t* to, const Tile& tile, const uint8_t* panel, Lookahead& ahead) {
+  static void multiply(uint32_t* to, const Tile& tile, const uint8_t* panel, Lookahead& given_ahead) {
+    Lookahead ahead = given_ahead;
     Vec<uint32_t> sums[Rows][kPanelVectors] = {};
     for (Index k = 0, depth = tile.depth; k < depth; k += 4, panel += 4 * kPanel) {
-      if (k % 16 == 0) ahead.advance();
+      ahead.advance();
       FASTEXEC_UNROLL for (Index r = 0; r < Rows; ++r) {
         const Vec<uint32_t> x = broadcast_quartet(tile.activations + r * depth + k);
         FASTEXEC_UNROLL for (Index v = 0; v < kPanelVectors; ++v) {
@@ -73,6 +74,7 @@ struct InWords {
         }
       }
     }
+    given_ahead = ahead;
     FASTEXEC_UNROLL for (Index at = 0; at < Rows * kPanelVectors; ++at) {
       const Index r = at / kPanelVectors, v = at % kPanelVectors;
       store(to + r * kSumsStride + v * kLanes<uint32_t>, sums[r][v]);

@@ -179,7 +179,7 @@ class Packed final : public Kernel, Operands {
       space.excess[row] = Way::kHasBundles ? 0 : 128 * sum_of_lanes(total);
       largest_total = std::max<Index>(largest_total, sum_of_lanes(total));
     }
-    Tile tile{space.activations + begin * padded_, padded_, 4, space.corrections + begin * padded_ / 2,
+    Tile tile{space.activations + begin * padded_, padded_, 1, space.corrections + begin * padded_ / 2,
               space.outliers_by_row + begin};
     if constexpr (Way::kHasBundles) {
       const Index vectors = padded_ / kVectorBytes;
