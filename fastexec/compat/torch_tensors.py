@@ -80,7 +80,7 @@ def is_plain_fake(tensor: Any) -> bool:
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor that autograd takes this one to be a view of, or else itself. `detach()` gives no view in that sense."""
+    """The tensor that autograd takes this one to be a view of, or else itself, as after `detach()`."""
     with DisableTorchFunction():
         return tensor if tensor._base is None else tensor._base
 

@@ -163,7 +163,7 @@ class Reads:
             self._track_object(value, source)
 
     def _track_frozenset(self, value: frozenset[Any], source: Source) -> None:
-        """It counts as a constant from here on, so its members are guarded at once. An argument may be new each time."""
+        """It counts as a constant from here on, so its members are guarded now. An argument may be new each time."""
         if source.from_arguments and len(value) <= _MOST_ITEMS:
             self._track_object(value, source)
             self.read_whole(value)
