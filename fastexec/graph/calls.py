@@ -55,6 +55,7 @@ class Facts:
     layouts: tuple[Value | None, ...] = ()
     location: tuple[str, int] | None = None  # the user's file and line, of a branch or an obstacle
     custom_op: str = ""  # the name of an operator that it reaches, and that is not ATen's
+    is_alias: bool = False  # a view that autograd takes for a tensor of its own, as that of `detach()`
 
     @property
     def must_run(self) -> bool:

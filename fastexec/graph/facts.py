@@ -43,6 +43,7 @@ def describe(
         if (buffer := memory.buffer_of(each)) in bumps:
             bumps[buffer] = max(bumps[buffer], torch_tensors.version_of(each) - version)
     is_view = not bumps and any(memory.buffer_of(each) in buffers for each in results)
+    is_alias = is_view and any(_is_no_view_of(each, operands) for each in results)
     is_just_the_op = bool(seen.custom_op) and len(seen.ops) == 1 and torch_ops.is_op_object(function)
     opaque |= seen.opaque or not (is_library_code(function) or is_just_the_op)
     unexplained = not seen.ops and name != "data"
@@ -56,7 +57,13 @@ def describe(
         obstacle = "runs code of its own" if opaque else obstacle or "does more than fake tensors show"
     nodes = None if obstacle else tuple(seen.nodes)
     flags = seen.random, opaque or bool(seen.custom_op), irregular, seen.may_fail, uses_grad
-    return Facts(modes, tuple(bumps.items()), is_view, *flags, nodes, obstacle, custom_op=seen.custom_op)
+    return Facts(
+        modes, tuple(bumps.items()), is_view, *flags, nodes, obstacle, custom_op=seen.custom_op, is_alias=is_alias
+    )
+
+
+def _is_no_view_of(result: torch.Tensor, operands: list[torch.Tensor]) -> bool:
+    return torch_tensors.base_of(result) is result and not any(result is each for each in operands)
 
 
 def arithmetic(function: Any, operands: tuple[Any, ...], output: Proxy) -> Facts:

@@ -213,6 +213,9 @@ class Stages:
         body = [*self._views_to_take_again(piece, body, needed), *body]
         if all(facts_of(bsym).is_view for bsym in body if facts_of(bsym).uses_grad):
             return calls
+        if alias := _alias_given_a_history(calls, tail):
+            self.obstacles[f"it writes to the result of {name_of(alias.sym.function)}()"] = "clone() that result first"
+            return calls
         needed = (needed - names_in(outputs_of(tail, needed))) | names_in(inputs_of(tail))
         order = {proxy.name: position for position, proxy in enumerate(self._trace.args)}
         inputs = sorted(inputs_of(body), key=lambda proxy: order.get(proxy.name, len(order)))
@@ -241,6 +244,19 @@ class Stages:
         facts = dataclasses.replace(UNKNOWN, modes=self._ambient, obstacle=LINKED)
         call = make_call(f"forward_pass_{piece.start}", links.function, facts, inner.args, {}, inner.output)
         return [call.from_bsym(subsymbols=tuple(body)), *tail]
+
+
+def _alias_given_a_history(
+    calls: Sequence[core.BoundSymbol], tail: Sequence[core.BoundSymbol]
+) -> core.BoundSymbol | None:
+    """A call of `tail` that cannot wait for the end of the stage, since it would miss the history of a later write."""
+    aliases, taken = {id(bsym) for bsym in tail if facts_of(bsym).is_alias}, dict[Any, core.BoundSymbol]()
+    for bsym in calls if aliases else ():
+        if id(bsym) in aliases:
+            taken |= dict.fromkeys(map(buffer_of, bsym.flat_proxy_outs), bsym)
+        elif given_a_graph(bsym) and (found := [taken[each] for each, _ in facts_of(bsym).writes if each in taken]):
+            return found[0]
+    return None
 
 
 def _takes_moving_item(bsym: core.BoundSymbol) -> bool:

@@ -348,3 +348,26 @@ def test_an_infinite_gradient_of_an_extreme_reaches_only_its_place(jit, extreme,
     (grad,) = jitted(x) if inside else torch.autograd.grad(jitted(x), x)
     assert grad.tolist() == ([0, torch.inf, 0] if extreme is torch.max else [torch.inf, 0, 0])
     assert "calls: 1 natively" in fastexec.explain(jitted)
+
+
+ALIASES = {
+    "detach": torch.Tensor.detach,
+    "data": lambda x: x.data,
+    "unsafe_split": lambda x: x.unsafe_split(1)[0],
+    "another dtype": lambda x: x.view(torch.int32).view(torch.float32),
+}
+
+
+@pytest.mark.filterwarnings("ignore::fastexec.SlowPathWarning")
+@pytest.mark.parametrize("kind", ALIASES)
+def test_a_write_gives_a_history_to_a_result_that_autograd_takes_for_no_view(kind):
+    def function(x, weight):
+        alias = ALIASES[kind](x * 2)
+        alias.mul_(weight)
+        return alias, alias.sum() * weight
+
+    def story(jit):
+        alias, loss = jit(function)(torch.randn(2, 2), weight := leaf(1.5))
+        yield alias, torch.autograd.grad(loss.sum(), weight)
+
+    compare(story)
