@@ -1,6 +1,7 @@
 """The private sides of autograd's Functions and nodes."""
 
 import contextlib
+import contextvars
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -21,11 +22,9 @@ _top_hooks = TRACING("torch._C._autograd:_top_saved_tensors_default_hooks")
 _AccumulateGrad = TRACING.class_at("torch._C:_functions.AccumulateGrad")
 running_node = TRACING("torch._C:_current_autograd_node")
 running_pass = TRACING("torch._C:_current_graph_task_id")
-TRACING("torch._C._autograd:SavedTensor.unpack_hook")
 _will_execute = probe("torch._C:_will_engine_execute_node", without="create_graph=True computes unwanted gradients")
 _SINGLY = Needs("a backward pass checks the version of every saved tensor")
 _SINGLY("torch._C:_FunctionBase._raw_saved_tensors")
-_SINGLY("torch._C._autograd:SavedTensor.unpack")
 TRACING("torch._C:_FunctionBase._sequence_nr")
 _same_shape_view = TRACING("torch:ops.aten._unsafe_view.default._op")
 TRACING("torch:Tensor._backward_hooks")
@@ -51,6 +50,12 @@ WATCHERS: dict[Callable[[], Any], str] = {
     functools.partial(_top_hooks or bool, True): "hooks on saved tensors",
     torch.is_anomaly_enabled: "anomaly detection",
 }
+#: Set while `saved_by` reads a node, which must not make a checkpoint compute anything.
+_is_peeking = contextvars.ContextVar("is_peeking", default=False)
+
+
+class _Hooked(Exception):
+    """Raised in place of calling a hook that would unpack a saved tensor."""
 
 
 @contextlib.contextmanager
@@ -66,9 +71,15 @@ def private_saved_tensors() -> Iterator[None]:
 @contextlib.contextmanager
 def own_saved_tensor_hooks(pack: Callable[[Any], Any], unpack: Callable[[Any], Any]) -> Iterator[None]:
     """Hooks that apply even inside `private_saved_tensors`."""
+
+    def unpack_unless_peeking(packed: Any) -> Any:
+        if _is_peeking.get():
+            raise _Hooked
+        return unpack(packed)
+
     before = _defer_hooks(False)
     try:
-        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack_unless_peeking):
             yield
     finally:
         _defer_hooks(before)
@@ -106,14 +117,14 @@ def saved_by(node: Any) -> list[Any]:
 
     Those that a checkpoint would compute again are left out.
     """
-    if _is_function(node):
-        return [] if _is_hooked(node._raw_saved_tensors) else [node.saved_tensors]
-    names = _saved_names(node.__class__)
-    return [getattr(node, name) for name in names if not _is_hooked(getattr(node, f"_raw{name}"))]
-
-
-def _is_hooked(saved: Any) -> bool:
-    return any(each.unpack_hook for each in (saved if isinstance(saved, (tuple, list)) else [saved]))
+    saved, token = [], _is_peeking.set(True)
+    try:
+        for name in ["saved_tensors"] if _is_function(node) else _saved_names(node.__class__):
+            with contextlib.suppress(_Hooked):
+                saved.append(getattr(node, name))
+    finally:
+        _is_peeking.reset(token)
+    return saved
 
 
 def attributes_of(node: Any) -> list[Any]:
@@ -121,9 +132,14 @@ def attributes_of(node: Any) -> list[Any]:
     return list(vars(node).values()) if _is_function(node) else []
 
 
-def saved_tensor(ctx: Any, position: int) -> torch.Tensor:
-    """One of `ctx.saved_tensors`, whatever has happened to the others. It must be no output of the Function."""
-    return ctx._raw_saved_tensors[position].unpack() if _SINGLY.met else ctx.saved_tensors[position]
+def saved_tensor_reader(ctx: Any) -> Callable[[int], torch.Tensor]:
+    """Gives one of `ctx.saved_tensors`, whatever has happened to the others. It must be no output of the Function.
+
+    It unpacks each only once, as hooks on saved tensors expect.
+    """
+    if _SINGLY.met and all(hasattr(each, "unpack") for each in ctx._raw_saved_tensors[:1]):  # not in torch 2.9
+        return functools.cache(lambda position: ctx._raw_saved_tensors[position].unpack())
+    return tuple(ctx.saved_tensors).__getitem__
 
 
 def says_overwritten(error: RuntimeError) -> bool:

@@ -220,8 +220,7 @@ class Node:
         wanted = tuple([torch_autograd.will_run(node) for node, _ in ctx.next_functions])
         if not any(wanted):
             return (None,) * (2 + len(wanted))
-        # Hooks on saved tensors, such as those of checkpointing, expect to be asked once.
-        saved = functools.cache(functools.partial(torch_autograd.saved_tensor, ctx))
+        saved = torch_autograd.saved_tensor_reader(ctx)
         serve = functools.partial(self._serve, ctx, saved, wanted)
         # A node cannot be made for a batched tensor.
         found = iter(batches.row_by_row(serve, grads) if torch.is_grad_enabled() else serve(grads))

@@ -371,3 +371,13 @@ def test_a_write_gives_a_history_to_a_result_that_autograd_takes_for_no_view(kin
         yield alias, torch.autograd.grad(loss.sum(), weight)
 
     compare(story)
+
+
+@right
+def test_detaching_in_place_undoes_requires_grad(jit):
+    def function(x):
+        doubled = x.requires_grad_() * 2
+        x.detach_()
+        return doubled.detach()
+
+    yield jit(function)(x := torch.ones(2)), x

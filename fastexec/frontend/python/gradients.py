@@ -232,6 +232,9 @@ class Gradients:
         for tensor, data in self._data_assignments():
             if recorder.memory.value_of(recorder.stand_in(tensor)) != recorder.memory.value_of(recorder.stand_in(data)):
                 raise Untraceable("it reshapes a tensor in place after assigning .data", "use a view")
+        for _, (tensor, name, value) in self._assignments.values():
+            if name == "requires_grad" and recorder.stand_in(tensor).requires_grad is not value:
+                raise Untraceable("it sets requires_grad, and then changes that by an operation in place")
         fakes = {id(each): recorder.peek(each) for each in (*outputs, *inputs) if kinds.is_tensor(each)}
         complaints = {id(each): self._complaint(fakes.get(id(each))) for each in outputs}
         live = [fake for key, fake in fakes.items() if not (fake.is_leaf or complaints.get(key))]
