@@ -101,7 +101,7 @@ def test_functions_that_a_second_run_shows(inside, kind):
     def story(jit):
         first, norm, calls = nn.Linear(4, 4), nn.BatchNorm1d(5), []
         function = {
-            "running statistics": lambda x: norm(x).tanh(),
+            "running statistics": lambda x: norm(x).tanh().sin().cos(),  # enough work to trace a host call
             "Python state": lambda x: calls.append(1) or x.tanh(),
             "new draws": lambda x: torch.dropout(x, 0.5, True).tanh(),
             "autocast": torch.autocast("cpu")(lambda x: first(x).tanh()),

@@ -103,6 +103,10 @@ def test_the_graph_behind_an_unused_input_is_not_run(jit):
     yield scale.grad
 
 
+checks_versions_singly = pytest.mark.skipif(torch.__version__ < "2.10", reason="it unpacks all saved tensors at once")
+
+
+@checks_versions_singly
 @natively
 def test_an_unused_result_of_the_same_weights_may_be_overwritten(jit):
     x = torch.randn(3, requires_grad=True)
@@ -113,6 +117,7 @@ def test_an_unused_result_of_the_same_weights_may_be_overwritten(jit):
         second.sum().backward()
 
 
+@checks_versions_singly
 @natively
 def test_a_layer_below_the_inputs_of_a_backward_pass_may_be_stepped(jit):
     model, x = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 1)), torch.randn(2, 3, requires_grad=True)

@@ -1,6 +1,7 @@
 """What cannot be traced runs as Python, once and in its place, and the rest of the function stays native."""
 
 import contextlib
+import functools
 import gc
 import io
 import logging
@@ -388,3 +389,47 @@ def test_a_tensor_with_a_graph_is_changed_in_place_after_a_host_call(jit):
         return second(hidden.relu_()).sum()
 
     yield from (torch.autograd.grad(forward(torch.randn(4, 3)), [first.weight, second.weight]) for _ in range(4))
+
+
+def with_a_host_call(x):
+    random.random()
+    return x.sin().cos().tanh().exp()
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return with_a_host_call(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+class Made:
+    def __new__(cls, x):
+        with_a_host_call(x)
+        return object.__new__(cls)
+
+    def __init__(self, x):
+        self.value = x * 2
+
+
+#: Each calls `with_a_host_call`, and has more to do after it has returned.
+CALLERS = {
+    "autograd Function": lambda x: Reversed.apply(x),
+    "constructor": lambda x: Made(x).value,
+    "reduce": lambda x: functools.reduce(lambda total, _: with_a_host_call(total), range(3), x),
+    "grad": lambda x: torch.func.grad(lambda x: with_a_host_call(x).sum())(x),
+    "vmap": lambda x: torch.vmap(with_a_host_call)(x),
+}
+
+
+@pytest.mark.parametrize("kind", CALLERS)
+def test_an_exit_from_a_callback_does_not_skip_the_rest_of_its_caller(kind):
+    jitted = fastexec.jit(CALLERS[kind])
+    for _ in range(5):
+        x = torch.randn(3, requires_grad=True)
+        actual, expected = jitted(x), CALLERS[kind](x)
+        torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (actual, expected)))
+        torch.testing.assert_close(actual, expected)

@@ -1,6 +1,8 @@
 """Decides, for each call that the interpreter meets, whether to record it, interpret it, run it or give up."""
 
 import contextlib
+import functools
+import operator
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -50,6 +52,8 @@ _BUILT_IN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.Wrappe
 _REPLACEMENTS = protocols.BUILTINS | standard_library.LOOKASIDES | lookasides.LOOKASIDES | optimizers.LOOKASIDES
 _REPLACEMENTS |= arrays.LOOKASIDES | control.LOOKASIDES
 _REPEATABLE = frozenset((*protocols.BUILTINS, *lookasides.REPEATABLE))
+#: The replacements that have nothing left to do once they have called the function that they are given.
+_TAIL_CALLERS = frozenset((operator.call, functools.partial.__call__, torch.nn.Module.__call__))
 _ATTRIBUTE_METHODS = {"__getattribute__": object.__getattribute__, "__setattr__": object.__setattr__}
 
 Location = tuple[str, int] | None
@@ -109,6 +113,8 @@ class Tracer:
         self.outer_frame: OuterFrame | None = None
         self.makes_host_calls = False
         self.is_in_backward = False  # whether it only looks into the backward of a Function or an op
+        #: Whether the outermost frame is a callback, as that of a jitted `checkpoint` is. No exit can be made from it.
+        self._is_in_callback = False
         self.loops: LoopWatch | None = None
         self.layers: Layers | None = None
         self.sequences: Sequences | None = None
@@ -189,7 +195,7 @@ class Tracer:
             self.give_up(self.recorder.failure)
         handler = HANDLERS.get(instruction.opname)
         try:
-            outer = self.outer_frame
+            outer = None if self._is_in_callback else self.outer_frame
             if outer and interpreter.is_outermost(frame) and (leaving := outer.before(instruction.offset, frame)):
                 return interpreter.return_now(frame, leaving)
             if self.loops and instruction.opname in LOOP_OPCODES and is_users(frame.code.co_filename):
@@ -263,7 +269,9 @@ class Tracer:
                 self.reads.unlogged += function not in _REPEATABLE
                 self.lookaside_depths.append(len(interpreter.frames()))
                 try:
-                    return replacement(self, *args, **kwargs)
+                    if function in _TAIL_CALLERS:
+                        return replacement(self, *args, **kwargs)
+                    return self._with_callbacks(replacement, self, *args, **kwargs)
                 finally:
                     self.lookaside_depths.pop()
             if torch_ops.is_operator(function) or torch_ops.is_masked(function) or self.language.keeps_whole(function):
@@ -282,11 +290,20 @@ class Tracer:
             self.reads.unlogged += 1
             return self.arrays.call(function, *args, **kwargs)
         if issubclass(kind, _BUILT_IN) or kind is kinds.NUMPY_FUNCTION or kind.__name__.startswith("cython_"):
-            return self._call_built_in(function, args, kwargs)
+            return self._with_callbacks(self._call_built_in, function, args, kwargs)
         if core.is_jitted_object(function):
             self.reads.pin(function)
             return self._call_jitted(function, args, kwargs)
         return self.special(function, "__call__", *args, **kwargs)
+
+    def _with_callbacks(self, imitation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run code of ours that may call the user's, and then has more to do. An exit would skip that."""
+        before = self._is_in_callback
+        self._is_in_callback = before or not interpreter.frames()
+        try:
+            return imitation(*args, **kwargs)
+        finally:
+            self._is_in_callback = before
 
     def _call_built_in(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         owner = getattr(function, "__self__", None)
@@ -308,7 +325,7 @@ class Tracer:
     def _construct(self, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not isinstance(self.class_attribute(type(cls), "__call__"), types.WrapperDescriptorType):
             return self.special(cls, "__call__", *args, **kwargs)
-        return self._instantiate(cls, args, kwargs)
+        return self._with_callbacks(self._instantiate, cls, args, kwargs)
 
     def _instantiate(self, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if issubclass(cls, torch.Tensor):
@@ -338,7 +355,7 @@ class Tracer:
             return self._call_jitted(function, args, kwargs)
         if function.__code__ in torch_func.CLOSURES:
             self.reads.unlogged += 1
-            return transforms.call_closure(self, function, args, kwargs)
+            return self._with_callbacks(transforms.call_closure, self, function, args, kwargs)
         source = self.reads.source_of(function)
         if source is not None:
             if function.__code__ in standard_library.QUERY_CLOSURES:
