@@ -24,6 +24,8 @@ def passes(name, pytest_arguments):
     if not folder.exists():
         uv("venv", "--python", python, folder)
     uv("pip", "install", "--python", folder, f"torch=={torch}", "pip", "--editable", ".[test]")
+    if torch == "2.9.1":  # torchao needs a newer one, and transformers would import it
+        uv("pip", "uninstall", "--python", folder, "torchao")
     print(f"\n{name}", flush=True)
     commands = ("-m", "fastexec.runtime"), (*PYTEST, *pytest_arguments)
     environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # uv installs no bytecode

@@ -82,9 +82,10 @@ class _Phase:
 
 def _with_values(graph: Graph, values: Mapping[sympy.Symbol, int]) -> Graph:
     """The same graph, with numbers for some of its symbols."""
+    numbers = {symbol: sympy.Integer(value) for symbol, value in values.items()}
 
     def size(formula: Size) -> Size:
-        return simplified(sympy.sympify(formula.xreplace(values))) if isinstance(formula, sympy.Basic) else formula
+        return simplified(formula.xreplace(numbers)) if isinstance(formula, sympy.Basic) else formula
 
     @functools.cache
     def buffer(old: Buffer) -> Buffer:

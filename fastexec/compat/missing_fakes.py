@@ -1,4 +1,4 @@
-"""Fake kernels that torch lacks (optimizers, distributions, filters) or gets wrong (dtypes of norms and attention)."""
+"""Fake kernels that torch lacks (optimizers, distributions, filters) or gets wrong (some dtypes)."""
 
 import functools
 from collections.abc import Callable
@@ -33,12 +33,19 @@ def _attention(query: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[torch.Te
     return result, sums.double() if query.dtype is torch.float64 else sums
 
 
+def _unique(op: Any, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
+    """torch 2.9 gives the inverse and the counts the dtype of the values."""
+    values, *integers = op(*args, **kwargs)
+    return values, *(each.long() for each in integers)
+
+
 def _covariance(rows: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     if rows.dim() > 2 or not rows.is_floating_point():
         raise RuntimeError("cov() is traced only for floating-point tensors of two or fewer dimensions")
     return rows.new_empty((len(rows),) * 2 if rows.dim() == 2 and len(rows) != 1 else ())
 
 
+_UNIQUES = ("_unique2", "unique_dim", "unique_consecutive")
 _FUSED = ("sgd", "adagrad", "adam", "adamw")
 _RESULT_LIKE_FIRST = ("_sample_dirichlet", "_dirichlet_grad", "_standard_gamma", "_standard_gamma_grad", "binomial")
 
@@ -48,5 +55,6 @@ FAKE_KERNELS: dict[str, Callable[..., Any]] = {
     **{f"aten::{name}": functools.partial(_norm, name) for name in _NORMS},
     **{f"aten::{name}": _like_first for name in _RESULT_LIKE_FIRST},
     "aten::_scaled_dot_product_flash_attention_for_cpu": _attention,
+    **{f"aten::{name}": functools.partial(_unique, getattr(torch.ops.aten, name).default) for name in _UNIQUES},
     "aten::cov": _covariance,
 }

@@ -25,6 +25,7 @@ TRACING("torch._library.custom_ops:CustomOpDef._qualname")
 TRACING("torch._ops:OpOverload._schema", instance=torch.ops.aten.relu.default)
 TRACING("torch._ops:OpOverloadPacket._qualified_op_name", instance=torch.ops.aten.relu)
 
+_is_in_dispatcher = TRACING("torch._C:_dispatch_has_kernel")
 _has_kernel = TRACING("torch._C:_dispatch_has_kernel_for_dispatch_key")
 _EXPLICIT = TRACING("torch._C:DispatchKey.CompositeExplicitAutograd")
 _COMPOSITE = TRACING("torch._C:DispatchKey.CompositeImplicitAutograd")
@@ -143,7 +144,7 @@ def composite_kernel(op: Any, of_any_library: bool = False) -> Callable[..., Any
     if op.name() == "aten::_new_zeros_with_same_feature_meta":  # fakes would lose the offset of its result
         return functools.partial(op._op_dk, _EXPLICIT)
     keys = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CPU", "CUDA")
-    is_eligible = of_any_library or op.namespace == "aten"
+    is_eligible = (of_any_library or op.namespace == "aten") and _is_in_dispatcher(op.name())
     is_composite = is_eligible and [_has_kernel(op.name(), key) for key in keys] == [True] + [False] * 3
     return functools.partial(_run_composite, op) if is_composite else None
 

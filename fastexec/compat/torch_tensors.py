@@ -1,6 +1,7 @@
 """Fake tensors, and what a trace must know of any tensor: its storage and its version."""
 
 import functools
+import inspect
 import threading
 from typing import Any
 
@@ -47,8 +48,9 @@ def _start_autograd_without_gpus() -> None:
 
 
 class _ShapeEnv(ShapeEnv):
-    def _get_user_frame(self) -> None:
+    def _get_user_frame(self) -> Any:
         """torch notes where each symbol comes from, for its logs. To find that line, it imports about 90 modules."""
+        return inspect.currentframe()
 
 
 def new_fake_mode() -> Any:

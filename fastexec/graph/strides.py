@@ -73,9 +73,10 @@ def with_eagers_strides(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], 
     if name in _TRUSTED or "attention" in name or "rnn" in name:
         return result
     layouts = list(map(_described, tensors))
-    if all(each.strides == contiguous_strides(each.sizes) for each in layouts):
+    is_fourier = name.startswith("_fft_")  # for which torch 2.9 predicts wrong strides from any operand
+    if not is_fourier and all(each.strides == contiguous_strides(each.sizes) for each in layouts):
         return result
-    is_harmless = torch.Tag.pointwise in op.tags or name.startswith(_TAKE_ANY_INTEGERS)
+    is_harmless = is_fourier or torch.Tag.pointwise in op.tags or name.startswith(_TAKE_ANY_INTEGERS)
     is_harmless |= all(each.dtype.is_floating_point or each.dtype in (torch.bool, torch.complex64) for each in layouts)
     if draws:
         is_harmless &= any(each.name == "generator" and each.kwarg_only for each in torch_ops.schema_of(op).arguments)

@@ -67,6 +67,9 @@ def loss_of(result):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_one_trace_and_one_recording_serve_all_sizes(name, recordings):
+    if torch.__version__ < "2.10" and name in ("transformer", "convolution"):
+        pytest.skip("torch fixes a size in them")
+
     def story(jit):
         model = MODELS[name]()
         jitted = jit(model, **AT_ONCE)

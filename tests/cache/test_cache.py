@@ -154,6 +154,7 @@ def test_an_intact_entry_that_is_no_program_is_built_again(entries, payload):
     assert (after_restart(), after_restart()) == ("built", "disk")
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="torch.compile itself needs the user's name")
 def test_a_user_without_a_home_or_a_name_gets_a_temporary_cache_on_every_route(tmp_path):
     code = """
         import os, pwd, warnings

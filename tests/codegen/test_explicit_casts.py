@@ -11,6 +11,8 @@ from torch.testing import assert_close
 import fastexec
 from fastexec.state import autocast_devices
 
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.10", reason="Inductor fails to keep the rounding of casts")
+
 jit = functools.partial(fastexec.jit, compile=True, strict=True, fastexec_native=False)
 ONE_COMPILED_CALL = "0 natively, 1 by torch.compile, 0 lean"
 

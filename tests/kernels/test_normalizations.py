@@ -67,6 +67,7 @@ def test_two_threads(trial):
         trial.close(with_gradients(lambda x: F.layer_norm(x, x.shape[1:], eps=0.1).softmax(0).log_softmax(1)), x)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="its gradient has no fake kernel")
 def test_weight_norm(trial):
     for dim in (0, 0, 2):
         dtype, shape = trial.choice([torch.float32, torch.float64]), trial.shape(3)

@@ -18,6 +18,8 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_python_blocks(page):
+    if "from torchao" in page.read_text():
+        pytest.importorskip("torchao")
     scope = {"__name__": "docs"}
     for block in blocks(page, "python"):
         exec(compile(block, page.name, "exec"), scope)
