@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fastexec.compat import torch_func, torch_tensors
+from fastexec.errors import Untraceable
 from fastexec.frontend.sweeps import LayerInLoops
 from fastexec.graph.calls import leaves
 from fastexec.graph.fakes import non_leaf, size_of
@@ -56,9 +57,17 @@ def record(
     # With symbols, torch's Python runs the cells, and its dropout draws other numbers than eager's.
     is_faithful = not (draws and recorder.varying_inputs)
     if is_short and is_faithful and not exact and (varies or layer is torch.lstm):
-        return recorder.call(cell_by_cell, (*args, layer), kwargs)
+        return _with_true_states(recorder.call(cell_by_cell, (*args, layer), kwargs))
     is_plain = not (draws or has_autocast or (torch.is_grad_enabled() and type(steps) is int))
-    return recorder.call(layer, args, kwargs, _results_alone if varies and is_plain else None)
+    return _with_true_states(recorder.call(layer, args, kwargs, _results_alone if varies and is_plain else None))
+
+
+def _with_true_states(results: Any) -> Any:
+    """With a symbol for the batch, torch 2.9 gives the last states of an LSTM one dimension too many."""
+    with torch_tensors.DisableTorchFunction():
+        if results[-1].ndim != 3:
+            raise Untraceable("this torch cannot trace an LSTM for any size of batch", "upgrade torch")
+    return results
 
 
 def cell_by_cell(sequence: torch.Tensor, *args: Any) -> Any:

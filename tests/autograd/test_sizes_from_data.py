@@ -42,6 +42,9 @@ FUNCTIONS = {
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_one_trace_serves_all_data(name):
+    if torch.__version__ < "2.10" and name in ("columns", "draws"):
+        pytest.skip("its fake kernel needs the very size")
+
     def story(jit):
         jitted = jit(FUNCTIONS[name], strict=True)
         for threshold in THRESHOLDS:
@@ -51,6 +54,7 @@ def test_one_trace_serves_all_data(name):
     natively(story)()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="cross_entropy needs the very size")
 @pytest.mark.parametrize("lengths", [(12,) * 7, range(12, 19)], ids=["fixed", "varying"])
 def test_a_whole_step_on_the_rows_of_a_mask(lengths):
     def story(jit):

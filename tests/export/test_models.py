@@ -72,6 +72,7 @@ def test_bert_with_and_without_padding(tmp_path):
     assert stored < 1.2 * sum(each.nbytes for each in model.parameters())  # once, for all variants
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="it fixes the size of an LSTM's batch")
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
 def test_recurrent_layers(layer):
     exported_like_eager(layer(3, 5, 2), [(torch.randn(4, 1, 3),), (torch.randn(4, 3, 3),)], [(torch.randn(4, 6, 3),)])

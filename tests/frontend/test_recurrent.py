@@ -31,6 +31,7 @@ class Tagger(nn.Module):
         return self.head(pad_packed_sequence(self.layer(packed)[0], batch_first=True)[0])
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="its layers do not become programs for varying sizes")
 @pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM, nn.RNN])
 @torch.no_grad()
 def test_a_model_is_one_program_for_each_kind_of_input(kind):
@@ -95,3 +96,12 @@ def test_other_backends_keep_dynamos_own_setting():
     torch.compile(lambda: layer(x), backend="fastexec", fullgraph=True)()
     with pytest.raises(torch._dynamo.exc.Unsupported, match="GRU"):
         torch.compile(lambda: layer(x), backend="eager", fullgraph=True)()
+
+
+@torch.no_grad()
+def test_the_last_states_keep_their_shape_when_the_batch_varies():
+    layer = nn.LSTM(3, 5, 2)
+    jitted = fastexec.jit(layer, compile=True)
+    for batch in (1, 3, 4, 5):
+        x = torch.randn(4, batch, 3)
+        assert_close(jitted(x), layer(x))
