@@ -161,6 +161,7 @@ def test_a_backward_pass_is_recorded_under_the_settings_of_its_forward_pass(jit)
     assert not torch.is_autocast_enabled("cpu")
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.16", reason="its derivative of softshrink takes any size")
 def test_recording_again_for_each_size_stops(monkeypatch, recordings):
     monkeypatch.setattr(links, "MOST_RECORDINGS", 3)
     model = Calling(lambda h: F.softshrink(h, 0.1))  # torch has its derivative only for fixed sizes

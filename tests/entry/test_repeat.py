@@ -132,6 +132,13 @@ def test_a_while_on_data(jit):
     yield from (shrink(torch.ones(2), torch.tensor(least)) for least in (1e-6, 2e-6, 3e-7, 0.5, 1e-8))
 
 
+@pytest.fixture
+def only_thread(monkeypatch):
+    """Other tests leave threads behind, such as tqdm's, and beside those Python takes a branch after a draw."""
+    monkeypatch.setattr(threading, "_active", {threading.get_ident(): threading.current_thread()})
+
+
+@pytest.mark.usefixtures("only_thread")
 @in_a_repeat(least=2 * TRIPS)
 def test_branches_on_data_join_and_a_list_gets_the_very_tensors(jit):
     @jit
@@ -150,6 +157,7 @@ def test_branches_on_data_join_and_a_list_gets_the_very_tensors(jit):
     yield torch.stack(chain), accepted, len(set(map(id, chain))), len({each.data_ptr() for each in chain})
 
 
+@pytest.mark.usefixtures("only_thread")
 @in_a_repeat
 def test_a_rare_branch_after_a_write_and_a_draw(jit):
     table = torch.zeros(3, dtype=torch.float64)

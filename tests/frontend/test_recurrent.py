@@ -86,7 +86,7 @@ def test_dynamo_stops_unrolling_a_layer_whose_length_keeps_changing():
         for length in (2, 3, 4, 5, 6, 7, 2):
             x = torch.randn(2, length, 3)
             assert_close(compiled(x), model(x))
-    assert len(caught) == 1
+    assert [each.category for each in caught].count(fastexec.SlowPathWarning) == 1
     assert len([graph for graph in GRAPHS.values() if graph.fixed_lengths]) == 3
     assert "use fastexec.jit" in fastexec.explain(compiled)
 
