@@ -23,6 +23,7 @@ LAYERS = {
 @pytest.fixture(autouse=True)
 def early_repeats(monkeypatch):
     monkeypatch.setattr(front, "TRIPS_BEFORE_REPEAT", 4)
+    monkeypatch.setattr(front, "_PATHS_TO_PAY", 0)  # or a Repeat is laid aside on a busy machine
 
 
 def sequence_for(layer, length):

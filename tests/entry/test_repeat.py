@@ -26,6 +26,7 @@ TRIPS = 100
 def early_repeats(monkeypatch):
     monkeypatch.setattr(payoff, "MOST_UNROLLED", 30)
     monkeypatch.setattr(front, "TRIPS_BEFORE_REPEAT", 5)
+    monkeypatch.setattr(front, "_PATHS_TO_PAY", 0)  # or a Repeat is laid aside on a busy machine
 
 
 def in_a_repeat(story=None, least=TRIPS // 2, executors=BOTH):

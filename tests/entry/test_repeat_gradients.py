@@ -23,6 +23,7 @@ TRIPS = 30
 def early_repeats(monkeypatch):
     monkeypatch.setattr(payoff, "MOST_UNROLLED", 30)
     monkeypatch.setattr(front, "TRIPS_BEFORE_REPEAT", 4)
+    monkeypatch.setattr(front, "_PATHS_TO_PAY", 0)  # or a Repeat is laid aside on a busy machine
 
 
 def in_a_repeat(story):
