@@ -393,7 +393,9 @@ def test_a_generator_makes_no_trip_ahead():
 
 
 @pytest.mark.parametrize("obstacle", ["generator", "host call"])
-def test_loops_that_go_trip_by_trip_say_why(obstacle):
+def test_loops_that_go_trip_by_trip_say_why(obstacle, monkeypatch):
+    monkeypatch.setattr(front, "_PATHS_TO_PAY", 3)
+
     def story(jit):
         @jit
         def fold(items):
