@@ -66,7 +66,7 @@ def blocks(backend, count):
     compiled = torch.compile(model, backend=backend)
     torch.testing.assert_close(compiled(x), model(x), rtol=1e-3, atol=1e-3)
     added = megabytes("VmHWM") - before
-    stages = re.findall(r"^  [\w :+]+: ([\d.]+) s$", explanation(compiled, backend), re.MULTILINE)
+    stages = re.findall(r": ([\d.]+) s\b", explanation(compiled, backend).partition("Compile time:")[2])
     return {"seconds": sum(map(float, stages)), "megabytes": added}
 
 
