@@ -215,6 +215,7 @@ LOOP_TARGETS = [
 ]
 DEVICE_TARGETS = [
     Target("Host time on an idle device, eager's over `executor`'s", 3, mean("idle device", EAGER, "executor")),
+    Target("The same, worst step", 3, worst("idle device", EAGER, "executor")),
 ]
 SCRIPTS, FIRST_RESULT = "whole scripts", "first result of an exported file"
 START_UP_TARGETS = [
