@@ -232,9 +232,9 @@ class Arrays:
         device = kwargs.get("device") or self._recorder.default_device
         if is_plain and function in (torch.tensor, torch.as_tensor) and self._is_list_of_numbers(data):
             return self._input(tensor_of, data, **kwargs | {"device": device or "cpu"})
-        if function is torch.as_tensor and issubclass(type(data), numpy.generic) and is_plain:
-            # Both copy a scalar, but in torch 2.16 `as_tensor` makes no fake of it.
-            function = function if "requires_grad" in kwargs else torch.tensor
+        is_plain_scalar = is_plain and issubclass(type(data), numpy.generic)
+        if function is torch.as_tensor and is_plain_scalar and "requires_grad" not in kwargs:
+            function = torch.tensor  # both copy a scalar, but in torch 2.16 `as_tensor` makes no fake of it
         # Only a tensor that shares a read-only array's memory brings a warning.
         if function is torch.tensor and not (is_plain and is_array(data) and args[0].flags.writeable):
             return operators.record(
