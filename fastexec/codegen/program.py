@@ -11,11 +11,14 @@ from fastexec.codegen.packed import Program
 from fastexec.errors import CompileError
 from fastexec.graph.nodes import Graph
 from fastexec.passes import rules  # noqa: F401  (fills the table)
+from fastexec.passes.columns import with_columns_apart
+from fastexec.passes.commit import with_earliest_commit
 from fastexec.passes.dead_code import without_dead_code
 from fastexec.passes.fuse import fuse
 from fastexec.passes.in_place import with_operands_reused
 from fastexec.passes.journal import with_journals
 from fastexec.passes.layers import with_layers
+from fastexec.passes.redundancy import without_redundancy
 from fastexec.passes.select import select_kernels
 from fastexec.runtime import library
 
@@ -26,7 +29,8 @@ def optimised(graph: Graph, exact: bool) -> Graph:
     if not exact:
         graph = with_layers(graph)
     graph = with_operands_reused(with_journals(graph))
-    return fuse(without_dead_code(select_kernels(graph, exact)))
+    graph = without_dead_code(without_redundancy(select_kernels(graph, exact)))
+    return fuse(with_earliest_commit(without_dead_code(with_columns_apart(graph))))
 
 
 def program_of(graph: Graph, *, exact: bool, disk_cache: bool = True) -> Program:

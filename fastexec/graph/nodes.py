@@ -1,7 +1,7 @@
 """The graph: operations on values, in the order in which they must appear to run."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fastexec.graph.values import Size, Value
@@ -159,6 +159,28 @@ class Assume:
 
 
 Node = AtenCall | Primitive | Kernel | Arithmetic | Check | Commit | Undo | Bump | Measure | Assume
+
+
+def may_fail(node: Node) -> bool:
+    """Whether some data makes it raise."""
+    if isinstance(node, Kernel):
+        return node.may_fail
+    return node.name != "item" if isinstance(node, Arithmetic) else isinstance(node, AtenCall)
+
+
+def map_reads(change: Callable[[Value], Value], node: Node) -> Node:
+    """A primitive or a kernel that reads other values. `change` must leave alone what the node writes to."""
+
+    def changed(items: Any) -> Any:
+        if isinstance(items, Value):
+            return change(items)
+        return type(items)(map(changed, items)) if isinstance(items, (list, tuple)) else items
+
+    if type(node) is Primitive:
+        return Primitive(node.name, node.out, changed(node.operands))
+    assert type(node) is Kernel
+    otherwise = node.otherwise and replace(node.otherwise, args=changed(node.otherwise.args))
+    return replace(node, reads=changed(node.reads), otherwise=otherwise)
 
 
 @dataclass

@@ -120,6 +120,10 @@ class Value:
     def permuted(self, order: Sequence[int]) -> "Value":
         return self.window([self.sizes[dim] for dim in order], [self.strides[dim] for dim in order])
 
+    def squeezed(self) -> "Value":
+        """Without its dimensions of size 1."""
+        return self.permuted([dim for dim, size in enumerate(self.sizes) if size != 1]) if 1 in self.sizes else self
+
     def narrowed(self, dim: int, start: Size, length: Size) -> "Value":
         sizes = list(self.sizes)
         sizes[dim] = length

@@ -42,12 +42,6 @@ def in_float(step: Primitive) -> Iterator[Primitive]:
     yield Primitive("copy", step.out, (result,))
 
 
-def _squeezed(value: Value) -> Value:
-    if 1 not in value.sizes:
-        return value
-    return value.permuted([dim for dim, size in enumerate(value.sizes) if size != 1])
-
-
 class _Registers:
     """Hands out the chain's registers. One keeps its dtype, so that a step may write over what it reads."""
 
@@ -104,8 +98,8 @@ def chain_of(steps: Sequence[Primitive], private: Container[Buffer] = ()) -> Ker
         encoded.append((int(step.name, 36), _DTYPE_CODES[step.out.dtype], _DTYPE_CODES[dtype], *given))
     return Kernel(
         "chain",
-        tuple(map(_squeezed, writes.values())),
-        tuple(map(_squeezed, reads.values())),
+        tuple(map(Value.squeezed, writes.values())),
+        tuple(map(Value.squeezed, reads.values())),
         tuple(itertools.chain.from_iterable(reversed(encoded))),
         tuple(floats),
         remark=", ".join(step.name for step in steps),

@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
-from fastexec.graph.nodes import Arithmetic, AtenCall, Bump, Check, Graph, Kernel, Node, Primitive
+from fastexec.graph.nodes import AtenCall, Bump, Check, Graph, Kernel, Node, Primitive, may_fail
 from fastexec.graph.values import Buffer, Size, Value, may_overlap
 from fastexec.passes.chains import Window, chain_of, in_float, window_of
 
@@ -31,12 +31,6 @@ class _Chain:
 
 
 _Access = tuple[Window, Value, _Chain]
-
-
-def _may_fail(node: Node) -> bool:
-    if isinstance(node, Kernel):
-        return node.may_fail
-    return node.name != "item" if isinstance(node, Arithmetic) else isinstance(node, AtenCall)
 
 
 def _may_clash(first: Value, second: Value) -> bool:
@@ -134,7 +128,7 @@ class _Schedule:
             isinstance(node, AtenCall) and node.op.namespace != "aten"
         ):  # it may read anything
             self.close_all()
-        elif _may_fail(node):  # an error leaves the inputs as eager does
+        elif may_fail(node):  # an error leaves the inputs as eager does
             for chain in self.writing_inputs:
                 self.close(chain)
             self.writing_inputs.clear()

@@ -53,12 +53,17 @@ class Frame {
     char** const data = reinterpret_cast<char**>(workspace_.data() + plan_.addresses_offset);
     char* const scratch = workspace_.data() + plan_.scratch_offset;
     const Place* const operands = plan_.operands.data();
+    char* const* const starts = bases.data();
     for (const Step& step : plan_.steps) {
       if (step.kind == Step::kKernel) [[likely]] {
-        const Place* places = operands + step.first;
-        for (int at = 0; at < step.count; ++at) data[at] = bases[places[at].slot] + places[at].offset;
+        const Place* place = operands + step.first;
+        char **address = data, **const end = data + step.count;
+        do *address++ = starts[place->slot] + place->offset, ++place;  // every kernel has an operand
+        while (address < end);
         if (step.kernel->run(data, scratch)) [[likely]]
           continue;
+      } else if (step.kind == Step::kAllocate && owners[plan_.buffers[step.first].slot].is_lent) {
+        continue;
       }
       position = step.instruction;
       run_slowly(step);
@@ -311,8 +316,7 @@ class Frame {
   [[gnu::noinline]] void run_slowly(const Step& step) {
     switch (step.kind) {
       case Step::kAllocate:
-        if (!owners[plan_.buffers[step.first].slot].is_lent) allocate(step.first);
-        return;
+        return allocate(step.first);
       case Step::kFree:
         if (consumes_inputs || program_.buffers[step.first].input == kNone) owners[plan_.buffers[step.first].slot] = {};
         return;

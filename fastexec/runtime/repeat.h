@@ -3,8 +3,10 @@
 #pragma once
 
 #include <chrono>
+#include <unordered_map>
 
 #include "repeat_body.h"
+#include "repeat_views.h"
 
 namespace fastexec::repeat {
 
@@ -16,6 +18,7 @@ class Slice {
         registers_(code.registers),
         is_armed_(code.entries),
         facts_(code.tensor_tests),
+        views_(code.subscripts),
         runs_(code.bodies.size()) {
     require(arguments.size() == station_->arguments.size(), "a Repeat is given other arguments than its segment");
     for (const auto& [at, constant] : code.constants) registers_[at] = Value(py::handle(constant));
@@ -68,20 +71,23 @@ class Slice {
   // Arming checks all of an entry's guards. From then on, its path tests only what the loop changes.
   const Path* take_entry() {
     wrong_paths_.clear();
-    for (const bool arms : {false, true}) {
-      for (const Path& path : station_->paths) {
-        if (arms ? !arm(path) : !is_armed_[path.number]) continue;
-        if (take(path)) {
-          ++taken_, ++*path.calls, ++code_.counts->taken;
-          return &path;
-        }
-        if (has_failed_) return nullptr;
-      }
+    for (const Path& path : station_->paths) {
+      if (is_armed_[path.number] && take(path)) return counted(path);
+      if (has_failed_) return nullptr;
+    }
+    for (const Path& path : station_->paths) {
+      if (arm(path) && take(path)) return counted(path);
+      if (has_failed_) return nullptr;
     }
     return nullptr;
   }
 
-  bool arm(const Path& path) {
+  const Path* counted(const Path& path) {
+    ++taken_, ++*path.calls, ++code_.counts->taken;
+    return &path;
+  }
+
+  [[gnu::noinline]] bool arm(const Path& path) {
     if (std::find(wrong_paths_.begin(), wrong_paths_.end(), &path) != wrong_paths_.end()) return false;
     before_python();  // which a guard may run
     const py::object arguments = packed(PyTuple_New(station_->arguments.size()), shown(station_->arguments));
@@ -145,7 +151,8 @@ class Slice {
       case Op::kTruthIs:
         return first.is_number() ? (first.real() != 0) == operation.number : has_truth(first, operation.number);
       case Op::kTensorIs:
-        if (is_learning_) learn(operation.number, first);
+        if (is_learning_) [[unlikely]]
+          learn(operation.number, first);
         return facts_[operation.number].hold_for(first);
       case Op::kDistinct:
         return are_distinct(operation);
@@ -157,11 +164,15 @@ class Slice {
   [[gnu::noinline]] bool perform_slowly(const Operation& operation, Value& out, Value& first, Value& last) {
     switch (operation.op) {
       case Op::kSubscript:
-        return is_plain_subscript(first, last) && call(operation);
+        return is_plain_subscript(first, last) && take_item(operation, out, first, last);
+      case Op::kItem:
+        return take_item(operation, out, first, last);
       case Op::kGrad:
         if (!first.tensor()) return call(operation);
         if (shared_.tape.place_of(first) != kNone) return out = Value(py::none()), true;
-        return out = Value(owned(THPVariable_Wrap(first.tensor()->grad()))), true;
+        return out = grad_of(*first.tensor()), true;
+      case Op::kSetGrad:
+        return set_grad(first, last) || write(operation, out);
       case Op::kDetach: {
         if (!first.tensor()) return call(operation);
         const c10::TensorImpl* tensor = first.tensor()->unsafeGetTensorImpl();
@@ -225,6 +236,35 @@ class Slice {
     return owned(PyObject_CallOneArg(predicate, shared_.tape.show(value))).ptr() == Py_True;
   }
 
+  bool take_item(const Operation& operation, Value& out, const Value& container, const Value& key) {
+    const Value* view = shared_.has_other_threads ? nullptr : views_[operation.number].take(container, key);
+    return view ? (out = *view, true) : call(operation);
+  }
+
+  // Replaces a gradient without giving the new one a Python object, so that a later trip can use its memory again.
+  // Returns false unless the old one is like it, which shows that torch's setter would accept it.
+  bool set_grad(const Value& owner, const Value& grad) {
+    const at::Tensor* tensor = owner.kind() == Value::kObject ? owner.tensor() : nullptr;
+    const Made* made = grad.made();
+    if (!tensor || !made || made->known_layout() == kNone || made->on_tape != kNone || shared_.has_other_threads) {
+      return false;
+    }
+    at::Tensor& old = tensor->mutable_grad();
+    if (!old.defined() || old.key_set() != made->tensor.key_set() || old.dtype() != made->tensor.dtype() ||
+        old.sizes() != made->tensor.sizes()) {
+      return false;
+    }
+    old = made->tensor;
+    grads_[tensor->unsafeGetTensorImpl()] = grad;
+    return has_effects_ = true;
+  }
+
+  Value grad_of(const at::Tensor& tensor) const {
+    const auto found = grads_.find(tensor.unsafeGetTensorImpl());
+    const bool is_ours = found != grads_.end() && found->second.made()->tensor.is_same(tensor.grad());
+    return is_ours ? found->second : Value(owned(THPVariable_Wrap(tensor.grad())));
+  }
+
   // The first operand gets a node with edges to the others.
   void spend(const Operation& operation) {
     arguments_for(operation.operands);
@@ -253,8 +293,10 @@ class Slice {
   // The first `number` operands are compared with all.
   bool are_distinct(const Operation& operation) const {
     for (int at = 0; at < operation.number; ++at) {
-      const void* const identity = registers_[operation.operands[at]].identity();
-      for (size_t other = at + 1; other < operation.operands.size(); ++other) {
+      const Value& value = registers_[operation.operands[at]];
+      const void* const identity = value.identity();
+      const size_t end = value.object() ? operation.operands.size() : operation.number;  // the others are objects
+      for (size_t other = at + 1; other < end; ++other) {
         if (registers_[operation.operands[other]].identity() == identity) return false;
       }
     }
@@ -292,7 +334,7 @@ class Slice {
     const Body& body = code_.bodies[number];
     std::unique_ptr<BodyRun>& run = runs_[number];
     if (body.is_hoisted && run) return true;
-    if (!run || !run->admit_again()) {
+    if (!run || !run->admit_again()) [[unlikely]] {
       run = nullptr;
       run = BodyRun::start(body, registers_.data(), shared_);
       if (!run) return has_effects_ ? run_by_python(body) : fail();
@@ -343,6 +385,8 @@ class Slice {
   std::vector<Value> registers_, plain_iterators_;
   std::vector<char> is_armed_;      // by path
   std::vector<TensorFacts> facts_;  // as they were when their path was armed
+  std::vector<MovingViews> views_;
+  std::unordered_map<const c10::TensorImpl*, Value> grads_;  // by tensor, what `set_grad` has given it last
   Shared shared_;
   std::vector<std::unique_ptr<BodyRun>> runs_;
   std::vector<int> hoisted_;  // the bodies whose results still hold

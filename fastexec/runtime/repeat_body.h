@@ -97,12 +97,12 @@ class BodyRun {
   bool has_effects() const { return program_.first_effect < int(program_.instructions.size()); }
 
   // Takes the inputs that are not steady from their registers. Returns false if the plan does not fit them.
-  bool admit_again() {
+  [[gnu::always_inline]] bool admit_again() {
     for (Input* input : changing_) {
       if (!admit(*input)) return false;
     }
     for (size_t at = 0; plan_->written_inputs && at < changing_.size(); ++at) {
-      if (is_entangled(*changing_[at])) return false;
+      if (may_be_entangled(*changing_[at]) && is_entangled(*changing_[at])) return false;
     }
     if (std::exchange(moves_, shared_.moves) == shared_.moves) return true;
     const auto has_moved = [&](const Input& input) {
@@ -112,7 +112,7 @@ class BodyRun {
   }
 
   // After kFailed and kWrongTurn nothing has changed. An error that has left a mark is thrown, as is any if `must_end`.
-  Outcome run(bool must_end) {
+  [[gnu::always_inline]] Outcome run(bool must_end) {
     frame_.start_over();
     if (saved_bytes_) saved_ = shared_.take_memory(saved_bytes_);
     for (Output& output : outputs_) lend(output);
@@ -194,6 +194,12 @@ class BodyRun {
     return std::none_of(inputs_.begin(), inputs_.end(), clashes);
   }
 
+  // A result that Python has never seen shares no memory with a steady input. Nor does a number.
+  static bool may_be_entangled(const Input& input) {
+    const Made* const made = input.value->made();
+    return input.planned.is_written || !(input.planned.is_number || (made && made->known_layout() != kNone));
+  }
+
   // Whether it overlaps another input, and one of the two is written to.
   bool is_entangled(const Input& input) const {
     return !input.planned.is_number && std::any_of(inputs_.begin(), inputs_.end(), [&](const Input& other) {
@@ -255,8 +261,7 @@ class BodyRun {
 
   static bool is_free(const Value& spare) {
     const Made& made = *spare.made();
-    return made.references == 1 && !made.object && made.tensor.use_count() == 1 &&
-           made.tensor.unsafeGetTensorImpl()->unsafe_storage().use_count() == 1;
+    return made.is_unused() && made.tensor.unsafeGetTensorImpl()->unsafe_storage().use_count() == 1;
   }
 
   [[gnu::always_inline]] void lend(Output& output) {
@@ -295,7 +300,7 @@ class BodyRun {
     if (!output.target->made()) return;
     const c10::VariableVersion& counter = output.target->made()->tensor.unsafeGetTensorImpl()->version_counter();
     if (counter.enabled() && counter.current_version() != output.version) {
-      c10::VariableVersion(counter).set_version(output.version);
+      const_cast<c10::VariableVersion&>(counter).set_version(output.version);
     }
   }
 
@@ -345,7 +350,7 @@ class BodyRun {
     return {Value::kMade, version_of(tensor), std::move(tensor)};
   }
 
-  void record(const std::shared_ptr<const Derivative>& derivative) {
+  [[gnu::noinline]] void record(const std::shared_ptr<const Derivative>& derivative) {
     Record& added = shared_.tape.add_record(derivative);
     for (const int at : derivative->sources) added.sources.push_back(source_of(inputs_.at(at)));
     if (saved_bytes_) added.memory = shared_.block;

@@ -12,6 +12,7 @@ enum class Op {
   kCall,
   kCompute,
   kSubscript,
+  kItem,
   kGrad,
   kDetach,
   kRequireGrad,
@@ -23,6 +24,7 @@ enum class Op {
   kRun,
   kAppend,
   kWrite,
+  kSetGrad,
   kTypeIs,
   kIs,
   kIsNot,
@@ -133,7 +135,7 @@ struct Code {
     int64_t taken, armed, wrong_turns;
   };
 
-  int registers, entries = 0, tensor_tests = 0;
+  int registers, entries = 0, tensor_tests = 0, subscripts = 0;
   std::vector<std::pair<int, PyObject*>> constants;
   std::vector<Body> bodies;
   std::vector<Station> stations;
@@ -176,6 +178,7 @@ struct Code {
     for (const py::handle each : description.attr("operations")) {
       Operation& added = path.operations.emplace_back(each, registers);
       if (added.op == Op::kTensorIs) added.number = tensor_tests++;
+      if (added.op == Op::kSubscript || added.op == Op::kItem) added.number = subscripts++;
       if (added.op == Op::kRun) number_in(each, "setting", bodies.size());
     }
     return path;

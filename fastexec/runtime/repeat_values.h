@@ -27,6 +27,9 @@ struct Made {
 
   // Python may change a tensor that it has seen.
   int known_layout() const { return object ? kNone : layout; }
+
+  // Whether only one value holds it, so that nobody would see it change.
+  bool is_unused() const { return references == 1 && !object && tensor.use_count() == 1; }
 };
 
 // What a register holds. All of its methods need the GIL.
@@ -143,14 +146,19 @@ inline bool has_truth(const Value& value, bool truth) {
   return is_plain && PyObject_IsTrue(object) == truth;
 }
 
+// Null unless it is a slice of ints and None.
+inline const PySliceObject* plain_slice(const Value& key) {
+  if (key.kind() != Value::kObject || key.type() != &PySlice_Type) return nullptr;
+  const auto* slice = reinterpret_cast<PySliceObject*>(key.object());
+  const auto is_plain = [](PyObject* part) { return part == Py_None || PyLong_CheckExact(part); };
+  return is_plain(slice->start) && is_plain(slice->stop) && is_plain(slice->step) ? slice : nullptr;
+}
+
 // Whether `container[key]` runs no Python code.
 inline bool is_plain_subscript(const Value& container, const Value& key) {
   const PyTypeObject* const type = container.type();
   if (!container.tensor() && type != &PyList_Type && type != &PyTuple_Type && type != &PyRange_Type) return false;
-  if (key.type() != &PySlice_Type) return key.kind() == Value::kInt;
-  const auto* slice = reinterpret_cast<PySliceObject*>(key.object());
-  const auto is_plain = [](PyObject* part) { return part == Py_None || PyLong_CheckExact(part); };
-  return is_plain(slice->start) && is_plain(slice->stop) && is_plain(slice->step);
+  return key.kind() == Value::kInt || plain_slice(key);
 }
 
 // Python's result for numbers without an object, or nothing if that takes Python.

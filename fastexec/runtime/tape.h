@@ -33,6 +33,11 @@ class Tape {
   // A source as a record names it.
   int source(const Value& value) {
     if (const int place = place_of(value); place != kNone) return place;
+    // A leaf that a trip has made, by `detach().requires_grad_()`, gets its node only if a gradient can come to it.
+    if (value.made() && !value.object() && !autograd::impl::grad_fn_unsafe(*value.tensor())) {
+      if (edges_.empty() || !edges_.back().tensor.is_same(*value.tensor())) edges_.push_back({{}, *value.tensor()});
+      return ~int(edges_.size() - 1);
+    }
     autograd::Edge edge = autograd::impl::gradient_edge(*value.tensor());
     const auto [found, is_new] = edge_numbers_.try_emplace(edge, edges_.size());
     if (is_new) edges_.push_back({std::move(edge), *value.tensor()});
@@ -98,10 +103,15 @@ class Tape {
 
   // A way out of the tape.
   struct Outside {
-    autograd::Edge edge;
+    std::optional<autograd::Edge> known_edge;
     at::Tensor tensor;
     int users = 0, last_user = kNone;  // among the groups
     NodePointer sum = {};
+
+    const autograd::Edge& edge() {
+      if (!known_edge) known_edge = autograd::impl::gradient_edge(tensor);
+      return *known_edge;
+    }
   };
 
   // The records of one node. It has edges only to earlier groups of its depth, and to groups of a lower one.
@@ -142,7 +152,7 @@ class Tape {
       const auto& sources = records_[at].sources;
       std::optional<uint64_t>& mask = masks[at] = 0;
       for (const int source : sources) {
-        const auto more = source >= 0 ? masks[values_[source].record] : mask_of_edge(edges_[~source].edge);
+        const auto more = source >= 0 ? masks[values_[source].record] : mask_of_edge(edges_[~source].edge());
         mask = mask && more ? std::optional(*mask | *more) : std::nullopt;
       }
       int group = mask && latest.contains(*mask) ? latest[*mask] : kNone;
@@ -167,13 +177,20 @@ class Tape {
   }
 
   autograd::Edge edge_to(Outside& outside) {
-    if (outside.users <= kMostPlainUsers || !outside.edge.is_valid()) return outside.edge;
+    if (outside.users <= kMostPlainUsers || !outside.edge().is_valid()) return outside.edge();
     if (!outside.sum) {
       outside.sum = new_node<GradientSum>();
-      outside.sum->set_next_edges({outside.edge});
+      outside.sum->set_next_edges({outside.edge()});
       outside.sum->add_input_metadata(outside.tensor);
     }
     return {outside.sum, 0};
+  }
+
+  RepeatBackward::Receiver receiver_of(int source) const {
+    if (source < 0) return {.sum = static_cast<GradientSum*>(edges_[~source].sum.get())};
+    const Taped& value = values_[source];
+    if (value.is_shown()) return {};
+    return {.node = static_cast<RepeatBackward*>(value.edge.function.get()), .value = value.in_node};
   }
 
   void make_node(const Group& group) {
@@ -193,7 +210,7 @@ class Tape {
         const auto [found, is_new] = edge_of_source.try_emplace(source, edges.size());
         if (is_new) {
           edges.push_back(source >= 0 ? values_[source].edge : edge_to(edges_[~source]));
-          node.sums.push_back(source >= 0 ? nullptr : static_cast<GradientSum*>(edges_[~source].sum.get()));
+          node.receivers.push_back(receiver_of(source));
         }
         source = ~found->second;
       }

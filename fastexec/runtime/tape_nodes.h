@@ -156,9 +156,16 @@ class SpentBackward : public autograd::Node {
 // The node of some records. Values are numbered within it.
 class RepeatBackward : public autograd::Node {
  public:
+  // What is at the end of an edge, if that can be given a gradient directly. It spares autograd a tensor.
+  struct Receiver {
+    GradientSum* sum = nullptr;
+    RepeatBackward* node = nullptr;  // only for a value that Python has never seen, which can have no hooks
+    int value = kNone;               // of that node
+  };
+
   std::vector<Record> records;
-  std::vector<int> exported;       // for each gradient that it is given, the value
-  std::vector<GradientSum*> sums;  // for each edge, the node at its end if that is a sum
+  std::vector<int> exported;        // for each gradient that it is given, the value
+  std::vector<Receiver> receivers;  // for each edge
   int value_count = 0;
 
   std::string name() const override { return "FastexecRepeatBackward"; }
@@ -171,9 +178,12 @@ class RepeatBackward : public autograd::Node {
     bool is_usual = !c10::GradMode::is_enabled() && !autograd::AnomalyMode::is_enabled() &&
                     (c10::impl::tls_local_dispatch_key_set().included_ - c10::default_included_set).empty() &&
                     std::all_of(grads.begin(), grads.end(), is_plain);
-    const std::vector<Visit> visits = visits_for(grads, is_usual);
+    const auto arrived = received_.extract(autograd::get_current_graph_task_id());
+    Gradients gradients = arrived ? std::move(arrived.mapped()) : Gradients(value_count);
+    const std::vector<Visit> visits = visits_for(grads, gradients, is_usual);
     if (visits.empty()) return autograd::variable_list(num_outputs());
-    autograd::variable_list found = is_usual ? run(visits, grads) : by_autograd(visits, grads);
+    if (!is_usual || has_two_gradients(grads, gradients)) add_to_grads(grads, gradients);
+    autograd::variable_list found = is_usual ? run(visits, grads, gradients) : by_autograd(visits, grads);
     // As in eager, only what this pass has reached is freed, and only saved tensors are missed later.
     for (const Visit& visit : visits) {
       if (!releases || !visit.record->derivative->checked) continue;
@@ -190,6 +200,46 @@ class RepeatBackward : public autograd::Node {
     const Backward* backward;
   };
   using Memory = std::unique_ptr<char[]>;
+  using Gradients = std::vector<Memory>;  // by value, each contiguous
+
+  static char* sum_in(Memory& gradient, const Plan& plan, const Window& window) {
+    if (!gradient) gradient.reset(new char[plan.numel(window) * window.type.bytes]());
+    return gradient.get();
+  }
+
+  // Under `torch.autograd.grad`, a node may be left out, or only be shown the gradients that come to it.
+  static bool will_run(autograd::Node* node) {
+    const auto* plans = autograd::get_current_graph_task_exec_info();
+    if (!plans || plans->empty()) return true;
+    const auto found = plans->find(node);
+    return found != plans->end() && found->second.needed_;
+  }
+
+  // Where another node adds up the gradient of a value, in the backward pass that is running.
+  char* receive(int value, const Plan& plan, const Window& window) {
+    const std::lock_guard lock(mutex_);
+    Gradients& gradients = received_.try_emplace(autograd::get_current_graph_task_id(), value_count).first->second;
+    return sum_in(gradients[value], plan, window);
+  }
+
+  bool has_two_gradients(const autograd::variable_list& grads, const Gradients& received) const {
+    for (size_t at = 0; at < grads.size(); ++at) {
+      if (grads[at].defined() && received[exported[at]]) return true;
+    }
+    return false;
+  }
+
+  // Moves what it has received directly to the gradients that came from autograd.
+  void add_to_grads(autograd::variable_list& grads, Gradients& received) const {
+    for (size_t at = 0; at < grads.size(); ++at) {
+      const Memory gradient = std::move(received[exported[at]]);
+      if (!gradient) continue;
+      const at::Tensor tensor = at::detail::empty_cpu(C10_AS_INTARRAYREF_SLOW(input_metadata(at).shape_as_dim_vector()),
+                                                      c10::typeMetaToScalarType(input_metadata(at).dtype()));
+      std::copy_n(gradient.get(), tensor.nbytes(), static_cast<char*>(tensor.mutable_data_ptr()));
+      grads[at] = grads[at].defined() ? grads[at].add(tensor) : tensor;
+    }
+  }
 
   static bool is_plain(const at::Tensor& grad) {
     constexpr auto modes = c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
@@ -210,9 +260,10 @@ class RepeatBackward : public autograd::Node {
   }
 
   // The records that a gradient reaches, the latest first. Clears `is_usual` unless programs can serve all of them.
-  std::vector<Visit> visits_for(const autograd::variable_list& grads, bool& is_usual) {
+  std::vector<Visit> visits_for(const autograd::variable_list& grads, const Gradients& received, bool& is_usual) {
     std::vector<char> has_gradient(value_count);
-    for (size_t at = 0; at < grads.size(); ++at) has_gradient[exported[at]] = grads[at].defined();
+    for (size_t at = 0; at < grads.size(); ++at)
+      has_gradient[exported[at]] = grads[at].defined() || received[exported[at]];
     std::vector<Visit> visits;
     uint64_t last_present = 0;
     for (auto record = records.rbegin(); record != records.rend(); ++record) {
@@ -258,21 +309,20 @@ class RepeatBackward : public autograd::Node {
     return copy;
   }
 
-  autograd::variable_list run(const std::vector<Visit>& visits, const autograd::variable_list& grads) {
-    std::vector<Memory> gradients(value_count);
+  autograd::variable_list run(const std::vector<Visit>& visits, const autograd::variable_list& grads,
+                              Gradients& gradients) {
     for (size_t at = 0; at < grads.size(); ++at) {
       if (grads[at].defined()) gradients[exported[at]] = contiguous_copy(grads[at]);
     }
     autograd::variable_list found(num_outputs());
     std::vector<char*> edge_sums(num_outputs());
     const auto sum_for = [&](int source, const Plan& plan, const Window& window) {
-      if (source >= 0) {
-        if (!gradients[source]) gradients[source].reset(new char[plan.numel(window) * window.type.bytes]());
-        return gradients[source].get();
-      }
+      if (source >= 0) return sum_in(gradients[source], plan, window);
       const int edge = ~source;
       if (edge_sums[edge]) return edge_sums[edge];
-      if (sums[edge] && task_should_compute_output(edge)) return edge_sums[edge] = sums[edge]->sum(plan, window);
+      if (const auto [sum, node, value] = receivers[edge]; (sum || node) && will_run(next_edge(edge).function.get())) {
+        return edge_sums[edge] = sum ? sum->sum(plan, window) : node->receive(value, plan, window);
+      }
       found[edge] = new_zeros(plan, window);
       return edge_sums[edge] = static_cast<char*>(found[edge].mutable_data_ptr());
     };
@@ -343,6 +393,7 @@ class RepeatBackward : public autograd::Node {
   }
 
   std::atomic<bool> releases_ = false;
+  std::map<int, Gradients> received_;  // by backward pass
 };
 
 }  // namespace fastexec::repeat

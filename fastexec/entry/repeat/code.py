@@ -34,6 +34,7 @@ class Op(enum.IntEnum):
     CALL = enum.auto()  # of `object`, which changes nothing
     COMPUTE = enum.auto()  # the same for the arithmetic that `setting` names, which as a rule needs no Python
     SUBSCRIPT = enum.auto()  # the same, if the operands are such that no Python code runs
+    ITEM = enum.auto()  # the same, of a tensor, by any index
     GRAD = enum.auto()
     DETACH = enum.auto()
     REQUIRE_GRAD = enum.auto()
@@ -45,13 +46,14 @@ class Op(enum.IntEnum):
     RUN = enum.auto()  # the body with the number `setting`
     APPEND = enum.auto()
     WRITE = enum.auto()  # calls `object`. With `setting`, its first operand is from outside
+    SET_GRAD = enum.auto()  # the same, where `object` is `setattr` and the name is "grad"
     TYPE_IS = enum.auto()
     IS = enum.auto()
     IS_NOT = enum.auto()
     EQUALS = enum.auto()  # `object` decides unless they are numbers or one object
     IS_NUMBER = enum.auto()
     TRUTH_IS = enum.auto()
-    TENSOR_IS = enum.auto()  # as it was when the path was armed
+    TENSOR_IS = enum.auto()  # as it was when the path was armed, with its type
     DISTINCT = enum.auto()  # each of the first `setting` operands is none of the others
 
 

@@ -209,7 +209,8 @@ def _write_view(call: core.BoundSymbol, writer: PathWriter, registers: dict[str,
     if isinstance(function, types.GetSetDescriptorType):
         function, arguments = getattr, (*arguments, function.__name__)
     function = functools.partial(function, **call.kwargs) if call.kwargs else function
-    view = writer.compute(Op.CALL, tuple(map(register_of, arguments)), function, harmless_errors=_ERRORS_OF_VIEWS)
+    op = Op.ITEM if name_of(call.sym.function) == items.GET and len(arguments) == 2 else Op.CALL
+    view = writer.compute(op, tuple(map(register_of, arguments)), function, harmless_errors=_ERRORS_OF_VIEWS)
     if isinstance(call.output, core.Proxy):
         registers[call.output.name] = view
         return

@@ -64,6 +64,8 @@ class EntryPathWriter(PathWriter):
         self._steadiness = Steadiness(changes, passage.flow, passage.entry.guards, passage.arguments)
         self._registers_of: dict[Any, int] = {}
         self._fetched: dict[Source, int] = {}
+        self._tensors = [each.source for each in passage.entry.guards if type(each) is records.TensorIs]
+        self._untested_tensors = set(self._tensors)
 
     def path(self, extension: types.ModuleType, then: Sequence[Operation], station: int) -> Path:
         """It ends with the operations `then`, and leads to `station`."""
@@ -71,7 +73,7 @@ class EntryPathWriter(PathWriter):
         for guard in passage.entry.guards:
             if not self._steadiness.of_guard(guard):
                 self._check(guard)
-        self._check_distinct([each.source for each in passage.entry.guards if type(each) is records.TensorIs])
+        self._check_distinct(self._tensors)
         for source in traced.epilogue.sources():
             if not self._steadiness.of_source(source):
                 self._register(source)  # before anything changes
@@ -141,7 +143,11 @@ class EntryPathWriter(PathWriter):
         value = self._register(source)
         if kind is records.TypeIs and self._steadiness.has_sure_type(source):
             return
-        if kind is records.TypeIs:
+        if kind in (records.TypeIs, records.TensorIs) and source in self._tensors:
+            if source in self._untested_tensors:  # one test stands for both guards
+                self._untested_tensors.remove(source)
+                self.add(Op.TENSOR_IS, (value,))
+        elif kind is records.TypeIs:
             self.add(Op.TYPE_IS, (value,), object=expected)
         elif kind is records.Is:
             self.add(Op.IS, (value, constant(expected)))
@@ -151,8 +157,6 @@ class EntryPathWriter(PathWriter):
             self.add(Op.EQUALS, (value, constant(expected)), object=guard.matches)
         elif kind is records.Length:
             self.add(Op.EQUALS, (self.compute(Op.CALL, (value,), len), constant(expected)))
-        elif kind is records.TensorIs:
-            self.add(Op.TENSOR_IS, (value,))
         else:
             observed = self.compute(Op.CALL, (value,), guard.observe)
             self.add(Op.IS, (self.compute(Op.CALL, (observed,), guard.matches), constant(True)))
@@ -172,12 +176,19 @@ class EntryPathWriter(PathWriter):
             self.add(Op.WRITE, (self.compute(Op.TUPLE, tuple(pairs)),), out, dict)
         elif function is list.append:
             self.add(Op.APPEND, operands)
+        elif function is setattr and getattr(action.operands[1], "value", None) == "grad":
+            self.add(Op.SET_GRAD, operands, out, function)
         else:
             self.add(Op.WRITE, operands, out, function, setting=int(bool(operands) and function is not dict.update))
         return out
 
     def _move(self, moves: dict[int, int]) -> None:
         """As if all at once."""
-        old = {each: self.compute(Op.MOVE, (each,)) for each in moves.values() if each in moves}
-        for place, value in moves.items():
-            self.add(Op.MOVE, (old.get(value, value),), place)
+        pending = dict(moves)
+        while pending:
+            read = set(pending.values())
+            if (place := next((each for each in pending if each not in read), None)) is None:  # they form a circle
+                place = next(iter(pending))
+                old = self.compute(Op.MOVE, (place,))
+                pending = {target: old if value == place else value for target, value in pending.items()}
+            self.add(Op.MOVE, (pending.pop(place),), place)

@@ -1,6 +1,7 @@
 // Brings the elements of strided operands into the chain kernel's registers, and takes results back.
 
 #include <algorithm>
+#include <utility>
 
 #include "chain/chain.h"
 
@@ -60,6 +61,19 @@ template <typename T>
 void gather_elements(char* packed, char* strided, const Index* strides, Index width, Index rows) {
   store(reinterpret_cast<T*>(packed) + width * rows, Vec<T>{});  // stale padding might be slow to compute on
   move_elements<T, true>(packed, strided, strides, width, width, rows);
+}
+
+// Puts each vector together in a register. A load would have to wait for the stores of single elements.
+template <typename T>
+void gather_line(char* packed, char* strided, const Index* strides, Index width, Index rows) {
+  if (rows > 1) return gather_elements<T>(packed, strided, strides, width, rows);
+  const Index step = strides[0];
+  [&]<size_t... Lane>(std::index_sequence<Lane...>) __attribute__((always_inline)) {
+    for (; width >= kLanes<T>; width -= kLanes<T>, packed += kVectorBytes, strided += kLanes<T> * step) {
+      write(packed, Vec<T>{read<T>(strided + Lane * step)...});
+    }
+    if (width) write(packed, Vec<T>{(Index{Lane} < width ? read<T>(strided + Lane * step) : T{})...});
+  }(std::make_index_sequence<kLanes<T>>{});
 }
 
 template <typename T>
@@ -133,7 +147,9 @@ Move find_gather(Index element_bytes, const Index* strides, Index numel) {
   return for_size(element_bytes, [&]<typename T>(T) -> Move {
     if (strides[0] == 0) return numel <= kLanes<T> && strides[1] == 0 ? gather_one<T> : gather_repeats<T>;
     if (strides[0] == element_bytes) return gather_rows<T>;
-    return element_bytes == 4 && strides[1] == 4 ? move_transposed<true> : gather_elements<T>;
+    if (element_bytes == 4 && strides[1] == 4) return move_transposed<true>;
+    if constexpr (sizeof(T) >= 4) return gather_line<T>;
+    return gather_elements<T>;
   });
 }
 

@@ -62,7 +62,7 @@ struct Indexed : Kernel {
   Nest<3> blocks;  // strides of the dense tensor, the table and the offsets
   Index bytes;     // of a block
   int first_index;
-  bool wraps, is_direct;
+  bool wraps, is_direct, has_sole_block;
 
   bool prepare(const Request& request, const Layout& dense, const Layout& table, Access access) {
     const int count = request.int_count - 1 - dense.rank;
@@ -101,7 +101,15 @@ struct Indexed : Kernel {
     blocks.join();
     bytes = size_of(table.dtype);
     if (blocks.axes[0].strides == Nest<3>::Offsets{bytes, bytes, 0}) bytes *= blocks.remove_innermost();
+    has_sole_block = is_direct && blocks.count == 1;
     return !request.has_rival || blocks.count <= kMostSingleElements || bytes > 8;
+  }
+
+  // For `x[i]` with one number `i`: where that block starts in the table, in bytes. Negative if it is outside.
+  Index place_of_sole_block(char* const* data) const {
+    const Index given = read<Index>(data[first_index]), size = indices[0].size;
+    const Index index = given < 0 && wraps ? given + size : given;
+    return index >= 0 && index < size ? index * indices[0].stride : -1;
   }
 
   // Returns null if an index is outside the table.
@@ -139,6 +147,13 @@ struct Gather : Indexed {
   Team team;
 
   bool run(char* const* data, char* scratch) const noexcept override {
+    if (!has_sole_block) return run_blocks(data, scratch);
+    const Index place = place_of_sole_block(data);
+    if (place >= 0) copy_bytes(data[0], data[1] + place, bytes);
+    return place >= 0;
+  }
+
+  __attribute__((noinline)) bool run_blocks(char* const* data, char* scratch) const {
     char* offsets = find_offsets(data, scratch);
     if (!offsets) return false;
     team.share(blocks.count, [&](int, Index begin, Index end) {
@@ -174,6 +189,14 @@ struct Scatter : Indexed {
   }
 
   bool run(char* const* data, char* scratch) const noexcept override {
+    const bool writes_in_place = access == Access::kWrite && first_index > 2 && data[0] == data[2];
+    if (!has_sole_block || !writes_in_place) return run_blocks(data, scratch);
+    const Index place = place_of_sole_block(data);
+    if (place >= 0) copy_bytes(data[0] + place, data[1], bytes);
+    return place >= 0;
+  }
+
+  __attribute__((noinline)) bool run_blocks(char* const* data, char* scratch) const {
     char* offsets = find_offsets(data, scratch);
     if (!offsets) return false;
     if (first_index == 2) {

@@ -4,6 +4,7 @@
 #include "product/product.h"
 
 #include "arch/quads.h"
+#include "product/vector_product.h"
 
 namespace fastexec::products {
 namespace {
@@ -181,6 +182,7 @@ std::unique_ptr<Kernel> prepare_product(const Request& request) {
         return std::make_unique<TinyProducts>(batch, S{}, std::make_index_sequence<16>{});
       }
     }
+    if (auto by_vector = count == 1 ? prepare_vector_product(problem) : nullptr) return by_vector;
     return std::make_unique<Products<Wide<S>>>(batch, team);
   });
   if (kernel) kernel->work = count * effort_of(extent) / 4;
