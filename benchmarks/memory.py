@@ -14,3 +14,11 @@ def reset_peak():
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")
     return megabytes("VmRSS")
+
+
+def peak_megabytes(call):
+    """Tensors this large go back to the system when freed, so the resident set shows each of them."""
+    call()
+    before = reset_peak()
+    call()
+    return megabytes("VmHWM") - before

@@ -53,6 +53,12 @@ def beyond_dynamo(column):
     return lambda results: start_up(results, column, BACKEND) - start_up(results, column, "Dynamo alone")
 
 
+def wait_for_longer_loops(results):
+    """JAX compiles a `scan` once for any number of trips, so its wait for the short loops stands in."""
+    rows = results["ten times the trips"]
+    return geometric_mean(rows[name]["our wait, s"] / results["loops"][name]["JAX's wait, s"] for name in rows)
+
+
 def overheads(results):
     return [
         (each["torch.library.custom_op"] - each["bare function"]) / (each["fastexec.custom_op"] - each["bare function"])
@@ -211,6 +217,7 @@ LOOP_TARGETS = [
     Target("Other loops against eager", 40, mean("other loops", EAGER, OURS)),
     Target("The same, worst loop", 4, worst("other loops", EAGER, OURS)),
     Target("The wait for the first results over JAX's", 1.4, mean("loops", ["our wait, s"], "JAX's wait, s"), True),
+    Target("The same, with ten times the trips", 1.4, wait_for_longer_loops, True),
     Target("Loops, `executor` against eager", 4, mean("loops", EAGER, "executor")),
 ]
 DEVICE_TARGETS = [

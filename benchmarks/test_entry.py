@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import fastexec
-from benchmarks.memory import megabytes, reset_peak
+from benchmarks.memory import megabytes, peak_megabytes
 
 import thunder
 
@@ -84,14 +84,6 @@ def test_instructions(record, tmp_path):
         return counts
 
     record("hot path/empty function", "instructions", measure)
-
-
-def peak_megabytes(call):
-    """Tensors this large go back to the system when freed, so the resident set shows each of them."""
-    call()
-    before = reset_peak()
-    call()
-    return megabytes("VmHWM") - before
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

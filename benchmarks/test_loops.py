@@ -1,5 +1,7 @@
 """Whole loops, beside eager and beside their twins in JAX."""
 
+import functools
+import sys
 import time
 
 import pytest
@@ -7,6 +9,7 @@ import torch
 
 import fastexec
 from benchmarks import loops, other_loops
+from benchmarks.memory import peak_megabytes
 from fastexec.cache import memory
 
 ROUTES = {
@@ -56,3 +59,30 @@ def test_a_loop(mean_times, table, job, with_exported):
     for each in rounds.values():
         each()
     mean_times(f"{table}/{job.__name__}", rounds, rounds=6, **waits)
+
+
+@pytest.mark.parametrize("job", loops.LOOPS, ids=lambda job: job.__name__)
+def test_the_wait_with_ten_times_the_trips(record, job):
+    """Eager's time is so long here that we often finish first. So the wait is the first round beyond the second."""
+
+    def measure():
+        one_round, _, seconds = started(functools.partial(job, scale=10), "compile_executor")
+        return {"our wait, s": seconds - timed(one_round)[1]}
+
+    record(f"ten times the trips/{job.__name__}", "s", measure)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_million_trips(record):
+    def wander(y, count):
+        for _ in range(count):
+            y = y - 0.01 * y.sin() + 0.1 * torch.randn_like(y)
+        return y
+
+    def growth(route):
+        jitted = ROUTES[route](wander)
+        for count in (10_000, 20_000):
+            jitted(torch.zeros(4), count)
+        return peak_megabytes(lambda: jitted(torch.zeros(4), 1_000_000))
+
+    record("growth of peak memory/a million trips", "MB", lambda: {route: growth(route) for route in TOLERANCES})

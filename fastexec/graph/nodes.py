@@ -164,7 +164,7 @@ Node = AtenCall | Primitive | Kernel | Arithmetic | Check | Commit | Undo | Bump
 def may_fail(node: Node) -> bool:
     """Whether some data makes it raise."""
     if isinstance(node, Kernel):
-        return node.may_fail
+        return node.may_fail and bool(node.reads)  # a draw is marked so only to be kept
     return node.name != "item" if isinstance(node, Arithmetic) else isinstance(node, AtenCall)
 
 

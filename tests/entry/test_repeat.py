@@ -109,6 +109,57 @@ def test_numbers_draws_writes_and_every_seventh_trip(jit):
 
 
 @exact
+def test_views_by_the_counter_stay_where_they_were_taken(jit):
+    @jit
+    def slide(table, pairs):
+        kept, total = [], torch.zeros(2)
+        for i in range(TRIPS):
+            row, window, pair = table[-1 - i], table[i : i + 3], pairs[i]
+            row.add_(window.sum(0))
+            total = total + pair
+            if i % 9 == 0:
+                kept.append(window)
+        return kept, row, window, pair, total
+
+    table, pairs = torch.rand(TRIPS + 1, 2) / 100, torch.view_as_real(torch.rand(TRIPS, dtype=torch.complex64))
+    for _ in range(2):
+        kept, *last, total = slide(table, pairs)
+        yield kept, last, total, table, table._version
+        yield [(each.storage_offset(), each._base is table) for each in (*kept, *last)]
+
+
+@in_a_repeat
+def test_gradients_that_are_replaced_or_kept(jit):
+    weight = nn.Parameter(torch.ones(3, dtype=torch.float64))
+
+    @jit
+    def descend(x):
+        kept = []
+        for i in range(TRIPS):
+            weight.grad = None
+            (weight * x).square().sum().backward()
+            weight.data.sub_(0.01 * weight.grad)
+            if i % 11 == 5:
+                kept.append(weight.grad)
+        return kept
+
+    for _ in range(2):
+        before = weight.grad
+        yield descend(torch.rand(3, dtype=torch.float64)), before, weight.grad, weight.grad._version
+
+
+@exact
+def test_variables_that_trade_places(jit):
+    @jit
+    def rotate(a, b, c, d):
+        for _ in range(TRIPS):
+            a, b, c, d = b, c, a, d.sin() + a
+        return a, b, c, d
+
+    yield rotate(*torch.rand(4, 2))
+
+
+@exact
 def test_numbers_that_grow_large_or_divide_by_zero(jit):
     @jit
     def count(y, log):

@@ -68,6 +68,21 @@ def test_large_products(instruction_set):
     check(cases, instruction_set, native=False)
 
 
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.parametrize("instruction_set", instruction_sets())
+def test_a_small_matrix_times_a_vector_on_every_remainder(instruction_set, dtype):
+    """One case in three adds to its own result."""
+    rng, cases = random.Random(0), []
+    for length in (*range(2, 36), 47, 48, 49, 63, 64, 65, 97, 128):
+        for order in ((0, 1), (1, 0)):
+            depth = 5 + length * 7 % 29
+            matrix, vector = strided(rng, (length, depth), dtype, order), strided(rng, (depth,), dtype, (0,))
+            bias = strided(rng, (length,), dtype, (0,))
+            functions = [lambda _, *given: torch.mv(*given), torch.addmv, lambda bias, *given: (bias + 1).addmv_(*given)]
+            cases.append((functions[(length + order[0]) % 3], (bias, matrix, vector)))
+    check(cases, instruction_set)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_vectors(dtype):
     operand = partial(strided, random.Random(0), dtype=dtype)
