@@ -13,11 +13,14 @@ def batch_seconds(call: Callable[[], object], size: int) -> float:
 
 
 def batch_size(call: Callable[[], object], seconds: float) -> int:
-    """How many calls fill about `seconds`. Finding out warms the callable up."""
+    """How many calls fill about `seconds`. Finding out warms the callable up.
+
+    The faster of two batches decides. One slow call, such as a late trace, would otherwise make all batches tiny.
+    """
     size = 1
     while (each := batch_seconds(call, size)) * size < seconds / 2:
         size *= 2
-    return max(1, round(seconds / each))
+    return max(1, round(seconds / min(each, batch_seconds(call, size))))
 
 
 def best_seconds(contenders: dict[str, Callable[[], object]], rounds: int = 10) -> dict[str, float]:

@@ -71,6 +71,13 @@ class DoesNotFit(Exception):
         self.cause, self.guards_held = cause, guards_held
 
 
+def require_valid(is_valid: bool) -> bool:
+    """Raises for a distribution's arguments where Python cannot run the call again to give torch's longer message."""
+    if not is_valid:
+        raise ValueError("Expected the parameters and values of a distribution to satisfy its constraints")
+    return True
+
+
 class Mismatch(Exception):
     """A check on data has failed, and all that came before it is undone. Its arguments: the label, the value seen."""
 

@@ -11,8 +11,9 @@ import threading
 import time
 from collections.abc import Iterator
 
+from fastexec.threads import PROGRESS_THREAD
+
 PATIENCE_SECONDS = 3.0
-_TIMER = "fastexec progress"
 #: How long a fork waits for another thread's compile, which might in turn be waiting for the thread that forks.
 FORK_PATIENCE_SECONDS = 120.0
 #: A thread with less stack than the first traces on a borrowed one. If there is none to borrow, it needs the second.
@@ -65,11 +66,6 @@ def is_compiling() -> bool:
     return bool(_compiler.activities)
 
 
-def has_other_threads() -> bool:
-    """Whether the program has several threads, not counting the one that announces a slow compilation."""
-    return sum(thread.name != _TIMER for thread in threading.enumerate()) > 1
-
-
 @contextlib.contextmanager
 def compiling(activity: str) -> Iterator[None]:
     with _compiler.lock:
@@ -77,7 +73,7 @@ def compiling(activity: str) -> Iterator[None]:
         activities.append(activity)
         if len(activities) == 1 and sys.stderr is not None and sys.stderr.isatty():
             timer = threading.Timer(PATIENCE_SECONDS, _compiler.announce)
-            timer.name, timer.daemon = _TIMER, True
+            timer.name, timer.daemon = PROGRESS_THREAD, True
             timer.start()
         elif _compiler.is_slow:
             _compiler.announce()

@@ -47,6 +47,14 @@ def fresh_torch():
     torch.set_default_dtype(torch.float32)
 
 
+@pytest.fixture(params=[True, False], ids=["native", "without_library"])
+def native_guards(request, monkeypatch):
+    """Whether the library checks guards. If not, it is as if that part of it were missing."""
+    if not request.param:
+        monkeypatch.setattr("fastexec.entry.native.extension", lambda: None)
+    return request.param
+
+
 @pytest.fixture(params=[False, True], ids=["lean", "compiled"])
 def jit(request):
     """`fastexec.jit` on each executor."""

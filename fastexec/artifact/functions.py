@@ -23,6 +23,7 @@ from fastexec.compat import public_names, state_functions
 from fastexec.graph import devices
 from fastexec.guards import arrays, epilogue, records, sources
 from fastexec.runtime import library
+from fastexec.threads import has_other_threads
 
 _BUILTINS = "abs bool divmod float frozenset getattr hasattr int len max min pow round set setattr slice tuple vars"
 _CLASSES = (dict, list, tuple, set, frozenset, collections.OrderedDict, collections.defaultdict, collections.deque)
@@ -30,7 +31,7 @@ _OTHERS: tuple[Any, ...] = (
     *(object.__new__, object.__getattribute__, type.__setattr__, types.MemberDescriptorType.__get__),
     *(types.MethodType, types.CellType, types.SimpleNamespace.__new__, weakref.ref, _abc._abc_subclasscheck),
     *(contextvars.ContextVar.get, contextvars.ContextVar.set, logging.getLogger, logging.Logger.isEnabledFor),
-    *(sys.exception, sys.getrecursionlimit, threading.active_count, threading.get_ident),
+    *(sys.exception, sys.getrecursionlimit, threading.get_ident, has_other_threads),
     *(torch.Size, torch.cuda.is_available, torch.cuda.device_count, torch.accelerator.current_accelerator),
     *(sources.stored_item, records.keys_of, records.all_distinct, records.GlobalState.current, state.leave_autocast),
     *(epilogue.build_tuple, epilogue.build_list, epilogue.build_dict),

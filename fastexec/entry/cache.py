@@ -59,10 +59,6 @@ class EntryCache(abc.ABC):
         """Called after a call that has had to start again on another path."""
 
     @property
-    def native(self) -> native.Native:
-        return native.extension_for(self.options)
-
-    @property
     def has_entries(self) -> bool:
         return any(table.entries for table in self.tables.values())
 
@@ -79,7 +75,7 @@ class EntryCache(abc.ABC):
 
     def install_native_hot_function(self) -> None:
         """Give the front the native hot function."""
-        front, flags, extension = self.front and self.front(), torch_state.usual_flags(), self.native
+        front, flags, extension = self.front and self.front(), torch_state.usual_flags(), native.extension()
         if extension and front is not None and flags:
             front.__call__, self.front = extension.HotFunction(front.__call__, self.table.roots, self.miss, flags), None
 

@@ -1,7 +1,4 @@
-"""An entry: the guards of a trace, and the callable that checks them and runs it.
-
-That callable is the Runner of runner.h. Without the native library it is a generated function that does the same.
-"""
+"""An entry: the guards of a trace, and the callable that checks them and runs it, which is the Runner of runner.h."""
 
 import functools
 from array import array
@@ -10,34 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastexec.artifact.schema import Artifact
-from fastexec.entry import native
+from fastexec.entry import native, without_library
 from fastexec.entry.counters import Counters, Report
-from fastexec.entry.miss import MISS, Miss
-from fastexec.errors import Mismatch, Restart
-from fastexec.guards.emit import GuardWriter
-from fastexec.guards.epilogue import as_python
+from fastexec.entry.miss import MISS, Serve
+from fastexec.guards import emit
 from fastexec.guards.records import Guard
-from fastexec.guards.sources import BROKEN_PATH, Fetch
-from fastexec.interrupts import postponed
-from fastexec.source import Namespace, define, indent
-
-#: Takes `args` and `kwargs`, and returns the result or a Miss.
-Serve = Callable[[tuple[Any, ...], dict[str, Any]], Any]
-_SHARED_NAMES = {"MISS": MISS, "Miss": Miss, "Mismatch": Mismatch, "Restart": Restart, "BROKEN_PATH": BROKEN_PATH}
-_SHARED_NAMES |= {"postponed": postponed}
-_VARIABLES = ("args", "kwargs", "entry", "outputs", "error")
-_OWN_NAMES = ("computation", "count", "last", "report", "decisions", "original", "sampler")
-
-
-def new_writer() -> GuardWriter:
-    return GuardWriter(Namespace(reserved=(*_SHARED_NAMES, *_VARIABLES, *_OWN_NAMES)), fail="return MISS")
-
-
-def define_checked(writer: GuardWriter, lines: list[str], **bindings: Any) -> Serve:
-    """A function that runs `lines` if the checks of `writer` pass."""
-    checks = ["try:", *indent(writer.lines or ["pass"]), "except BROKEN_PATH:", "    return MISS"]
-    text = "\n".join(["def entry(args, kwargs):", *indent([*checks, *lines]), ""])
-    return define("entry", text, writer.names.bindings | _SHARED_NAMES | bindings)
+from fastexec.guards.sources import Fetch, Source
+from fastexec.source import indent
 
 
 @dataclass(eq=False)
@@ -74,8 +50,13 @@ class Entry:
         if self.decisions:
             lines.append(f"for the branches {self.decisions}")
         if self.artifact:
-            lines += ["after the computation:", *indent(_epilogue_in_python(self.artifact, new_writer()))]
+            lines += ["after the computation:", *indent(self.artifact.epilogue.describe())]
         return "\n".join(lines)
+
+
+def _evaluator(guards: Sequence[Guard], results: Sequence[Source], fetch: Fetch) -> Any:
+    extension = native.extension()
+    return native.evaluator(extension, guards, results, fetch) if extension else emit.evaluator(guards, results, fetch)
 
 
 def traced_entry(
@@ -86,7 +67,6 @@ def traced_entry(
     count: "array[int]",
     counters: Counters,
     original: Callable[..., Any],
-    extension: native.Native,
     sampler: Serve | None = None,
 ) -> Entry:
     """`with_profiler` has the same guards, and serves under torch.profiler. Without one, such calls miss.
@@ -96,20 +76,15 @@ def traced_entry(
     artifacts = [artifact, with_profiler] if with_profiler else [artifact]
     sources = (source for each in artifacts for source in (*each.computation.inputs, *each.epilogue.sources()))
     fetched = {source: at for at, source in enumerate(dict.fromkeys(sources))}
-    last, writer, check = counters.last_cell, new_writer(), None
-    if extension:
-        check = native.evaluator(extension, artifact.guards, list(fetched), fetch)
-    else:
-        writer.write(artifact.guards, fetch)
-        for source in fetched:
-            writer.variable(source)
+    extension = native.extension()
+    check = _evaluator(artifact.guards, list(fetched), fetch)
 
     def serve_by(artifact: Artifact, sampler: Serve | None = None) -> Serve:
-        computation, decisions = artifact.computation, artifact.decisions
         if not extension:
-            names = {"count": count, "last": last, "report": report, "original": original}
-            lines = _run_in_python(artifact, writer)
-            return define_checked(writer, lines, computation=computation.function, decisions=decisions, **names)
+            return without_library.serving_by_trace(
+                check, fetched, artifact, count, report, counters.last_cell, original
+            )
+        computation = artifact.computation
         return native.runner(
             extension,
             check,
@@ -122,38 +97,18 @@ def traced_entry(
             epilogue=native.encoded_epilogue(artifact.epilogue, fetched),
             reruns_on_error=artifact.reruns_on_error,
             holds_signals=artifact.holds_signals and computation.program is None,
-            decisions=decisions,
+            decisions=artifact.decisions,
             report=report,
-            last_report=last,
+            last_report=counters.last_cell,
         )
 
     def make_profiled() -> Serve:
         return serve_by(with_profiler) if with_profiler else lambda args, kwargs: MISS
 
     serve = serve_by(artifact, sampler)
-    return Entry(artifact.guards, artifact.decisions, serve, count, report, artifact, make_profiled, check)
-
-
-def _run_in_python(artifact: Artifact, writer: GuardWriter) -> list[str]:
-    computation = artifact.computation
-    lines = [
-        "try:",
-        f"    outputs = computation({', '.join(map(writer.name_for, computation.inputs))})",
-        "except Mismatch as error:",
-        "    count[0] -= 1",
-        "    return Miss(decisions, error.args)",
-        f"except {'Exception' if artifact.reruns_on_error else 'Restart'}:",
-        "    count[1] += 1",  # the original runs after this block, so that its error does not have this as its context
-        "else:",
-        *indent(_epilogue_in_python(artifact, writer)),
-    ]
-    lines = ["with postponed():", *indent(lines)] if artifact.holds_signals else lines
-    return ["count[0] += 1", "last[0] = report", *lines, "return original(*args, **kwargs)"]
-
-
-def _epilogue_in_python(artifact: Artifact, writer: GuardWriter) -> list[str]:
-    output_at = "outputs" if artifact.computation.returns_one else "outputs[{}]"
-    return as_python(artifact.epilogue, writer, output_at.format)
+    return Entry(
+        artifact.guards, artifact.decisions, serve, count, report, artifact, make_profiled, extension and check
+    )
 
 
 def fallback_entry(
@@ -162,17 +117,11 @@ def fallback_entry(
     fetch: Fetch,
     count: "array[int]",
     original: Callable[..., Any],
-    extension: native.Native,
     sampler: Serve | None = None,
 ) -> Entry:
     """An entry that calls `original`. It shows some of its calls to `sampler`."""
-    if extension:
-        check = native.evaluator(extension, guards, (), fetch)
-        runner = native.runner(extension, check, count, original, sampler=sampler)
-        return Entry(guards, decisions, runner, count, native_guards=check)
-    writer = new_writer()
-    writer.write(guards, fetch)
-    sampling = ["if count[0].bit_count() == 1:", "    sampler(args, kwargs)"] if sampler else []
-    lines = ["count[0] += 1", *sampling, "return original(*args, **kwargs)"]
-    serve = define_checked(writer, lines, count=count, original=original, sampler=sampler)
-    return Entry(guards, decisions, serve, count)
+    check = _evaluator(guards, (), fetch)
+    if not (extension := native.extension()):
+        return Entry(guards, decisions, without_library.serving_by_original(check, count, original, sampler), count)
+    runner = native.runner(extension, check, count, original, sampler=sampler)
+    return Entry(guards, decisions, runner, count, native_guards=check)

@@ -163,7 +163,7 @@ class Jitted(EntryCache):
     def _serve_all_by(self, function: Callable[..., Any], table: Table, args: tuple[Any, ...], kwargs: Any) -> Any:
         fetch, count = Fetch(args, kwargs), self.stats.counters.new_cell(True)
         with compiling(self.name):
-            self._add(table, entry := fallback_entry([], (), fetch, count, function, self.maker.native), fetch)
+            self._add(table, entry := fallback_entry([], (), fetch, count, function), fetch)
         return entry.serve(args, kwargs)
 
     def _trace_and_serve(
@@ -233,7 +233,7 @@ class Jitted(EntryCache):
     def _add(self, table: Table, entry: Entry, fetch: Fetch) -> None:
         if thunder_jit.caches(self.pipeline.data):
             self.maker.note_numbers(entry.guards)
-            table.add(entry, fetch, self.maker.native)
+            table.add(entry, fetch)
         self.install_native_hot_function()
 
     def _reason_to_stop(self) -> Untraceable | None:
@@ -259,7 +259,7 @@ class Jitted(EntryCache):
             self._last_resort = self._last_resort or self.stop_tracing()
             table.remove(set(filter(table.slows_look_up, self._payoff.wasted_entries())))
             count = self.stats.counters.new_fallback_cell()
-            entry = fallback_entry([], (), fetch, count, self._last_resort, self.maker.native, sampler)
+            entry = fallback_entry([], (), fetch, count, self._last_resort, sampler)
             self._add(table, entry, fetch)
         return entry.serve(args, kwargs)
 
@@ -325,7 +325,7 @@ class Jitted(EntryCache):
     ) -> Entry:
         with compiling(self.name), torch_state.without_function_modes():
             count = counters.new_fallback_cell()
-            return fallback_entry(guards, failed.decisions, fetch, count, slow_path, self.maker.native)
+            return fallback_entry(guards, failed.decisions, fetch, count, slow_path)
 
     def fall_back(self, cause: Untraceable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.report(Failed(cause, None, False))

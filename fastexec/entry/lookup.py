@@ -3,23 +3,21 @@
 runner.h walks the tree. An answer only chooses which entries to try: each has its own guards.
 """
 
-import operator
 from collections.abc import Callable, Hashable, Set
+from types import ModuleType
 from typing import Any, NamedTuple
 
-from fastexec.entry.entries import Entry, Serve, define_checked, new_writer
-from fastexec.entry.miss import MISS
-from fastexec.entry.native import Native, evaluator
+from fastexec.entry.entries import Entry
+from fastexec.entry.miss import Serve
+from fastexec.entry.native import evaluator
 from fastexec.guards import records
-from fastexec.guards.emit import compares_plainly
-from fastexec.guards.sources import BROKEN_PATH, Call, Fetch, Source
+from fastexec.guards.sources import Call, Fetch, Source
 
 #: A source, and the function of its value that is asked for; None for the value itself.
 Question = tuple[Source, Callable[[Any], Any] | None]
 Answers = dict[Question, Any]
 #: A new entry is told apart from this many of the latest in its leaf, which keeps adding one linear in its guards.
 _COMPARED = 4
-_shape_of = operator.attrgetter("shape")
 
 
 class Leaf(list[Serve]):
@@ -41,7 +39,7 @@ class Fork(NamedTuple):
 Node = Fork | Leaf | None
 
 
-def _answers(entry: Entry, fetch: Fetch, native: Native) -> Answers:
+def _answers(entry: Entry, fetch: Fetch, native: ModuleType) -> Answers:
     """What all calls that the entry serves have in common."""
     answers: Answers = {}
     for guard in entry.guards:
@@ -54,11 +52,10 @@ def _answers(entry: Entry, fetch: Fetch, native: Native) -> Answers:
             answers[source, type], answers[source, id] = type(expected), id(expected)
         elif kind is records.Equals:
             answers[source, type] = type(expected)
-            if compares_plainly(expected):
+            if records.compares_plainly(expected):
                 answers[source, None] = expected
         elif type(guard) is records.TensorIs and not guard.any_size and expected.shape:
-            key_of = native.tensor_key if native else _shape_of
-            answers[source, key_of] = key_of(fetch(source))
+            answers[source, native.tensor_key] = native.tensor_key(fetch(source))
     return answers
 
 
@@ -70,7 +67,7 @@ class Tree:
         self._answers: dict[Entry, Answers] = {}
         self._leaves: dict[Entry, Leaf] = {}
 
-    def add(self, entry: Entry, fetch: Fetch, native: Native) -> None:
+    def add(self, entry: Entry, fetch: Fetch, native: ModuleType) -> None:
         self._answers[entry] = _answers(entry, fetch, native)
         self.root = self._insert(self.root, entry, lambda node: self._split(node, entry, fetch, native))
 
@@ -123,7 +120,7 @@ class Tree:
         self.prefer(entry)
         return node
 
-    def _split(self, leaf: Leaf, entry: Entry, fetch: Fetch, native: Native) -> Fork | None:
+    def _split(self, leaf: Leaf, entry: Entry, fetch: Fetch, native: ModuleType) -> Fork | None:
         answers, others = self._answers[entry], [self._answers[each] for each in leaf.entries[-_COMPARED:]]
         for question, answer in answers.items():
             if any(other.get(question, answer) != answer for other in others):
@@ -131,7 +128,7 @@ class Tree:
         return None
 
 
-def _fork(question: Question, answers: Answers, fetch: Fetch, native: Native) -> Fork:
+def _fork(question: Question, answers: Answers, fetch: Fetch, native: ModuleType) -> Fork:
     (source, function), path = question, dict[Source, None]()
     for each in source.lineage(path.__contains__):
         path[each] = None
@@ -140,31 +137,4 @@ def _fork(question: Question, answers: Answers, fetch: Fetch, native: Native) ->
     types: Answers = {(each, type): answers[each, type] for each in path if (each, type) in answers}
     guards = [records.TypeIs(each, kind) for (each, _), kind in types.items()]
     asked = source if function is None else Call(function, source)
-    if native:
-        return Fork(evaluator(native, guards, [asked], fetch), {}, None, question, types)
-    writer = new_writer()
-    writer.write(guards, fetch)
-    lines = [f"return ({writer.variable(asked)},)"]
-    # A nested tensor has no shape to give.
-    ask = define_checked(writer, lines, MISS=None, BROKEN_PATH=(*BROKEN_PATH, RuntimeError))
-    return Fork(ask, {}, None, question, types)
-
-
-def look_up_in_python(nodes: list[Node], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    for node in nodes:
-        while isinstance(node, Fork):
-            try:
-                branch = (answer := node.ask(args, kwargs)) and node.branches.get(answer[0])
-            except TypeError:  # it has no hash
-                branch = None
-            if branch and (result := look_up_in_python([branch], args, kwargs)) is not MISS:
-                return result
-            node = node.others
-        if node is not None:
-            if (result := (recent := node[0])(args, kwargs)) is not MISS:
-                return result
-            for serve in node[1:]:
-                if serve is not recent and (result := serve(args, kwargs)) is not MISS:
-                    node[0] = serve
-                    return result
-    return MISS
+    return Fork(evaluator(native, guards, [asked], fetch), {}, None, question, types)

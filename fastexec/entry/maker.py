@@ -15,7 +15,6 @@ from fastexec.artifact.schema import Artifact, Computation
 from fastexec.compat import thunder_core as core
 from fastexec.compat import thunder_jit, torch_state
 from fastexec.compat import thunder_passes as passes
-from fastexec.entry import native
 from fastexec.entry.counters import Report
 from fastexec.entry.entries import Entry, traced_entry
 from fastexec.entry.miss import Handover
@@ -88,10 +87,6 @@ class EntryMaker:
         self.counters: set[Source] = set()  # numbers that the function itself changes
         #: Whether a call has missed because it had another tensor where an entry needs a particular one.
         self.tensor_keys_vary = False
-
-    @property
-    def native(self) -> native.Native:
-        return native.extension_for(self._pipeline.settings.options)
 
     def varies(self, source: Source) -> bool:
         if source in self.counters or (self._is_dynamic and source.from_arguments):
@@ -244,7 +239,7 @@ class EntryMaker:
         )
         artifacts = shortened(whole, built), with_profiler(whole, built)
         count = counters.new_cell(thunder_jit.caches(self._pipeline.data))
-        return traced_entry(*artifacts, fetch, report, count, counters, slow_path, self.native, sampler)
+        return traced_entry(*artifacts, fetch, report, count, counters, slow_path, sampler)
 
     def specialise(
         self, table: Table, captured: _Capture, slow_path: Callable[..., Any], guards: list[records.Guard], fetch: Fetch
@@ -254,7 +249,7 @@ class EntryMaker:
         with compiling(self._name), interrupts.held(), self._as_thunder_compiles(), stage("building callables"):
             built, _ = self._run_pipeline(traced, fetch)
             report = Report(lambda: built, departure=traced.departure)
-            table.add(self._entry_of(self._completed(guards), traced, report, fetch, slow_path), fetch, self.native)
+            table.add(self._entry_of(self._completed(guards), traced, report, fetch, slow_path), fetch)
 
     def note_restored(self, restored: Restored) -> None:
         """Learn from a stored trace as from one of its own."""

@@ -1,6 +1,10 @@
 """What an entry may return in place of a result."""
 
+from collections.abc import Callable
 from typing import Any
+
+#: Takes `args` and `kwargs`, and returns the result or a Miss.
+Serve = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
 class Miss:

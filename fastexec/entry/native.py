@@ -17,15 +17,11 @@ from fastexec.entry.miss import MISS, Handover
 from fastexec.entry.module import JittedModule
 from fastexec.errors import CompileError, Mismatch, Restart
 from fastexec.guards import records
-from fastexec.guards.emit import compares_plainly
 from fastexec.guards.epilogue import Action, Epilogue, Operand, build_dict, build_list, build_tuple
 from fastexec.guards.records import Guard
 from fastexec.guards.sources import ARGS, BROKEN_PATH, KWARGS, Attribute, Call, Fetch, Fixed, Item, Source, stored_item
-from fastexec.options import Options
 from fastexec.runtime import library
 
-#: The extension, or None where guards are checked in Python.
-Native = types.ModuleType | None
 Op = enum.IntEnum(
     "Op", "CONSTANT ITEM ATTRIBUTE INSTANCE_DICT GRAD CALL IS TYPE_IS SAME LENGTH LACKS KEYS EQUALS PASSES", start=0
 )
@@ -40,7 +36,8 @@ _INDEXERS = (list.__getitem__, tuple.__getitem__)
 
 
 @functools.cache
-def extension() -> Native:
+def extension() -> types.ModuleType | None:
+    """None if it cannot be built or loaded."""
     try:
         native = library.extension("entry")
     except CompileError:  # the regions report the cause
@@ -60,10 +57,6 @@ def extension() -> Native:
 def from_depth_zero(work: Callable[[], Any]) -> Any:
     """Do `work` with all of the recursion limit ahead of it, however deep the user's call is."""
     return native.from_depth_zero(work) if (native := extension()) else work()
-
-
-def extension_for(options: Options) -> Native:
-    return extension() if options.native else None
 
 
 def evaluator(native: types.ModuleType, guards: Sequence[Guard], results: Sequence[Source], fetch: Fetch) -> Any:
@@ -215,7 +208,7 @@ class _GuardEncoder:
             self._step(Op.LENGTH, source.parents, number=expected)
         elif _is_call_of(source, tuple, records.keys_of) and _is_unordered_dict(self._fetch(source.parents[0])):
             self._step(Op.KEYS, source.parents, expected, test=lambda value: guard.matches(source.step(value)))
-        elif compares_plainly(expected):
+        elif records.compares_plainly(expected):
             self._step(Op.TYPE_IS, [source], type(expected))
             self._step(Op.EQUALS, [source], expected, test=expected.__eq__)
         else:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from fastexec.bytecode.rewrite import arguments_at
 from fastexec.bytecode.states import Exit, exit_to, state_of
 from fastexec.compat import torch_state
+from fastexec.entry import native
 from fastexec.entry.entries import Entry
 from fastexec.entry.jitted import Jitted
 from fastexec.entry.repeat.front import Repeat
@@ -97,8 +98,8 @@ class Segment(Jitted):
         return self._skip
 
     def _tell_repeats(self, traced: Traced) -> None:
-        split, offset, extension = self._split, self._exit_at_once.offset, self.maker.native
-        if not (split.flow.loop_around(offset) and extension and torch_state.usual_flags()):
+        split, offset, extension = self._split, self._exit_at_once.offset, native.extension()
+        if not (split.flow.loop_around(offset) and extension and self.options.native and torch_state.usual_flags()):
             return
         self._traces_in_loop[id(traced.departure)] = traced
         for repeat in split.repeats.values():

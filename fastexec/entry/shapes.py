@@ -12,7 +12,6 @@ from fastexec.codegen.packed import Program
 from fastexec.compat import symbols
 from fastexec.compat.thunder_import import after_thunder
 from fastexec.compat.torch_state import interceptor, is_profiling, without_function_modes
-from fastexec.entry import native
 from fastexec.entry.counters import Counters, Report
 from fastexec.entry.entries import Entry, fallback_entry, traced_entry
 from fastexec.entry.miss import MISS, Miss
@@ -181,31 +180,29 @@ class ShapeCache:
             logger.debug("not specialised", exc_info=True)
             remedy = _remedy(error, "keep that part out of the compiled function")
             self.settings.report_slow_path(f"a graph runs operation by operation, because {_summary(error)}", remedy)
-        fetch, extension = Fetch(inputs, _NO_KEYWORDS), native.extension_for(self.settings.options)
+        fetch = Fetch(inputs, _NO_KEYWORDS)
         with without_function_modes():
             count = self.counters.new_fallback_cell()
-            entry = fallback_entry(self._guards(inputs, None), (), fetch, count, self.unrecorded, extension)
-            self.table.add(entry, fetch, extension)
+            entry = fallback_entry(self._guards(inputs, None), (), fetch, count, self.unrecorded)
+            self.table.add(entry, fetch)
         return entry
 
     def _entry(self, inputs: tuple[Any, ...], symbolic: Varying) -> Entry:
         """Add the entry for inputs like these, with symbols for the sizes in `symbolic`."""
         self.builds += 1
-        fetch, extension = Fetch(inputs, _NO_KEYWORDS), native.extension_for(self.settings.options)
+        fetch = Fetch(inputs, _NO_KEYWORDS)
         if self._keys:
             self._keys.symbolic = [at for at, sizes in symbolic.items() if sizes]
         if restored := self.stored and self.stored.restore(self.table, (), fetch, self.counters):
             entry = restored.entry
         else:
-            entry = self._recorded_entry(inputs, symbolic, fetch, extension)
+            entry = self._recorded_entry(inputs, symbolic, fetch)
             if self.stored:
                 self.stored.keep(entry, fetch)
-        self.table.add(entry, fetch, extension)
+        self.table.add(entry, fetch)
         return entry
 
-    def _recorded_entry(
-        self, inputs: tuple[Any, ...], symbolic: Varying, fetch: Fetch, extension: native.Native
-    ) -> Entry:
+    def _recorded_entry(self, inputs: tuple[Any, ...], symbolic: Varying, fetch: Fetch) -> Entry:
         with self.settings.stage("importing"):
             recording, shortening = _recording(), after_thunder("entry.shortening")
         built, positions, size_test = recording.record(self.unrecorded.trace, inputs, symbolic, self.settings)
@@ -215,7 +212,7 @@ class ShapeCache:
             whole = Artifact(guards, computation, Epilogue((), Output(0)), operations=operations)
             artifacts = shortening.shortened(whole, built), shortening.with_profiler(whole, built)
             count, report = self.counters.new_cell(True), Report(lambda: built)
-            return traced_entry(*artifacts, fetch, report, count, self.counters, self.unrecorded, extension)
+            return traced_entry(*artifacts, fetch, report, count, self.counters, self.unrecorded)
 
     def _guards(self, inputs: Sequence[Any], size_test: Program | None) -> list[records.Guard]:
         """Dynamo does not guard switches such as `sdpa_kernel`, so torch's state is among them."""

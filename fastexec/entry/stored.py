@@ -49,7 +49,7 @@ class StoredTraces:
     @property
     def _is_on(self) -> bool:
         options = self.settings.options
-        return options.disk_cache and disk.is_on() and native.extension_for(options) is not None
+        return options.disk_cache and disk.is_on() and options.native and native.extension() is not None
 
     def restore(
         self, table: Table, known: Decisions, fetch: Fetch, counters: Counters, takes_branches: bool = True
@@ -135,12 +135,12 @@ class _EntryMaker:
                 program = Program(old.program.packed, "disk", [])
                 computation = decoding.computation_of(program, guards, old.inputs, old.returns_one, self.retire)
                 entry = self._entry_of(dataclasses.replace(artifact, guards=guards, computation=computation), fetch)
-                table.add(entry, fetch, native.extension())
+                table.add(entry, fetch)
 
     def _entry_of(self, artifact: Artifact, fetch: Fetch, sampler: Any = None) -> Entry:
         report = Report(functools.partial(_described, self.loaded.outline, artifact, self.settings))
-        count, extension = self.counters.new_cell(True), native.extension()
-        entry = traced_entry(artifact, None, fetch, report, count, self.counters, self.slow_path, extension, sampler)
+        count = self.counters.new_cell(True)
+        entry = traced_entry(artifact, None, fetch, report, count, self.counters, self.slow_path, sampler)
         self.retire.entries.add(entry)
         return entry
 

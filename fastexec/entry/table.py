@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Sequence, Set
 from typing import Any
 
-from fastexec.entry.entries import Entry, Serve
-from fastexec.entry.lookup import Node, Tree, look_up_in_python
-from fastexec.entry.miss import MISS, Miss
-from fastexec.entry.native import Native
+from fastexec.entry import native, without_library
+from fastexec.entry.entries import Entry
+from fastexec.entry.lookup import Node, Tree
+from fastexec.entry.miss import MISS, Miss, Serve
 from fastexec.guards.sources import Fetch
 
 Decisions = tuple[Any, ...]
@@ -37,7 +37,7 @@ class Table:
         self.fallbacks: list[Entry] = []
         #: Of the tree of the traced entries, and of that of the fallbacks that hold whatever the data.
         self.roots: list[Node] = [None, None]
-        self.look_up: Serve = functools.partial(look_up_in_python, self.roots)
+        self.look_up: Serve = lambda args, kwargs: MISS
         #: How many entries were ever added, by which a thread sees that another has added one.
         self.additions = 0
         self._trees = Tree(), Tree()
@@ -45,29 +45,34 @@ class Table:
         self._on_path: dict[Decisions, list[Entry]] = {}
         self._guesses: Counter[Decisions] = Counter()
 
-    def add(self, entry: Entry, fetch: Fetch, native: Native) -> None:
+    def add(self, entry: Entry, fetch: Fetch) -> None:
         is_fallback = entry.report is None
         self._served_at[entry] = next(_clock)
-        if not (is_fallback and entry.decisions):
-            self._trees[is_fallback].add(entry, fetch, native)
+        if (extension := native.extension()) and not (is_fallback and entry.decisions):
+            self._trees[is_fallback].add(entry, fetch, extension)
             self.roots[is_fallback] = self._trees[is_fallback].root
-            self.look_up = functools.partial(native.look_up if native else look_up_in_python, self.roots)
-            if not (self.entries or self.fallbacks):
-                self.look_up = entry.serve
         (self.fallbacks if is_fallback else self.entries).append(entry)
-        self._on_path = {}
+        self._note_change()
         self.additions += 1
 
     def remove(self, entries: Set[Entry]) -> None:
         for is_fallback, tree in enumerate(self._trees):
             tree.remove(entries)
             self.roots[is_fallback] = tree.root
-        if self.look_up in [each.serve for each in entries]:
-            self.look_up = functools.partial(look_up_in_python, self.roots)
         self.entries = [each for each in self.entries if each not in entries]
         self.fallbacks = [each for each in self.fallbacks if each not in entries]
         self._served_at = {each: time for each, time in self._served_at.items() if each not in entries}
+        self._note_change()
+
+    def _note_change(self) -> None:
         self._on_path = {}
+        candidates = [*reversed(self.entries), *(each for each in self.fallbacks if not each.decisions)]
+        if len(candidates) == 1:
+            self.look_up = candidates[0].serve
+        elif extension := native.extension():
+            self.look_up = functools.partial(extension.look_up, self.roots)
+        else:
+            self.look_up = functools.partial(without_library.look_up, [each.serve for each in candidates])
 
     def slows_look_up(self, entry: Entry) -> bool:
         return any(tree.neighbours(entry) > _MOST_NEIGHBOURS for tree in self._trees)

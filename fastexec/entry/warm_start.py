@@ -50,7 +50,7 @@ class WarmStart(EntryCache):
                     return MISS
                 if restored := self.stored.restore(self.table, known, fetch, self.counters):
                     self.restored.append((restored, known))
-                    self.table.add(restored.entry, fetch, self.native)
+                    self.table.add(restored.entry, fetch)
                     self.install_native_hot_function()
         if restored:
             return self.serve_first_call(restored.entry, args, kwargs)

@@ -70,9 +70,6 @@ class Draft:
         fake = self._link(value, self._fake_like(value))
         self.append(lambda: value, Facts(), (), {}, self._new_proxy(fake), name="constant")
 
-    def before_branch(self) -> None:
-        """Called before the trace checks a branch on data, which may undo what it has done."""
-
     def add_input(self, value: Any, hint: str) -> Any:
         """Make `value` an input of the trace, and return what stands in for it."""
         name = self._names.fresh(hint)

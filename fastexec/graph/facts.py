@@ -9,6 +9,7 @@ import torch
 
 from fastexec.compat import torch_ops, torch_tensors
 from fastexec.compat.thunder_core import Proxy
+from fastexec.errors import require_valid
 from fastexec.graph.calls import Facts, known_layout, name_of
 from fastexec.graph.nodes import Arithmetic
 from fastexec.graph.observer import Observer
@@ -18,6 +19,7 @@ from fastexec.state import Modes
 
 #: The functions of numbers that a program computes itself, by their names in runtime/arithmetic.h.
 _ARITHMETIC: dict[Any, str] = {
+    require_valid: "require_valid",
     **{getattr(operator, name): name for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg")},
     **{getattr(operator, name): name for name in ("abs", "lt", "le", "eq", "ne", "gt", "ge")},
     **{getattr(operator, name): name for name in ("and_", "or_", "xor", "lshift", "rshift")},

@@ -34,6 +34,8 @@ class Path:
         self.assumed: tuple[int, ...] | None = None
         #: How many branches may be checked, not counting those whose outcome is as good as certain.
         self.most_branches: float = math.inf
+        #: Whether another thread may draw from the generators, so that they must not be rewound.
+        self.shares_generators = False
         self._branches = 0
         self._recorder, self._evaluation = recorder, Evaluation()
 
@@ -56,6 +58,8 @@ class Path:
                 yield Obstacle(
                     at, f"after the op {bsym.sym.facts.custom_op or bsym.sym.function}, whose effects cannot be undone"
                 )
+            elif self.shares_generators and bsym.sym.facts.random:
+                yield Obstacle(at, "after a random draw, while other threads may draw too")
         written = branches.written_by(recorder.body)
         for proxy, value in (each for each in recorder.inputs if isinstance(each[1], torch.Tensor)):
             with torch_tensors.DisableTorchFunction():
@@ -80,6 +84,12 @@ class Path:
                 return at
         return 0
 
+    def undoes_a_draw(self, commit: int) -> bool:
+        """Whether a check may do so, or an error in the first `commit` calls."""
+        body = self._recorder.body
+        end = max((commit, *(at for at, bsym in enumerate(body) if branches.is_check(bsym))))
+        return any(facts_of(bsym).random for bsym in body[:end])
+
     def run_ahead(self, proxy: Any, purpose: str) -> Any:
         """The value that `proxy` has by now, on copies of this call's inputs. `purpose` is for the error."""
         recorder = self._recorder
@@ -98,8 +108,6 @@ class Path:
         if where := self.obstacle(is_guessed=guess is not None):
             failure = BranchOutOfPlace if recorder.scratch_depth else Untraceable
             raise recorder.fail(failure(f"it branches on the value of a tensor {where}", DATA_DEPENDENT_REMEDY))
-        if guess is None:
-            recorder.before_branch()
         self._branches += guess is None
         if self._branches > self.most_branches:
             raise recorder.fail(Untraceable("it branches on data in too many ways to trace each"))

@@ -17,7 +17,7 @@ from fastexec.graph.values import Buffer, Number, Size, Value, is_static
 #: Python copies no more than this in each call for the sake of a restart.
 _MOST_COPIES, _MOST_COPIED_BYTES = 8, 2**18
 _DIVISIONS = ("truediv", "floordiv", "mod")
-_PARTIAL_FUNCTIONS = ("pow", "sqrt", "exp", "log")
+_PARTIAL_FUNCTIONS = ("pow", "sqrt", "exp", "log", "require_valid")
 
 
 def with_commit(trace: core.TraceCtx, position: int, is_required: bool) -> core.TraceCtx:

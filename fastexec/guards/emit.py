@@ -1,6 +1,9 @@
-"""Writes guards as Python, one check a line, for use without the native library."""
+"""Writes guards as Python, one check a line, for use without the native library.
 
-from collections.abc import Sequence
+Asking each guard's record in turn would make such a call several times slower than eager.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,18 +11,29 @@ import torch
 from fastexec.compat.torch_state import DISPATCH_SETTINGS, global_state_check, tensor_check
 from fastexec.guards import records
 from fastexec.guards.records import Guard, TensorIs
-from fastexec.guards.sources import Arguments, Attribute, Call, Fetch, Fixed, Item, Source
-from fastexec.source import Namespace
+from fastexec.guards.sources import BROKEN_PATH, Arguments, Attribute, Call, Fetch, Fixed, Item, Source
+from fastexec.source import Namespace, define, indent, tuple_of
+
+Evaluator = Callable[[tuple[Any, ...], dict[str, Any]], tuple[Any, ...] | None]
 
 
-class GuardWriter:
-    """Collects the lines of a function of `args` and `kwargs` that does `fail` at the first guard that fails."""
+def evaluator(guards: Sequence[Guard], results: Sequence[Source], fetch: Fetch) -> Evaluator:
+    """A function of `args` and `kwargs` that gives the values at `results`, or None unless `guards` hold as now."""
+    writer = _GuardWriter()
+    writer.write(guards, fetch)
+    returned = f"return {tuple_of(map(writer.variable, results))}"
+    body = ["try:", *indent([*writer.lines, returned]), "except BROKEN_PATH:", "    return None"]
+    text = "\n".join(["def guards(args, kwargs):", *indent(body), ""])
+    return define("guards", text, writer.names.bindings | {"BROKEN_PATH": BROKEN_PATH})
 
-    def __init__(self, names: Namespace, fail: str) -> None:
-        self.names, self.lines = names, list[str]()
+
+class _GuardWriter:
+    """Collects the lines of a function of `args` and `kwargs` that returns None at the first guard that fails."""
+
+    def __init__(self) -> None:
+        self.names, self.lines = Namespace(reserved=("args", "kwargs", "guards", "BROKEN_PATH")), list[str]()
         self.variables: dict[Source, str] = {}
         self._fetched: set[Source] = set()
-        self._fail = fail
 
     def name_for(self, source: Source) -> str:
         """The name that will hold the value at `source`."""
@@ -48,7 +62,7 @@ class GuardWriter:
         return f"{self.names.bind(source.function, source.name)}({', '.join(parents)})"
 
     def fail_if(self, test: str) -> None:
-        self.lines.append(f"if {test}: {self._fail}")
+        self.lines.append(f"if {test}: return None")
 
     def write(self, guards: Sequence[Guard], fetch: Fetch) -> None:
         """Write `guards`, which all hold now."""
@@ -100,19 +114,10 @@ class GuardWriter:
             return f"len({value}) != {expected:d}" if expected else value
         if isinstance(guard, records.Has):
             return f"{names.constant(guard.key, 'key')} {'not in' if expected else 'in'} {value}"
-        if kind is records.Equals and compares_plainly(expected):
+        if kind is records.Equals and records.compares_plainly(expected):
             return f"type({value}) is not {names.bind(type(expected), type(expected).__name__)} or {value} != " + (
                 names.constant(expected, "expected")
             )
         if kind is records.Equals:
             return f"not {names.bind(guard.matches, 'is_unchanged')}({value})"
         return f"{names.bind(guard.observe, 'describe')}({value}) != {names.bind(expected, 'expected')}"
-
-
-def compares_plainly(value: Any) -> bool:
-    """Whether another value of the same type is the same value just when it is `==`."""
-    if type(value) is float:
-        return value == value and value != 0
-    if type(value) is tuple:
-        return all(type(item) is str for item in value)
-    return type(value) in (int, str, bytes, torch.device, torch.Size)

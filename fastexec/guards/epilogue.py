@@ -4,13 +4,11 @@ It is data. entry/epilogue.h runs it without Python's interpreter, so no signal 
 computation and its writes.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fastexec.guards.emit import GuardWriter
 from fastexec.guards.sources import Fixed, Source
-from fastexec.source import tuple_of
 
 
 class Output(NamedTuple):
@@ -60,32 +58,30 @@ class Epilogue:
         found = (each for each in self.operands() if isinstance(each, Source) and not isinstance(each, Fixed))
         return list(dict.fromkeys(found))
 
+    def run(self, fetch: Callable[[Source], Any], outputs: Sequence[Any]) -> Any:
+        """For use without the native library. `fetch` gives the values that the guards have fetched."""
+        made: dict[Action, Any] = {}
 
-def as_python(epilogue: Epilogue, writer: GuardWriter, output_at: Callable[[int], str]) -> list[str]:
-    """The lines of a function that does the same. `output_at` gives the expression for an Output."""
-    used = {each for each in epilogue.operands() if isinstance(each, Action)}
-    variables: dict[Action, str] = {}
+        def value_of(operand: Operand) -> Any:
+            if isinstance(operand, Source):
+                return operand.value if isinstance(operand, Fixed) else fetch(operand)
+            return made[operand] if isinstance(operand, Action) else outputs[operand.position]
 
-    def text_of(operand: Operand) -> str:
-        if isinstance(operand, Source):
-            return writer.name_for(operand)
-        return variables[operand] if isinstance(operand, Action) else output_at(operand.position)
+        for action in self.actions:
+            made[action] = action.function(*map(value_of, action.operands))
+        return value_of(self.result)
 
-    lines = []
-    for action in epilogue.actions:
-        expression = _expression(action.function, list(map(text_of, action.operands)), writer)
-        if action in used:
-            variables[action] = writer.names.fresh("made")
-            expression = f"{variables[action]} = {expression}"
-        lines.append(expression)
-    return [*lines, f"return {text_of(epilogue.result)}"]
+    def describe(self) -> list[str]:
+        names = {action: f"made_{number}" for number, action in enumerate(self.actions)}
 
+        def text_of(operand: Operand) -> str:
+            if isinstance(operand, Fixed) and type(operand.value) in (bool, int, float, str, type(None)):
+                return repr(operand.value)
+            if isinstance(operand, Source):
+                return operand.label
+            return names[operand] if isinstance(operand, Action) else f"outputs[{operand.position}]"
 
-def _expression(function: Callable[..., Any], operands: list[str], writer: GuardWriter) -> str:
-    if function is build_tuple:
-        return tuple_of(operands)
-    if function is build_list:
-        return f"[{', '.join(operands)}]"
-    if function is build_dict:
-        return "{" + ", ".join(map("{}: {}".format, operands[::2], operands[1::2])) + "}"
-    return f"{writer.names.bind(function, getattr(function, '__name__', 'call'))}({', '.join(operands)})"
+        def call_of(action: Action) -> str:
+            return f"{getattr(action.function, '__name__', 'call')}({', '.join(map(text_of, action.operands))})"
+
+        return [*(f"{names[each]} = {call_of(each)}" for each in self.actions), f"return {text_of(self.result)}"]

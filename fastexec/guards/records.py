@@ -1,5 +1,6 @@
 """The kinds of guard. Each can observe a value, so that it can be checked, compared and explained."""
 
+import contextlib
 import math
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
@@ -27,6 +28,15 @@ def exactly(value: Any) -> Any:
     if type(value).__module__ == "numpy" and hasattr(value, "tobytes"):
         return type(value), value.tobytes()
     return type(value), value
+
+
+def compares_plainly(value: Any) -> bool:
+    """Whether another value of the same type is the same value just when it is `==`."""
+    if type(value) is float:
+        return value == value and value != 0
+    if type(value) is tuple:
+        return all(type(item) is str for item in value)
+    return type(value) in (int, str, bytes, torch.device, torch.Size)
 
 
 def keys_of(container: Any) -> tuple[Any, ...]:
@@ -192,11 +202,9 @@ class Same(Guard):
     """The value at `source` is the object at `expected`, which is a source too."""
 
     def failure(self, fetch: Fetch) -> str | None:
-        try:
+        with contextlib.suppress(*BROKEN_PATH):
             if fetch(self.source) is fetch(self.expected):
                 return None
-        except BROKEN_PATH:
-            pass
         return f"{self.source.label} was the same object as {self.expected.label}, and is not"
 
 

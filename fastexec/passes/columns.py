@@ -65,13 +65,13 @@ def _steps_worth_splitting(graph: Graph, stacks: set[Node], candidates: set[Node
     for node in graph.nodes:
         if node in stacks:
             families[node.writes[0]] = _Family([node.writes[0]], [])
-        elif type(node) is Primitive and node in candidates:
-            if found := {families[each] for each in node.reads if each in families}:
-                family, *others = sorted(found, key=lambda each: -len(each.members))
-                for other in (*others, _Family([node.out], [node])):
-                    family.members += other.members
-                    family.steps += other.steps
-                    families |= dict.fromkeys(other.members, family)
+        found = {families[each] for each in node.reads if each in families}
+        if found and type(node) is Primitive and node in candidates:
+            family, *others = sorted(found, key=lambda each: -len(each.members))
+            for other in (*others, _Family([node.out], [node])):
+                family.members += other.members
+                family.steps += other.steps
+                families |= dict.fromkeys(other.members, family)
     return {step for family in set(families.values()) if family.is_worth_splitting for step in family.steps}
 
 
@@ -88,7 +88,8 @@ class _Splitter:
         if type(node) is Primitive and node in self._split_steps:
             steps = [self._step_on_column(node, column) for column in range(node.out.sizes[-1])]
             for step in steps:
-                yield from (*self.stacks_for(step.reads), step)
+                yield from self.stacks_for(step.reads)
+                yield step
             self._hold_back(Kernel("cat", (node.out,), tuple(each.out for each in steps), (node.out.ndim - 1,)))
         elif type(node) is Kernel and node in self._stacks:
             stack = replace(node, reads=tuple(map(self._source_of, node.reads)))
@@ -97,7 +98,8 @@ class _Splitter:
         else:
             if type(node) is Primitive:
                 node = replace(node, operands=tuple(map(self._source_of, node.operands)))
-            yield from (*self.stacks_for(node.reads), node)
+            yield from self.stacks_for(node.reads)
+            yield node
 
     def stacks_for(self, needed: tuple[Value, ...] | list[Value]) -> list[Kernel]:
         return [stack for each in needed if (stack := self._held_back.pop(each.buffer, None))]

@@ -5,7 +5,6 @@ instructions are made to read the original, which leaves the repeat or the copy 
 """
 
 from collections import Counter
-from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -33,7 +32,7 @@ class _Finder:
         #: For each buffer that holds a copy, the contiguous value that has the same elements.
         self._originals: dict[Buffer, Value] = {}
         #: By what was computed.
-        self._results: dict[Hashable, Value] = {}
+        self._results: dict[tuple[Any, ...], Value] = {}
 
     def simplified(self, node: Node) -> Node:
         # The dispatcher keeps its operands, since the last bits of a library's result can depend on their addresses.
@@ -65,7 +64,7 @@ class _Finder:
             return False
         return source.dtype is copy.dtype and source.is_static and source.is_contiguous
 
-    def _work_of(self, node: Node) -> Hashable | None:
+    def _work_of(self, node: Node) -> tuple[Any, ...] | None:
         """Equal for two nodes that give the same result. None for a node that is always to run."""
         if type(node) is Primitive or type(node) is Arithmetic:
             operands = node.operands

@@ -73,6 +73,7 @@ inline bool compute_plainly(int function, const c10::Scalar& a, const c10::Scala
 
 inline py::object call_python(int function, const py::list& operands, c10::ScalarType dtype) {
   const char* module = function >= kSqrt ? "math" : function >= kMin || function == kItem ? "builtins" : "operator";
+  if (function == kRequireValid) module = "fastexec.errors";
   const char* name = kNames[function].data();
   if (function == kItem || function == kCast)
     name = dtype == c10::kLong ? "int" : dtype == c10::kBool ? "bool" : "float";

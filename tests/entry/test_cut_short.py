@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import io
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,9 +14,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from tqdm import tqdm
 
 import fastexec
-from tests.entry.harness import caches_of, compare, program_runs, split
+from fastexec.threads import has_other_threads
+from tests.entry.harness import caches_of, calls_of, compare, program_runs, split
 from tests.step_harness import BOTH, native, raised
 
 INDICES = [torch.tensor([at]) for at in (0, 1, 99, 1)]
@@ -368,3 +372,60 @@ def test_no_number_is_drawn_twice_by_threads_that_branch():
         sample(x)
     in_threads(lambda _: [drawn.append(sample(signals[at % 2]).item()) for at in range(50)])
     assert len(set(drawn)) == 200 <= program_runs(sample)
+
+
+@contextlib.contextmanager
+def another_thread():
+    """Gives a function that has this thread draw a number, and returns that."""
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        yield lambda: pool.submit(torch.rand, 1).result()
+
+
+@pytest.mark.parametrize("is_traced_alone", [False, True])
+def test_an_error_does_not_rewind_the_draws_of_another_thread(is_traced_alone):
+    drawn, log = [], []
+
+    @fastexec.jit
+    def step(x, index):
+        log.append("started")
+        noise = torch.rand(1)
+        logarithms = np.log(x.numpy())  # whose complaint lets the other thread draw at a known moment
+        return (torch.from_numpy(logarithms) + noise)[index]
+
+    if is_traced_alone:
+        step(torch.ones(1), torch.tensor([0]))
+    with another_thread() as draw:
+        step(torch.ones(1), torch.tensor([0]))
+        torch.manual_seed(0)
+        with np.errstate(divide="call", call=lambda *_: drawn.append(draw())), pytest.raises(IndexError):
+            step(torch.zeros(1), torch.tensor([5]))
+    drawn.append(torch.rand(1))
+    torch.manual_seed(0)
+    assert drawn == [torch.rand(1) for _ in range(3)][1:] and len(log) == 2 + is_traced_alone
+
+
+@BOTH
+def test_a_distribution_after_a_draw_is_checked_natively_beside_another_thread(compile):
+    def story(jit):
+        log = []
+
+        @jit
+        def act(scale):
+            mean = torch.randn(3)
+            log.append("drawn")
+            return torch.distributions.Normal(mean, scale).log_prob(torch.zeros(3))
+
+        for scale in (1.0, 2.0, -1.0, 3.0):
+            yield act(torch.tensor(scale)) if scale > 0 else raised(act, torch.tensor(scale))[0], len(log)
+
+    with another_thread():
+        (jitted,) = compare(story, compile)
+    assert calls_of(jitted)["lean"] == 0 and program_runs(jitted) >= 3
+
+
+def test_a_progress_bar_is_no_thread_that_draws():
+    with tqdm(total=1, file=io.StringIO()):
+        assert threading.active_count() > 1 and not has_other_threads()
+        with another_thread():
+            assert has_other_threads()

@@ -15,8 +15,6 @@ import fastexec
 
 import thunder
 
-either_evaluator = pytest.mark.parametrize("native", [True, False], ids=["native", "python"])
-
 
 def entries_of(jitted):
     return thunder.compile_stats(jitted).jitted().table.entries
@@ -113,11 +111,10 @@ def test_each_change_shows_in_the_next_call(which, restless):
     assert thunder.cache_misses(jitted) <= 3
 
 
-@either_evaluator
 @torch.no_grad()
-def test_random_changes(native):
+def test_random_changes(native_guards):
     (_, function, changes), chance = make_world(), random.Random(0)
-    jitted, x = fastexec.jit(function, strict=True, fastexec_native=native), torch.ones(2)
+    jitted, x = fastexec.jit(function, strict=True, fastexec_native=native_guards), torch.ones(2)
     for _ in range(8):
         change = chance.choice(changes)
         for _ in range(20):
@@ -161,7 +158,6 @@ def test_guards_that_have_come_to_rest_are_trusted_again():
     assert (guards.whole_runs - before, jitted()) == (1, 2)
 
 
-@either_evaluator
 @pytest.mark.parametrize(
     ("block", "reason"),
     [
@@ -172,8 +168,8 @@ def test_guards_that_have_come_to_rest_are_trusted_again():
         (torch.inference_mode, "inference_mode was False, is True"),
     ],
 )
-def test_torchs_settings_are_guarded(native, block, reason):
-    jitted, x = fastexec.jit(lambda x: x + 1, strict=True, fastexec_native=native), torch.ones(1)
+def test_torchs_settings_are_guarded(native_guards, block, reason):
+    jitted, x = fastexec.jit(lambda x: x + 1, strict=True, fastexec_native=native_guards), torch.ones(1)
     for _ in range(2):
         jitted(x)
         with block():
@@ -199,15 +195,14 @@ def test_a_hit_runs_no_python(jit, function):
     assert (frames, thunder.cache_hits(jitted)) == ([], 1)
 
 
-@either_evaluator
-def test_an_argument_that_is_nested_a_thousand_deep(native):
+def test_an_argument_that_is_nested_a_thousand_deep(native_guards):
     def innermost(nest):
         while isinstance(nest, list):
             nest = nest[0]
         return nest + 1
 
-    jitted = fastexec.jit(innermost, strict=True, fastexec_native=native)
-    for size in (1, 2, 1) if native else (1, 1):
+    jitted = fastexec.jit(innermost, strict=True, fastexec_native=native_guards)
+    for size in (1, 2, 1) if native_guards else (1, 1):
         nest = torch.ones(size)
         for _ in range(1000):
             nest = [nest]
@@ -215,14 +210,13 @@ def test_an_argument_that_is_nested_a_thousand_deep(native):
     assert thunder.cache_hits(jitted) == 1
 
 
-@either_evaluator
-def test_entries_are_told_apart_by_what_they_read(native):
+def test_entries_are_told_apart_by_what_they_read(native_guards):
     box = Box("a")
 
     def function(x, options=None):
         return x * len(box.value) + (options["shift"] if options else 0)
 
-    jitted = fastexec.jit(function, strict=True, fastexec_native=native)
+    jitted = fastexec.jit(function, strict=True, fastexec_native=native_guards)
     calls = [(x, *rest) for x in (torch.ones(2), torch.ones(2, 2)) for rest in ((), (None,), ({"shift": 1},), ({},))]
     for box.value in ("a", "bb", "a", "bb"):
         for call in calls:
@@ -237,8 +231,7 @@ def test_an_entry_describes_itself():
     assert all(part in text for part in ("natively", "n is 3", "x is torch.float32 on cpu, of shape (2,)", "return"))
 
 
-@pytest.mark.parametrize("native", [True, False])
-def test_tensors_that_are_keys_may_be_others_and_may_be_one(native):
+def test_tensors_that_are_keys_may_be_others_and_may_be_one(native_guards):
     def count(totals, first, second):
         totals[first] = totals.get(first, torch.zeros(2)) + first
         totals[second] = totals.get(second, torch.zeros(2)) + second * 2
@@ -252,6 +245,6 @@ def test_tensors_that_are_keys_may_be_others_and_may_be_one(native):
             result = function(totals, first, first if is_one else other)
             yield result, list(totals.values()), [key is first for key in totals]
 
-    jitted = fastexec.jit(count, strict=True, fastexec_native=native)
+    jitted = fastexec.jit(count, strict=True, fastexec_native=native_guards)
     torch.testing.assert_close(list(outcomes(jitted)), list(outcomes(count)), rtol=0, atol=0)
     assert thunder.cache_misses(jitted) == 5  # the first call, and then one for each kind

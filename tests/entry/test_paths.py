@@ -9,8 +9,6 @@ from tests.entry.harness import calls_of, traces_of
 
 import thunder
 
-either_evaluator = pytest.mark.parametrize("native", [True, False], ids=["native", "python"])
-
 
 def count_down(x):
     trips = 0
@@ -34,10 +32,9 @@ def test_a_loop_is_not_run_again_for_each_trip():
     assert (thunder.cache_hits(jitted), thunder.cache_misses(jitted)) == (6, 12)
 
 
-@either_evaluator
-def test_paths_have_a_limit_of_their_own(native, monkeypatch):
+def test_paths_have_a_limit_of_their_own(native_guards, monkeypatch):
     monkeypatch.setattr(entry, "MOST_PATHS", 4)
-    jitted = fastexec.jit(count_down, fastexec_recompile_limit=2, fastexec_native=native)
+    jitted = fastexec.jit(count_down, fastexec_recompile_limit=2, fastexec_native=native_guards)
     with pytest.warns(fastexec.FallbackWarning, match="limit of 4 paths") as caught:
         assert [jitted(torch.tensor(trips)) for trips in [*range(7)] * 2] == [*range(7)] * 2
     stats = thunder.compile_stats(jitted)
@@ -45,10 +42,9 @@ def test_paths_have_a_limit_of_their_own(native, monkeypatch):
     assert "had a new outcome" in stats.miss_reasons[-1]
 
 
-@either_evaluator
-def test_each_path_has_its_own_guards(native):
+def test_each_path_has_its_own_guards(native_guards):
     scales = {"up": 2, "down": 3}
-    jitted = fastexec.jit(lambda x: x * scales["up" if x > 0 else "down"], strict=True, fastexec_native=native)
+    jitted = fastexec.jit(lambda x: x * scales["up" if x > 0 else "down"], strict=True, fastexec_native=native_guards)
     for scales["down"] in (3, 5, 3):
         assert [jitted(torch.tensor(sign)).item() for sign in (1, -1)] == [2, -scales["down"]]
     assert thunder.cache_misses(jitted) == 3

@@ -124,12 +124,11 @@ def attribute_hooks(jit):
     yield jitted()
 
 
-@pytest.mark.parametrize("native", [True, False])
 @pytest.mark.parametrize(
     "story", [tensor_methods, methods_of_one_tensor, bases, modules, registrations, attribute_hooks]
 )
-def test_a_patch_is_noticed(story, native):
-    compare(story, strict=True, fastexec_native=native)
+def test_a_patch_is_noticed(story, native_guards):
+    compare(story, strict=True, fastexec_native=native_guards)
 
 
 def test_registering_another_class_keeps_the_trace():

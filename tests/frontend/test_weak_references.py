@@ -37,8 +37,7 @@ def test_one_trace_serves_all_keys_of_a_weak_key_dictionary(jit):
     yield set(cache) == set(kept)
 
 
-@pytest.mark.parametrize("native", [True, False])
-def test_keys_that_are_one_object_in_some_calls(native):
+def test_keys_that_are_one_object_in_some_calls(native_guards):
     def story(jit):
         totals, first, second = weakref.WeakKeyDictionary(), Node(), Node()
 
@@ -53,7 +52,7 @@ def test_keys_that_are_one_object_in_some_calls(native):
         for pair in [(first, second), (first, first), (second, first), (Node(2), second)] * 2:
             yield jitted(*pair), totals.get(first), totals.get(second), len(totals)
 
-    compare(story, strict=True, fastexec_native=native)
+    compare(story, strict=True, fastexec_native=native_guards)
 
 
 @traced

@@ -78,7 +78,11 @@ def test_a_small_matrix_times_a_vector_on_every_remainder(instruction_set, dtype
             depth = 5 + length * 7 % 29
             matrix, vector = strided(rng, (length, depth), dtype, order), strided(rng, (depth,), dtype, (0,))
             bias = strided(rng, (length,), dtype, (0,))
-            functions = [lambda _, *given: torch.mv(*given), torch.addmv, lambda bias, *given: (bias + 1).addmv_(*given)]
+            functions = [
+                lambda _, *given: torch.mv(*given),
+                torch.addmv,
+                lambda bias, *given: (bias + 1).addmv_(*given),
+            ]
             cases.append((functions[(length + order[0]) % 3], (bias, matrix, vector)))
     check(cases, instruction_set)
 

@@ -96,14 +96,14 @@ def test_a_distribution_complains_more_briefly_after_a_custom_op():
         fastexec.jit(lambda x: torch.distributions.Normal(0.0, negated(x), validate_args=True).sample())(torch.ones(1))
 
 
-def test_undoing_a_segment_rewinds_the_draws_of_another_thread():
+def test_a_strict_function_rewinds_the_draws_of_another_thread():
     drawn, log = [], []
 
     def draw_in_a_thread(*_):
         (thread := threading.Thread(target=lambda: drawn.append(torch.rand(1)))).start()
         thread.join()
 
-    @fastexec.jit
+    @fastexec.jit(strict=True)
     def step(x, index):
         log.append("started")
         noise = torch.rand(1)

@@ -7,7 +7,6 @@ A write that adds a key to a dict stops the Repeat, so the keys of dicts are ste
 import math
 import operator
 import sys
-import threading
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
@@ -24,6 +23,7 @@ from fastexec.guards import records
 from fastexec.guards.epilogue import Action, build_dict, build_list, build_tuple
 from fastexec.guards.sources import ARGS, Arguments, Attribute, Call, Fixed, Item, Source, stored_item
 from fastexec.runtime import library
+from fastexec.threads import has_other_threads
 
 _CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 _DICTS = (dict, OrderedDict, defaultdict)
@@ -45,7 +45,7 @@ _REGULAR_ARITHMETIC = (
 )
 #: No loop that a Repeat runs changes what these give.
 _STRUCTURAL = (
-    *(tuple, records.keys_of, records.all_distinct, weakref.ref, threading.active_count, sys.exception),
+    *(tuple, records.keys_of, records.all_distinct, weakref.ref, has_other_threads, sys.exception),
     *(each.__contains__ for each in _DICTS),
     *torch_autograd.WATCHERS,
 )

@@ -12,7 +12,7 @@ from fastexec.bytecode.states import UNBOUND, Exit
 from fastexec.entry import native
 from fastexec.entry.entries import Entry
 from fastexec.entry.repeat.changes import Changes, Steadiness, is_arithmetic
-from fastexec.entry.repeat.code import Body, Op, Operation, Path, Registers, Unfit
+from fastexec.entry.repeat.code import Body, Op, Operation, Path, Registers
 from fastexec.entry.repeat.computation import Computation, PathWriter
 from fastexec.frontend.python.call import Traced
 from fastexec.guards import records
@@ -46,8 +46,6 @@ class Passage:
         for action in self.actions:
             place = self.place_of(action.operands[0]) if action.operands else None
             self.changes.note_action(action, place if place in flow.slots_of(flow.code.co_cellvars) else None)
-        if entry.native_guards is None:
-            raise Unfit("its guards are checked in Python")
 
     def place_of(self, operand: Any) -> int | None:
         """The register of an argument."""

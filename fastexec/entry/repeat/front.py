@@ -62,7 +62,7 @@ class Repeat:
         """The hot function gives a usual call to `callee`, and one under a mode or a profiler to the segment."""
         table, fetch, count = Table(), Fetch((), {}), Counters().new_fallback_cell()
         sampler = _Sampler(weakref.ref(self), pause)
-        table.add(fallback_entry([], (), fetch, count, callee, self._extension, sampler), fetch, self._extension)
+        table.add(fallback_entry([], (), fetch, count, callee, sampler), fetch)
         front = self._extension.HotFunction(self._single_trip, table.roots, None, torch_state.usual_flags())
         self._split.callables[self._place], self._pause = front, pause
 

@@ -31,6 +31,7 @@ from fastexec.guards import records
 from fastexec.guards.epilogue import Action, Epilogue, Operand, build_tuple
 from fastexec.guards.sources import ARGS, KWARGS, Call, Fixed, Item, Source
 from fastexec.state import Snapshot
+from fastexec.threads import has_other_threads
 
 #: After this many traces of one call that could not end where they were meant to, the next ends before it starts.
 _MOST_RETREATS = 6
@@ -158,6 +159,7 @@ class _Attempt:
             tracer.makes_host_calls, tracer.sequences = True, request.exits.sequences
             tracer.outer_frame = OuterFrame(tracer, request.exits.is_known_exit, request.exits.is_restless, retreat)
             tracer.recorder.path.most_branches = request.exits.most_branches
+            tracer.recorder.path.shares_generators = has_other_threads()
             tracer.loops = LoopWatch(tracer, request.exits.most_unrolled, request.exits.long_loops)
             if retreat and retreat.moment == 0:
                 tracer.reads.only_passes_on = request.exits.is_restless
@@ -261,6 +263,8 @@ class _Attempt:
         needs_eager_on_error = bool(steps) or is_resumed or tracer.stakes.has_handlers
         is_repeatable = self._is_repeatable()
         commit, is_required = self._place_of_commit() if needs_eager_on_error and not is_repeatable else (0, False)
+        if tracer.makes_host_calls and recorder.path.undoes_a_draw(commit):
+            tracer.reads.add(records.Is(Call(has_other_threads, label="'other threads may draw'"), False))
         holds_signals = bool(tracer.stakes.positions_at_stake(tracer.stakes.marks()))
         last_line = tracer.location
         later = dict(enumerate(steps[len(tracer.writes.effects) :], start=len(tracer.writes.effects)))

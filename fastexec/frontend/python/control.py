@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fastexec.compat import torch_func, torch_ops
-from fastexec.errors import DATA_DEPENDENT_REMEDY, Untraceable
+from fastexec.errors import DATA_DEPENDENT_REMEDY, Untraceable, require_valid
 from fastexec.frontend.python import kinds, operators
 
 if TYPE_CHECKING:
@@ -66,15 +66,9 @@ def _is_valid(tracer: "Tracer", valid: torch.Tensor) -> bool:
     if torch_func.is_transforming():  # under vmap, this operator alone speaks for the whole batch
         valid = operators.record(tracer, torch_ops.is_all_true, (valid,), {})
     if tracer.recorder.path.obstacle(is_guessed=True):
-        _number(tracer, validate, valid, bool)
+        tracer.recorder.number(require_valid, (_all(tracer, valid),), bool)
         return True
     return tracer.recorder.path.decide(_all(tracer, valid), guess=True)
-
-
-def validate(valid: torch.Tensor) -> bool:
-    if not valid.all():
-        raise ValueError("Expected the parameters and values of a distribution to satisfy its constraints")
-    return True
 
 
 def _all_true(tracer: "Tracer", valid: torch.Tensor) -> Any:

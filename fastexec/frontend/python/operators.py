@@ -1,7 +1,6 @@
 """Hands torch's operators and the properties of tensors to the recorder."""
 
 import contextlib
-import threading
 import types
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -13,19 +12,18 @@ from fastexec import ops
 from fastexec.compat import symbols, torch_autograd, torch_ops, torch_tensors
 from fastexec.compat import thunder_core as core
 from fastexec.compat.wrapper_tensors import is_wrapper
-from fastexec.errors import TORCHAO_REMEDY, NeedsThunder, Pervasive, Untraceable
+from fastexec.errors import TORCHAO_REMEDY, NeedsThunder, Pervasive, Untraceable, require_valid
 from fastexec.frontend import recurrent
 from fastexec.frontend.python import kinds, subclasses, versions
 from fastexec.frontend.python.varying import VaryingNumber
 from fastexec.graph import differentiation
-from fastexec.graph.calls import Facts, facts_of, leaves, map_leaves, name_of
+from fastexec.graph.calls import Facts, leaves, map_leaves, name_of
 from fastexec.graph.draft import is_array
 from fastexec.graph.fakes import size_of
 from fastexec.graph.repeats import RepeatingRecorder
 from fastexec.graph.scalars import Scalar, TracedNumber, concrete
 from fastexec.guards import records
 from fastexec.guards.sources import Attribute, Call, Fixed, Source
-from fastexec.progress import has_other_threads
 
 if TYPE_CHECKING:
     from fastexec.frontend.python.tracer import Tracer
@@ -50,16 +48,9 @@ class GuardingRecorder(RepeatingRecorder):
 
     def number(self, function: Callable[..., Any], args: tuple[Any, ...], kind: type) -> TracedNumber:
         result = super().number(function, args, kind)
-        if self._tracer.is_inside("torch."):
+        if self._tracer.is_inside("torch.") and function is not require_valid:
             self.torchs_numbers.add(self.proxy(result).name)
         return result
-
-    def before_branch(self) -> None:
-        """Rewinding the generator would hand out once more what another thread has drawn meanwhile."""
-        if self._tracer.makes_host_calls and any(facts_of(bsym).random for bsym in self.body):
-            if has_other_threads():
-                raise self.fail(Untraceable("it branches on data after a random draw, and there are other threads"))
-            self._tracer.reads.add(records.Equals(Call(threading.active_count, label="the number of threads"), 1))
 
     def meet(self, value: Any) -> None:
         reads = self._tracer.reads

@@ -42,11 +42,12 @@ enum Function {
   kLog,
   kSin,
   kCos,
+  kRequireValid,  // of errors.py
 };
 constexpr std::string_view kNames[] = {
-    "item", "convert", "add", "sub",  "mul",  "truediv", "floordiv", "mod", "pow", "neg",    "abs",
-    "lt",   "le",      "eq",  "ne",   "gt",   "ge",      "and_",     "or_", "xor", "lshift", "rshift",
-    "min",  "max",     "sum", "cast", "sqrt", "exp",     "log",      "sin", "cos",
+    "item", "convert", "add", "sub",  "mul",  "truediv", "floordiv", "mod", "pow", "neg",           "abs",
+    "lt",   "le",      "eq",  "ne",   "gt",   "ge",      "and_",     "or_", "xor", "lshift",        "rshift",
+    "min",  "max",     "sum", "cast", "sqrt", "exp",     "log",      "sin", "cos", "require_valid",
 };
 
 // Returns nothing where Python may raise, or has rules of its own. Integers must be too small to overflow.
@@ -75,6 +76,8 @@ std::optional<Result> plainly(int function, T a, T b) {
       return a - b;
     case kMul:
       return a * b;
+    case kRequireValid:
+      return a != 0 ? std::optional<Result>(true) : std::nullopt;
     case kNeg:
       return -a;
     case kAbs:
