@@ -106,7 +106,7 @@ class Arrays:
         """One from outside, which a source can convert whatever numbers it holds."""
         if type(value) is not list or self._reads.source_of(value) is None:
             return False
-        written = [each for each, _ in self._reads.originals.values() if type(each) is list]
+        written = [each for each, _ in self._reads.contents.originals.values() if type(each) is list]
         if any(each is value for each in written) or (written and list in map(type, value)):
             return False
         self._reads.compared_by_identity(value)
@@ -123,7 +123,7 @@ class Arrays:
         if type(value) is slice:
             return Call(slice, *map(self._source, (value.start, value.stop, value.step)))
         if type(value) in (list, tuple):
-            self._reads.read_unchanged(value)
+            self._reads.contents.read_unchanged(value)
             return Call(build_list if type(value) is list else build_tuple, *map(self._source, value))
         if source is None or not is_array(value):
             raise Untraceable(f"NumPy is given a {self._tracer.type_of(value).__name__}", _REMEDY)
@@ -133,7 +133,7 @@ class Arrays:
         """Call a function of NumPy that changes nothing."""
         if function in (numpy.array, numpy.asarray) and args and kinds.is_tensor(args[0]):
             args = (self.to_array(args[0]), *args[1:])
-        args, kwargs = self._reads.up_to_date((args, kwargs))
+        args, kwargs = self._reads.contents.up_to_date((args, kwargs))
         given = list(leaves((args, kwargs)))
         for each in given:
             if not (is_array(each) or isinstance(each, Scalar) or kinds.is_constant(each)):
@@ -175,7 +175,7 @@ class Arrays:
         return self._reads.read(self._attempt(function, *map_leaves(example_of, (args, kwargs))), source)
 
     def _record(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
-        self._reads.read_deep((args, tuple(kwargs.values())))
+        self._reads.contents.read_deep((args, tuple(kwargs.values())))
         if function is numpy.ndarray.__getitem__:
             is_known = not any(is_array(each) and each.dtype.kind == "b" for each in leaves(args[1]))
             args = (args[0], args[1] if isinstance(args[1], Scalar) else map_leaves(concrete, args[1]))

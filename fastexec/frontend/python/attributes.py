@@ -14,7 +14,7 @@ import torch
 from fastexec.compat import torch_ops, torch_tensors
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import kinds, operators
-from fastexec.frontend.python.reads import MISSING
+from fastexec.frontend.python.contents import MISSING
 from fastexec.graph.scalars import concrete
 from fastexec.guards import records
 from fastexec.guards.sources import Attribute, Call, Fixed, Item, Source
@@ -47,7 +47,7 @@ def class_attribute(tracer: "Tracer", cls: type, name: str, after: type | None =
         return found
     mro, found, first_use = reads.mro_of(cls), MISSING, len(reads.uses)
     for base in mro[mro.index(after) + 1 :] if after else mro:
-        if (found := reads.read_key(reads.class_dict(base), name)) is not MISSING:
+        if (found := reads.contents.read_key(reads.class_dict(base), name)) is not MISSING:
             break
     if remembered is not None:
         # A template must know each path by which it has reached a tensor, or an object that a module may hold too.
@@ -112,7 +112,7 @@ def default_get(tracer: "Tracer", owner: Any, name: str) -> Any:
     try:
         return _look_up(tracer, owner, name)
     except AttributeError:
-        fallback = tracer.reads.read_key(instance_dict(tracer, owner), "__getattr__")
+        fallback = tracer.contents.read_key(instance_dict(tracer, owner), "__getattr__")
         if fallback is MISSING:
             raise
     return tracer.call(fallback, name)
@@ -141,7 +141,7 @@ def _look_up(tracer: "Tracer", owner: Any, name: str) -> Any:
         found = MISSING  # the tensor's own guard notices a method that is set on it later
     else:
         attributes = instance_dict(tracer, owner)
-        found = MISSING if attributes is None else tracer.reads.read_key(attributes, name)
+        found = MISSING if attributes is None else tracer.contents.read_key(attributes, name)
     if found is not MISSING:
         return found
     if in_class is MISSING:
@@ -150,7 +150,7 @@ def _look_up(tracer: "Tracer", owner: Any, name: str) -> Any:
 
 
 def _shadows_method(tracer: "Tracer", tensor: torch.Tensor, name: str) -> bool:
-    own = tracer.reads.copies.now(object.__getattribute__(tensor, "__dict__"))
+    own = tracer.contents.copies.now(object.__getattribute__(tensor, "__dict__"))
     return type(tensor) is not torch_tensors.FakeTensor and name in own
 
 
@@ -232,7 +232,7 @@ def _read_slot(tracer: "Tracer", slot: Any, instance: Any, name: str) -> Any:
         tracer.give_up(Untraceable(f"it reads the {name} of an exception"), may_be_users_error=True)
     if source is None:
         return slot.__get__(instance)
-    if (written := reads.copies.slots.get((id(instance), name))) is not None:
+    if (written := reads.contents.copies.slots.get((id(instance), name))) is not None:
         reads.reads_of_writes += 1
         if written:
             return written[0]
@@ -316,7 +316,7 @@ def default_set(tracer: "Tracer", owner: Any, name: str, value: Any = MISSING) -
         _write_class(tracer, owner, name, values)
     else:
         attributes = instance_dict(tracer, owner)
-        if attributes is None or (not values and tracer.reads.read_key(attributes, name) is MISSING):
+        if attributes is None or (not values and tracer.contents.read_key(attributes, name) is MISSING):
             raise AttributeError(f"{cls.__name__!r} object has no attribute {name!r}")
         tracer.writes.set_key(attributes, name, value)
 
@@ -334,8 +334,8 @@ def _write_slot(tracer: "Tracer", slot: Any, owner: Any, name: str, values: tupl
         _read_slot(tracer, slot, owner, name)  # which raises if it is empty
     with contextlib.suppress(AttributeError, ValueError):
         tracer.reads.overwritten_in_slots.append(slot.__get__(owner))
-    tracer.reads.overwritten_in_slots += tracer.reads.copies.slots.get((id(owner), name), ())
-    tracer.reads.copies.slots[id(owner), name] = values
+    tracer.reads.overwritten_in_slots += tracer.contents.copies.slots.get((id(owner), name), ())
+    tracer.contents.copies.slots[id(owner), name] = values
     tracer.reads.compared_by_identity(owner)
     tracer.writes.replay((write, (owner, *values)))
 
@@ -344,8 +344,8 @@ def _write_class(tracer: "Tracer", cls: type, name: str, values: tuple[Any, ...]
     reads, attributes = tracer.reads, tracer.reads.class_dict(cls)
     if not kinds.is_assignable(cls):
         raise TypeError(f"cannot set {name!r} attribute of immutable type {cls.__name__!r}")
-    if not values and reads.read_key(attributes, name) is MISSING:
+    if not values and reads.contents.read_key(attributes, name) is MISSING:
         raise AttributeError(f"type object {cls.__name__!r} has no attribute {name!r}")
-    copy, reads.class_attributes = reads.before_write(attributes, name), None
+    copy, reads.class_attributes = reads.contents.before_write(attributes, name), None
     (copy.__setitem__ if values else copy.__delitem__)(name, *values)
     tracer.writes.replay((type.__setattr__ if values else type.__delattr__, (cls, name, *values)))

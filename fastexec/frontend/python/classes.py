@@ -12,7 +12,7 @@ import torch
 
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import attributes, kinds
-from fastexec.frontend.python.reads import MISSING
+from fastexec.frontend.python.contents import MISSING
 from fastexec.graph.scalars import example_of
 from fastexec.guards import records
 from fastexec.guards.sources import Call, Fixed
@@ -135,7 +135,7 @@ def _stored(tracer: "Tracer", value: Any, name: str) -> Any:
     elif hasattr(type(in_class), "__set__") or (own := attributes.instance_dict(tracer, value)) is None:
         found = MISSING
     else:
-        found = tracer.reads.read_key(own, name)
+        found = tracer.contents.read_key(own, name)
     return in_class if found is MISSING else found
 
 

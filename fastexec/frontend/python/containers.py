@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import kinds, weak
+from fastexec.frontend.python.contents import MISSING, concrete_key
 from fastexec.frontend.python.copies import contents_of
-from fastexec.frontend.python.reads import MISSING, concrete_key
 from fastexec.graph.scalars import concrete
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _COMPARES_AND_CHANGES = ("sort", "remove", "add", "discard", "update", "__init__
 def call_method(tracer: "Tracer", method: Any, container: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Returns UNHANDLED for a method that only reads, and is run like any other built-in."""
     if method.__name__ == "__len__":
-        return tracer.reads.read_length(container)
+        return tracer.contents.read_length(container)
     if not kwargs and weak.is_keyed_access(method.__name__, container, args):
         return weak.access(tracer, method, container, *args)
     if kinds.container_base(container) in kinds.MAPPINGS:
@@ -36,8 +36,10 @@ def pairs_of(tracer: "Tracer", value: Any) -> list[tuple[Any, Any]]:
     """What `dict.update` takes from `value`."""
     base = kinds.container_base(value)
     if base in kinds.MAPPINGS and tracer.class_attribute(type(value), "__iter__") is base.__iter__:
-        tracer.reads.read_outline(value)
-        return [(key, tracer.reads.read_key(value, key)) for key, _ in contents_of(tracer.reads.copies.now(value))]
+        tracer.contents.read_outline(value)
+        return [
+            (key, tracer.contents.read_key(value, key)) for key, _ in contents_of(tracer.contents.copies.now(value))
+        ]
     keys = tracer.call(getattr, value, "keys", None)
     if keys is not None:
         return [(key, tracer.special(value, "__getitem__", key)) for key in tracer.items(tracer.call(keys))]
@@ -74,7 +76,7 @@ def _mapping_method(tracer: "Tracer", method: Any, mapping: Any, args: tuple[Any
             copy = frozen_copy(tracer, key)
         if name == "__setitem__":
             return writes.set_key(mapping, key, args[1])
-        value = reads.read_key(mapping, key if copy is None else copy)
+        value = reads.contents.read_key(mapping, key if copy is None else copy)
         if name == "__contains__":
             return value is not MISSING
         if value is not MISSING:
@@ -117,10 +119,14 @@ def _collection_method(tracer: "Tracer", method: Any, items: Any, args: tuple[An
     name, reads, writes = method.__name__, tracer.reads, tracer.writes
     is_outside = reads.source_of(items) is not None
     if name == "__getitem__" and type(concrete(args[0])) is int:
-        return reads.read_index(items, concrete(args[0]))
-    if name == "__getitem__" and type(args[0]) is slice and reads.holds_floats(items):
-        return reads.read_slice(items, args[0])
-    if name == "__contains__" and is_outside and (is_member := reads.read_membership(items, args[0])) is not None:
+        return reads.contents.read_index(items, concrete(args[0]))
+    if name == "__getitem__" and type(args[0]) is slice and reads.contents.holds_floats(items):
+        return reads.contents.read_slice(items, args[0])
+    if (
+        name == "__contains__"
+        and is_outside
+        and (is_member := reads.contents.read_membership(items, args[0])) is not None
+    ):
         return is_member
     if name == "__setitem__" and is_outside and type(concrete(args[0])) is int:
         return writes.set_index(method, items, concrete(args[0]), args[1])
@@ -128,10 +134,10 @@ def _collection_method(tracer: "Tracer", method: Any, items: Any, args: tuple[An
         is_bounded = isinstance(items, deque) and concrete(tracer.call(getattr, items, "maxlen")) is not None
         args = tuple(map(tracer.items, args)) if name in _EXTENDS else args
         if is_bounded or name.endswith("left"):
-            reads.shifted.add(id(items))
+            reads.contents.shifted.add(id(items))
         return writes.change(method, items, *args)
     if method is list.insert and len(args) == 2 and type(concrete(args[0])) is int:  # it works at any length
-        reads.shifted.add(id(items))
+        reads.contents.shifted.add(id(items))
         return writes.change(method, items, concrete(args[0]), args[1])
     changes = name in _REARRANGES + _COMPARES_AND_CHANGES or name.endswith("_update") or name == "__ixor__"
     if not changes or (not is_outside and name not in _REARRANGES):
@@ -139,16 +145,18 @@ def _collection_method(tracer: "Tracer", method: Any, items: Any, args: tuple[An
     if name not in _REARRANGES:
         takes_iterables = name.endswith("update") or name == "__init__"
         args = tuple(tuple(tracer.items(each)) for each in args) if takes_iterables else args
-        reads.read_whole(items)
-        contents = reads.copies.now(items)
-        compared = map(concrete, reads.read_deep(reads.up_to_date((contents, args, tuple(kwargs.values())))))
+        reads.contents.read_whole(items)
+        contents = reads.contents.copies.now(items)
+        compared = map(
+            concrete, reads.contents.read_deep(reads.contents.up_to_date((contents, args, tuple(kwargs.values()))))
+        )
         if "key" in kwargs or not all(map(kinds.is_constant, compared)):
             raise Untraceable(f"{name}() compares the items of a container that outlives the call")
         # A copy, since a set that the call made might change before the write is replayed.
-        args = tuple(map(reads.copies.now, args))
+        args = tuple(map(reads.contents.copies.now, args))
         args = tuple(each.copy() if type(each) in (set, list) else concrete_key(each) for each in args)
         method = functools.partial(method, reverse=bool(kwargs["reverse"])) if kwargs else method
-    reads.read_whole(items)
+    reads.contents.read_whole(items)
     if name == "pop":
         tracer.portability.note_order(items)
     if name == "__setitem__" and isinstance(args[0], slice):

@@ -16,6 +16,7 @@ from fastexec.bytecode.states import UNBOUND, Exit, exit_to
 from fastexec.compat import interpreter
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import control, kinds
+from fastexec.frontend.python.contents import filled_by_a_loop
 from fastexec.graph.calls import tensors_in
 from fastexec.guards.records import Guard
 from fastexec.guards.sources import ARGS, Item, Source
@@ -120,7 +121,9 @@ class OuterFrame:
         """Interpret from a resume point. `args` are as the rewritten function passes them."""
         flow, depth = place.flow, place.flow.depths[place.offset]
         loops = self._tracer.loops
-        self._tracer.reads.follows_rolled_loop = bool(loops and loops.has_rolled and not flow.loop_around(place.offset))
+        self._tracer.contents.follows_rolled_loop = bool(
+            loops and loops.has_rolled and not flow.loop_around(place.offset)
+        )
         stack = [self._read_operand(args[at], Item(ARGS, at, f"operand {at}")) for at in range(depth)]
         slots = [_Unread() for _ in flow.slot_names]
         for at, slot in enumerate(arguments_at(flow, place.offset), start=depth):
@@ -145,7 +148,7 @@ class OuterFrame:
             self.leaving = self._leave(frame, place, self._retreat if is_planned else None)
             return self.leaving
         if self._unread_operand:
-            raise Untraceable(f"it reads all of {self._unread_operand}, which a loop has filled")
+            raise filled_by_a_loop(self._unread_operand)
         for slot, overwrites in operation.accesses:
             if not overwrites:
                 self._refuse_long_tuple(frame.localsplus[slot])
@@ -163,7 +166,7 @@ class OuterFrame:
 
     def _is_long_tuple(self, value: Any) -> bool:
         """A list's items are guarded when they are used, but a tuple's as soon as it is read."""
-        return type(value) is tuple and self._tracer.reads.is_result_of_loop(value)
+        return type(value) is tuple and self._tracer.contents.is_result_of_loop(value)
 
     def _read_operand(self, value: Any, source: Source) -> Any:
         if not self._is_long_tuple(value):
@@ -173,13 +176,13 @@ class OuterFrame:
 
     def _refuse_long_tuple(self, variable: Any) -> None:
         if type(variable) is _Unread and self._is_long_tuple(variable.value):
-            raise Untraceable(f"it reads all of {variable.source}, which a loop has filled")
+            raise filled_by_a_loop(variable.source)
 
     def _read_slot(self, slots: list[Any], slot: int) -> None:
         if type(unread := slots[slot]) is _Unread and unread.source is not None:
             slots[slot] = self._tracer.reads.read(unread.value, unread.source)
             if self._resumed_at and slot in self._resumed_at.flow.grown_in_loops:
-                self._tracer.reads.growing.add(id(unread.value))
+                self._tracer.contents.growing.add(id(unread.value))
             if unread.value is UNBOUND:
                 self._tracer.reads.pin(UNBOUND)
         if slots[slot] is UNBOUND:

@@ -246,7 +246,10 @@ def _gradient(output: torch.Tensor, is_usual: bool) -> torch.Tensor:
 def _probe_backward(tracer: "Tracer", cls: Any, ctx: Any, grads: list[Any]) -> list[records.Guard] | None:
     """Eager does not run backward now, so a tracer of its own looks into it, whose failure is not the trace's."""
     other = type(tracer)(lambda source: False, tracer.recorder.default_device, tracer.language)
-    other.recorder.fake_mode, other.reads.copies = tracer.recorder.fake_mode, tracer.reads.copies.fork()
+    other.recorder.fake_mode, other.contents.copies = (
+        tracer.recorder.fake_mode,
+        tracer.contents.copies.fork(),
+    )
     given = [other.recorder.adopt(each) for each in leaves((grads, vars(ctx))) if kinds.is_tensor(each)]
     for name, value in vars(ctx).items():
         if attached.is_fixed(tracer, value) and not kinds.is_constant(value):

@@ -178,8 +178,8 @@ class Layers:
 
     def _written(self) -> Iterable[int]:
         """The ids of the objects from outside that the trace has changed."""
-        yield from self._reads.originals
-        yield from (owner for owner, _ in self._reads.copies.slots)
+        yield from self._reads.contents.originals
+        yield from (owner for owner, _ in self._reads.contents.copies.slots)
         yield from map(id, self._tracer.context_values)
 
     def _fit(self, template: _Template, given: _Arguments) -> list[Any] | None:

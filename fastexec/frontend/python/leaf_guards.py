@@ -19,7 +19,7 @@ def table_of(reads: Reads, tensor: torch.Tensor, name: str) -> Any:
     """One of the `HOOK_TABLES` of a tensor from outside, or None if it has no such hooks."""
     source = reads.source_of(tensor)
     table = source and reads.read(getattr(tensor, name), Attribute(source, name))
-    return table if table is not None and reads.read_truth(table) else None
+    return table if table is not None and reads.contents.read_truth(table) else None
 
 
 def require_plain(reads: Reads, tensors: Sequence[torch.Tensor], native: bool) -> None:

@@ -24,7 +24,7 @@ from fastexec.frontend.python import (
     subclasses,
     transforms,
 )
-from fastexec.frontend.python.reads import MISSING
+from fastexec.frontend.python.contents import MISSING
 from fastexec.graph.branches import buffer_of, written_by
 from fastexec.graph.calls import Facts, facts_of
 from fastexec.graph.scalars import concrete
@@ -48,9 +48,9 @@ def _call_module(tracer: "Tracer", module: torch.nn.Module, /, *args: Any, **kwa
     """Without hooks a call is just `forward`, which takes far fewer guards to show than interpreting it would."""
     reads, own = tracer.reads, attributes.instance_dict(tracer, module)
     source = reads.source_of(own)
-    hooks = [(reads.copies.now(own)[name], source and Item(source, name)) for name in torch_modules.HOOKS]
+    hooks = [(reads.contents.copies.now(own)[name], source and Item(source, name)) for name in torch_modules.HOOKS]
     hooks += [(table, Fixed(table, name)) for name, table in torch_modules.GLOBAL_HOOKS.items()]
-    if any(reads.copies.now(table) for table, _ in hooks) or not _has_torchs_own_call(tracer, module, own):
+    if any(reads.contents.copies.now(table) for table, _ in hooks) or not _has_torchs_own_call(tracer, module, own):
         return tracer.run_function(_MODULE_CALL, (module, *args), kwargs)
     for table, place in hooks:
         reads.uses.append(id(table))
@@ -61,7 +61,7 @@ def _call_module(tracer: "Tracer", module: torch.nn.Module, /, *args: Any, **kwa
 
 def _has_torchs_own_call(tracer: "Tracer", module: torch.nn.Module, own: dict[str, Any]) -> bool:
     for name, usual in torch_modules.CALL_PATH.items():
-        found = tracer.reads.read_key(own, name)
+        found = tracer.contents.read_key(own, name)
         if (tracer.class_attribute(type(module), name) if found is MISSING else found) is not usual:
             return False
     return attributes.override_of(tracer, type(module), "__getattribute__") is None
@@ -70,12 +70,12 @@ def _has_torchs_own_call(tracer: "Tracer", module: torch.nn.Module, own: dict[st
 def _module_member(tracer: "Tracer", module: torch.nn.Module, name: str) -> Any:
     own = attributes.instance_dict(tracer, module)
     for table in torch_modules.MEMBERS:
-        members = tracer.reads.read_key(own, table)
+        members = tracer.contents.read_key(own, table)
         if members is MISSING:
             continue
         if type(members) not in (dict, OrderedDict):
             return tracer.run_function(_MODULE_MEMBER, (module, name), {})
-        if (found := tracer.reads.read_key(members, name)) is not MISSING:
+        if (found := tracer.contents.read_key(members, name)) is not MISSING:
             return found
     raise AttributeError(f"{type(module).__name__!r} object has no attribute {name!r}")
 
@@ -133,11 +133,11 @@ def for_real(function: Callable[..., Any]) -> Callable[..., Any]:
 def _guard_settings(tracer: "Tracer", block: Any) -> None:
     """A context manager from outside reads its settings when it is entered. What it saves then is no setting."""
     settings = attributes.instance_dict(tracer, block)
-    if id(settings) in tracer.reads.originals:
+    if id(settings) in tracer.contents.originals:
         raise Untraceable(f"it changes a {type(block).__name__} from outside, and then enters it")
     for name, value in list(settings.items()):
         if kinds.is_constant(value) and not name.startswith("prev"):
-            concrete(tracer.reads.read_key(settings, name))
+            concrete(tracer.contents.read_key(settings, name))
 
 
 def _enter_autocast(tracer: "Tracer", block: Any) -> Any:

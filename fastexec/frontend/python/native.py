@@ -19,7 +19,7 @@ from fastexec.compat import state_functions, torch_tensors
 from fastexec.compat.interpreter import INTERNAL_GLOBALS
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import kinds
-from fastexec.frontend.python.reads import MISSING
+from fastexec.frontend.python.contents import MISSING
 from fastexec.graph.draft import is_array
 from fastexec.graph.scalars import Scalar, TracedNumber, concrete, is_number, total
 
@@ -139,7 +139,7 @@ def call_native(tracer: "Tracer", function: Any, args: tuple[Any, ...], kwargs: 
         _contents_now(tracer, function, each) if is_method or at in iterated else each for at, each in enumerate(args)
     )
     if function.__name__ in _DEEP_READERS:
-        args, kwargs = tracer.reads.up_to_date((args, kwargs))
+        args, kwargs = tracer.contents.up_to_date((args, kwargs))
     for value in (*args, *kwargs.values()):
         guard_argument(tracer, value, name, moves)
         if function in (hash, repr, format, str) or _owner_of(function) is str:
@@ -161,13 +161,15 @@ def _contents_now(tracer: "Tracer", function: Any, value: Any) -> Any:
     """What to give to a function that only looks at the contents of this argument."""
     reads, base = tracer.reads, kinds.container_base(value)
     if base in (None, tuple, frozenset) or reads.source_of(value) is None:
-        return reads.copies.now(value)  # which may be a proxy that the trace has made
+        return reads.contents.copies.now(value)  # which may be a proxy that the trace has made
     if type(value) is not base and hasattr(function, "__objclass__") and function.__name__ not in _BLIND_TO_CLASS:
-        reads.read_unchanged(value)
+        reads.contents.read_unchanged(value)
         return value
-    reads.read_whole(value)
+    reads.contents.read_whole(value)
     # An iterator or a view must show later writes too. A copy of a set may have another order.
-    return reads.copies.now(value) if base in (set, types.MappingProxyType) else reads.copies.own(value)
+    return (
+        reads.contents.copies.now(value) if base in (set, types.MappingProxyType) else reads.contents.copies.own(value)
+    )
 
 
 def _sum(tracer: "Tracer", iterable: Any, start: Any = 0) -> Any:
@@ -191,8 +193,8 @@ def _sum(tracer: "Tracer", iterable: Any, start: Any = 0) -> Any:
 
 def guard_argument(tracer: "Tracer", value: Any, name: str, moves: bool = False) -> None:
     if moves:
-        tracer.reads.read_whole(value)
-    for each in (value,) if moves else tracer.reads.read_deep(value, compare=True):
+        tracer.contents.read_whole(value)
+    for each in (value,) if moves else tracer.contents.read_deep(value, compare=True):
         source = tracer.reads.source_of(each)
         is_opaque = not (kinds.is_constant(each) or kinds.is_tensor(each) or kinds.container_base(each))
         if is_opaque and not moves and (type(each).__module__ == "numpy" or type(each) is memoryview):
@@ -245,7 +247,7 @@ def _as_plain_iterable(tracer: "Tracer", value: Any) -> Any:
     method = tracer.class_attribute(tracer.type_of(value), "__iter__")
     if method is MISSING:
         method = tracer.class_attribute(tracer.type_of(value), "__getitem__")
-    if isinstance(method, types.FunctionType) or is_array(value) or tracer.reads.holds_floats(value):
+    if isinstance(method, types.FunctionType) or is_array(value) or tracer.contents.holds_floats(value):
         return tracer.iterate(value)
     if type(value).__module__ == "numpy" or type(value) is memoryview:
         raise Untraceable(f"it iterates over a {type(value).__name__}")

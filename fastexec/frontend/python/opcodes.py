@@ -11,7 +11,7 @@ from fastexec.compat import interpreter
 from fastexec.compat.interpreter import PROCEED, Frame
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import attributes, containers, protocols
-from fastexec.frontend.python.reads import MISSING
+from fastexec.frontend.python.contents import MISSING
 
 if TYPE_CHECKING:
     from fastexec.frontend.python.tracer import Tracer
@@ -82,7 +82,7 @@ def _load_global(tracer: "Tracer", instruction: dis.Instruction, frame: Frame) -
             value = scope.get(name, MISSING)
         else:
             reads.adopt(scope, "globals")
-            value = reads.read_key(scope, name, label=name)
+            value = reads.contents.read_key(scope, name, label=name)
         if value is not MISSING:
             return interpreter.push_global(instruction, frame, value)
     raise NameError(f"name {name!r} is not defined")

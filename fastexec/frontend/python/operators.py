@@ -155,8 +155,8 @@ def record(
         raise Pervasive("it has a layer from torch.ao.quantization.quantize_dynamic", TORCHAO_REMEDY)
     if function is torch.Tensor.grad:
         return tracer.gradients.grad_of(tracer.recorder.original(args[0]))
-    args, kwargs = reads.up_to_date((args, kwargs))
-    reads.read_deep((args, tuple(kwargs.values())))
+    args, kwargs = reads.contents.up_to_date((args, kwargs))
+    reads.contents.read_deep((args, tuple(kwargs.values())))
     # The functions of traced hooks are a backward pass's only other arguments.
     for leaf in leaves((args[:3] if function is differentiation.gradients else args, kwargs)):
         if not (kinds.is_tensor(leaf) or isinstance(leaf, Scalar) or is_array(leaf) or kinds.is_constant(leaf)):
@@ -239,7 +239,7 @@ def call_symbol(tracer: "Tracer", symbol: Any, args: tuple[Any, ...], kwargs: di
     if symbol.executor is None:
         raise NeedsThunder(f"it calls Thunder's symbol {symbol.name}")
     tracer.stakes.note()
-    args, kwargs = tracer.reads.up_to_date((args, kwargs))
-    tracer.reads.read_deep((args, tuple(kwargs.values())))
+    args, kwargs = tracer.contents.up_to_date((args, kwargs))
+    tracer.contents.read_deep((args, tuple(kwargs.values())))
     tracer.reads.pin(tuple(leaf for leaf in leaves((args, kwargs)) if not kinds.is_tensor(leaf)))
     return tracer.recorder.call_symbol(symbol, *map_leaves(concrete, (args, kwargs)))

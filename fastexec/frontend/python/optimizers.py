@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def _grouping(group: Callable[..., Any]) -> Callable[..., Any]:
     def run(tracer: "Tracer", lists: Any, with_indices: bool = False) -> Any:
-        tracer.reads.read_deep(lists := tracer.reads.up_to_date(lists))
+        tracer.contents.read_deep(lists := tracer.contents.up_to_date(lists))
         with torch_tensors.DisableTorchFunction():
             groups = group(map_leaves(tracer.recorder.stand_in, lists), with_indices)
         return map_leaves(tracer.recorder.original, groups)

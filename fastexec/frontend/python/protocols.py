@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import attributes, classes, containers, kinds
-from fastexec.frontend.python.reads import MISSING
+from fastexec.frontend.python.contents import MISSING
 from fastexec.graph.draft import is_array
 from fastexec.graph.scalars import Scalar, TracedNumber, concrete, example_of, is_number
 from fastexec.guards.records import exactly
@@ -88,7 +88,7 @@ def truth(tracer: "Tracer", value: Any = False) -> bool:
     if value is None or isinstance(value, Scalar) or is_number(value):
         return bool(value)
     if type(value) in kinds.CONTAINERS:
-        return tracer.reads.read_truth(value)
+        return tracer.contents.read_truth(value)
     result = _try(tracer, value, "__bool__")
     if result is NotImplemented:
         return tracer.class_attribute(tracer.type_of(value), "__len__") is MISSING or bool(length(tracer, value) != 0)
@@ -124,10 +124,10 @@ def iterate(tracer: "Tracer", value: Any) -> Iterator[Any]:
 
 def _stored_items(tracer: "Tracer", sequence: Any) -> Iterator[Any]:
     """Read one at a time, numbers among the items can vary."""
-    tracer.reads.read_outline(sequence)
+    tracer.contents.read_outline(sequence)
     index = 0
-    while index < kinds.container_base(sequence).__len__(tracer.reads.copies.now(sequence)):
-        yield tracer.reads.read_index(sequence, index)
+    while index < kinds.container_base(sequence).__len__(tracer.contents.copies.now(sequence)):
+        yield tracer.contents.read_index(sequence, index)
         index += 1
 
 
@@ -168,7 +168,7 @@ def advance(tracer: "Tracer", iterator: Any, *default: Any) -> Any:
 
 
 def backwards(tracer: "Tracer", sequence: Any) -> Any:
-    iterator = NotImplemented if tracer.reads.holds_floats(sequence) else _try(tracer, sequence, "__reversed__")
+    iterator = NotImplemented if tracer.contents.holds_floats(sequence) else _try(tracer, sequence, "__reversed__")
     if iterator is not NotImplemented:
         return iterator
     return _by_index(tracer, sequence, concrete(tracer.special(sequence, "__len__")) - 1, -1)
@@ -200,10 +200,10 @@ def _comparing_items(method: Any) -> Callable[..., Any]:
         if not issubclass(type(right), base):
             return NotImplemented
         reads = tracer.reads
-        reads.read_whole(left)
-        reads.read_whole(right)
-        left, right = reads.copies.now(left), reads.copies.now(right)
-        innermost = reads.read_deep(reads.up_to_date((left, right)))
+        reads.contents.read_whole(left)
+        reads.contents.read_whole(right)
+        left, right = reads.contents.copies.now(left), reads.contents.copies.now(right)
+        innermost = reads.contents.read_deep(reads.contents.up_to_date((left, right)))
         if all(kinds.is_constant(each) or isinstance(each, Scalar) for each in innermost):
             return tracer.native(method, (left, right), {})
         ours, theirs = list(base.__iter__(left)), list(base.__iter__(right))

@@ -19,8 +19,8 @@ from typing import TYPE_CHECKING, Any
 from fastexec.compat import interpreter, torch_tensors
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import attributes, caches, containers, kinds, weak
+from fastexec.frontend.python.contents import MISSING
 from fastexec.frontend.python.lookasides import for_real, query
-from fastexec.frontend.python.reads import MISSING
 from fastexec.graph.scalars import concrete
 from fastexec.guards import records
 from fastexec.guards.sources import Call
@@ -78,7 +78,7 @@ def _cached_property(tracer: "Tracer", descriptor: Any, instance: Any, cls: Any 
     cache, name = tracer.call(vars, instance), tracer.call(getattr, descriptor, "attrname")
     if type(cache) is not dict or name is None:
         raise Untraceable("a cached_property has no dict or no name to keep its value under")
-    if (value := tracer.reads.read_key(cache, name)) is MISSING:
+    if (value := tracer.contents.read_key(cache, name)) is MISSING:
         value = tracer.call(tracer.call(getattr, descriptor, "func"), instance)
         tracer.writes.set_key(cache, name, value)
     return value
@@ -156,7 +156,7 @@ def _import(
             return __import__(name, fromlist=tuple(tracer.items(fromlist or ())))
     finally:
         for each in (name, name.partition(".")[0]):
-            tracer.reads.read_key(sys.modules, each)
+            tracer.contents.read_key(sys.modules, each)
 
 
 def _exception(tracer: "Tracer") -> BaseException | None:
@@ -221,7 +221,7 @@ def _compile_pattern(tracer: "Tracer", pattern: Any, flags: Any) -> Any:
 
 
 def _is_enabled(tracer: "Tracer", logger: logging.Logger, *args: Any, **kwargs: Any) -> Any:
-    if id(vars(logger)) in tracer.reads.originals:
+    if id(vars(logger)) in tracer.contents.originals:
         raise Untraceable("it uses a logger that it has changed")
     return query(logging.Logger.isEnabledFor)(tracer, logger, *args, **kwargs)
 

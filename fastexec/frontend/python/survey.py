@@ -24,8 +24,9 @@ from fastexec.compat import torch_tensors
 from fastexec.compat.wrapper_tensors import is_wrapper
 from fastexec.errors import Pervasive
 from fastexec.frontend.python import kinds
+from fastexec.frontend.python.contents import MISSING, concrete_key
 from fastexec.frontend.python.copies import contents_of
-from fastexec.frontend.python.reads import MISSING, Reads, concrete_key
+from fastexec.frontend.python.reads import Reads
 from fastexec.graph.scalars import concrete
 from fastexec.guards import records
 from fastexec.guards.sources import Attribute
@@ -156,12 +157,12 @@ class Surveyor:
         new = [name for name in names if name not in self._names]
         self._names.update(new)
         for owner, attributes in self._namespaces[:] if new else ():
-            for name in filter(self._reads.copies.now(attributes).__contains__, new):
+            for name in filter(self._reads.contents.copies.now(attributes).__contains__, new):
                 self._follow(owner, attributes, name)
 
     def _read(self, mapping: Any, key: Any) -> None:
         """The code gets the very value of a number, even of one that the trace would let vary."""
-        concrete_key(self._reads.read_key(mapping, key))
+        concrete_key(self._reads.contents.read_key(mapping, key))
 
     def _follow(self, owner: Any, attributes: Any, name: str) -> None:
         before = attributes.get(name, MISSING)
@@ -172,7 +173,7 @@ class Surveyor:
 
     def _add_namespace(self, owner: Any, attributes: Any) -> None:
         self._namespaces.append((owner, attributes))
-        for name in [name for name in self._reads.copies.now(attributes) if name in self._names]:
+        for name in [name for name in self._reads.contents.copies.now(attributes) if name in self._names]:
             self._follow(owner, attributes, name)
 
     def _attributes_of(self, instance: Any) -> dict[str, Any]:
@@ -180,7 +181,7 @@ class Surveyor:
         attributes = vars(instance)
         if (source := self._reads.source_of(instance)) is not None:
             self._reads.register(attributes, Attribute(source, "__dict__"))
-            self._reads.read_outline(attributes)
+            self._reads.contents.read_outline(attributes)
         self._keep_contents(attributes, f"an attribute of a {type(instance).__name__}")
         return attributes
 
@@ -190,11 +191,11 @@ class Surveyor:
     def visit_wrapper(self, wrapper: torch.Tensor) -> None:
         self.visit(type(wrapper))
         attributes = self._attributes_of(wrapper)
-        self._reads.reads_of_writes += id(attributes) in self._reads.originals
+        self._reads.reads_of_writes += id(attributes) in self._reads.contents.originals
         for name, value in attributes.items():
             if not kinds.is_tensor(value):
                 self._follow(wrapper, attributes, name)
-            elif is_wrapper(self._reads.read_key(attributes, name)):
+            elif is_wrapper(self._reads.contents.read_key(attributes, name)):
                 self.visit_wrapper(value)
 
     def visit(self, value: Any, label: str = "a value") -> None:
@@ -240,7 +241,7 @@ class Surveyor:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             if cell != types.CellType():  # the empty one
                 self._reads.adopt(cell, name)
-                self._reads.reads_of_writes += (id(cell), "cell_contents") in self._reads.copies.slots
+                self._reads.reads_of_writes += (id(cell), "cell_contents") in self._reads.contents.copies.slots
                 self._restorers.append((name, functools.partial(_restore_cell, cell, cell.cell_contents)))
                 self._visit_attribute(cell, "cell_contents")
 
@@ -261,9 +262,9 @@ class Surveyor:
             self._keep_contents(container, label)
         self.visit(type(container))
         if base not in kinds.MAPPINGS:
-            self._reads.read_whole(container)
+            self._reads.contents.read_whole(container)
         else:  # a table of handlers has functions as its keys, which `read_whole` refuses
-            concrete(self._reads.read_length(container))
+            concrete(self._reads.contents.read_length(container))
             for key, _ in contents:
                 self._read(container, key)
         for each in contents:

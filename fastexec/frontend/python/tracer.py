@@ -33,13 +33,14 @@ from fastexec.frontend.python import (
     transforms,
 )
 from fastexec.frontend.python.approach import Approach
-from fastexec.frontend.python.authors import is_own_code, is_users
+from fastexec.frontend.python.authors import blame, is_users
+from fastexec.frontend.python.contents import MISSING
 from fastexec.frontend.python.exits import CodePoint, OuterFrame
 from fastexec.frontend.python.layers import Layers
 from fastexec.frontend.python.loops import LOOP_OPCODES, LoopWatch
 from fastexec.frontend.python.opcodes import HANDLERS
 from fastexec.frontend.python.portability import Portability
-from fastexec.frontend.python.reads import MISSING, Reads
+from fastexec.frontend.python.reads import Reads
 from fastexec.frontend.python.stakes import Stakes
 from fastexec.frontend.python.writes import Writes
 from fastexec.frontend.recurrent import Sequences
@@ -81,6 +82,7 @@ class Tracer:
         self, varies: Callable[[Source], bool], default_device: torch.device | None, language: Language
     ) -> None:
         self.reads = Reads(varies)
+        self.contents = self.reads.contents
         self.writes, self.portability = Writes(self.reads), Portability(self.reads)
         self.recorder = self.reads.recorder = operators.GuardingRecorder(self, default_device)
         self.recorder.memory.measured = set() if language.measures_sizes else None
@@ -145,7 +147,9 @@ class Tracer:
             self._has_given_up, frames = True, interpreter.frames()
             # What an exception's message is made of need not be traceable.
             self.may_be_users_error = may_be_users_error or any(map(interpreter.is_about_to_raise, frames))
-            self._blame(frames)
+            if blamed := blame(frames):
+                self._note_location(blamed.frame)
+                self.culprit = blamed.callee
         self.recorder.fail(failure)
         raise interpreter.Abort
 
@@ -158,18 +162,6 @@ class Tracer:
             if isinstance(self.recorder.failure, BranchOutOfPlace):
                 self.approach = self.approach._replace(**other_approach)
             raise
-
-    def _blame(self, frames: list[interpreter.Frame]) -> None:
-        """Find the user's line, which is outside installed packages if any is, and the function that it calls."""
-        frames = [each for each in frames if each.globals is not interpreter.INTERNAL_GLOBALS]
-        users = [at for at, each in enumerate(frames) if is_users(each.code.co_filename)]
-        users = [at for at in users if frames[at].code.co_filename != "<string>"] or users
-        users = [at for at in users if is_own_code(frames[at].code.co_filename)] or users
-        if not users:
-            return
-        self._note_location(frames[users[-1]])
-        called = (each for each in frames[users[-1] + 1 :] if not each.qualname.endswith("__call__"))
-        self.culprit = next((each.qualname for each in called if not _is_plumbing(each.qualname)), None)
 
     def _note_location(self, frame: interpreter.Frame) -> None:
         filename = frame.code.co_filename
@@ -232,7 +224,7 @@ class Tracer:
 
     def check_key(self, key: Any) -> None:
         """Before `key` is hashed and compared, which must not run the user's code unseen."""
-        for each in self.reads.read_deep(key, compare=True):
+        for each in self.contents.read_deep(key, compare=True):
             if not (kinds.is_constant(each) or kinds.is_tensor(each) or isinstance(each, Scalar)):
                 methods = (self.class_attribute(type(each), name) for name in ("__hash__", "__eq__"))
                 is_python = any(isinstance(method, types.FunctionType) for method in methods)
@@ -384,7 +376,7 @@ class Tracer:
             reads.track(defaults, Attribute(source, "__defaults__"))
         if function.__kwdefaults__ is not None:
             reads.track(function.__kwdefaults__, Attribute(source, "__kwdefaults__"))
-            reads.read_unchanged(function.__kwdefaults__)
+            reads.contents.read_unchanged(function.__kwdefaults__)
 
 
 def unbound(method: Any) -> Any:
@@ -395,7 +387,3 @@ def unbound(method: Any) -> Any:
         if isinstance(found, _BUILT_IN[1:]) and found.__get__(receiver, base) == method:
             return found
     raise Untraceable(f"it calls {method.__qualname__}(), whose effects a trace cannot repeat")
-
-
-def _is_plumbing(qualname: str) -> bool:
-    return qualname.endswith(("_call_impl", "<locals>.inner"))

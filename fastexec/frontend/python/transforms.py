@@ -14,7 +14,7 @@ from fastexec.compat import thunder_core as core
 from fastexec.compat import torch_func, torch_state
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import attributes, kinds, operators
-from fastexec.frontend.python.reads import MISSING
+from fastexec.frontend.python.contents import MISSING
 from fastexec.graph.calls import Facts, facts_of, joined, known_layout, leaves, tensors_in
 from fastexec.graph.observer import Observer
 from fastexec.graph.scalars import Scalar, concrete
@@ -112,8 +112,8 @@ class _Recording:
 
 
 def with_stand_ins(tracer: "Tracer", tree: Any, taker: str = "a torch.func transform") -> Any:
-    tree = tracer.reads.up_to_date(tree)
-    innermost = {id(each) for each in tracer.reads.read_deep(tree)}
+    tree = tracer.contents.up_to_date(tree)
+    innermost = {id(each) for each in tracer.contents.read_deep(tree)}
     items, spec = torch_func.flatten(tree)
     if not all(id(each) in innermost or kinds.container_base(each) for each in items):
         raise Untraceable(f"{taker} takes apart an object of a registered class", "use dicts and tuples")
@@ -172,7 +172,7 @@ def call_closure(tracer: "Tracer", closure: Any, args: tuple[Any, ...], kwargs: 
     cells = zip(closure.__code__.co_freevars, attributes.get_attribute(tracer, closure, "__closure__"), strict=True)
     held = {name: concrete(attributes.get_attribute(tracer, cell, "cell_contents")) for name, cell in cells}
     function = held.pop("func")
-    tracer.reads.pin(tuple(tracer.reads.read_deep(tuple(held.values()))))
+    tracer.reads.pin(tuple(tracer.contents.read_deep(tuple(held.values()))))
     held = {name: each if kinds.is_constant(each) else _settings(each) for name, each in held.items()}
     like = torch_func.closure_with(closure, held | {"func": None})
 
@@ -207,8 +207,8 @@ def _without_writes_that_cancel(tracer: "Tracer") -> Iterator[None]:
     def cancels(function: Any, args: tuple[Any, ...]) -> bool:
         if function.__name__ != "__setitem__" or not isinstance(args[0], dict) or id(args[0]) in earlier:
             return False
-        before = dict(tracer.reads.originals[id(args[0])][1])
-        return before.get(args[1], MISSING) is tracer.reads.copies.now(args[0]).get(args[1])
+        before = dict(tracer.contents.originals[id(args[0])][1])
+        return before.get(args[1], MISSING) is tracer.contents.copies.now(args[0]).get(args[1])
 
     kept = [at for at in range(start, len(effects)) if not cancels(*effects[at])]
     tracer.effect_locations[start:] = [tracer.effect_locations[at] for at in kept if at < len(tracer.effect_locations)]

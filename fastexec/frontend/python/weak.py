@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from fastexec.errors import Untraceable
 from fastexec.frontend.python import kinds
+from fastexec.frontend.python.contents import MISSING
 from fastexec.frontend.python.copies import contents_of
-from fastexec.frontend.python.reads import MISSING
 from fastexec.guards import records
 from fastexec.guards.sources import Call, Fixed, Source
 
@@ -86,7 +86,7 @@ def access(tracer: "Tracer", method: Any, container: Any, reference: Any, *rest:
     if found is MISSING and (name in ("__getitem__", "__delitem__", "remove") or (name == "pop" and not rest)):
         raise KeyError(reference)
     if type(container) is set:
-        tracer.reads.before_write(container, key)
+        tracer.contents.before_write(container, key)
         return tracer.writes.change(method, container, key)
     if name == "__setitem__":
         return tracer.writes.set_key(container, key, *rest)
@@ -115,10 +115,10 @@ def _referent_of_key(tracer: "Tracer", reference: Any) -> Any:
 def _look_up(tracer: "Tracer", container: Any, key: Any, target: Any) -> Any:
     """The value under `key`, True for a member of a set, or MISSING."""
     reads, is_set = tracer.reads, type(container) is set
-    now = reads.copies.now(container)
+    now = reads.contents.copies.now(container)
     found = (key in now or MISSING) if is_set else now.get(key, MISSING)
     source, target_source = reads.source_of(container), reads.source_of(target)
-    if source is None or target_source is None or reads.has_written(container, key):
+    if source is None or target_source is None or reads.contents.has_written(container, key):
         reads.reads_of_writes += 1
         return found
     key_source, label = Call(weakref.ref, target_source), f"{source.label}[{target_source.label}]"
@@ -155,8 +155,8 @@ def _require_alive(tracer: "Tracer", targets: list[Any]) -> None:
 def _let_go(tracer: "Tracer") -> Iterator[Any]:
     """What the trace has overwritten in objects from outside, or removed from them."""
     yield from tracer.reads.overwritten_in_slots
-    for container, before in tracer.reads.originals.values():
-        now = contents_of(tracer.reads.copies.now(container))
+    for container, before in tracer.contents.originals.values():
+        now = contents_of(tracer.contents.copies.now(container))
         if kinds.container_base(container) in kinds.MAPPINGS:
             before, now = ([part for pair in pairs for part in pair] for pairs in (before, now))
         kept = set(map(id, now))
@@ -170,7 +170,7 @@ def _listed(method: Callable[..., Any], container: Any) -> tuple[Any, ...]:
 def _source_of_unchanged(tracer: "Tracer", container: Any) -> Source:
     """The source of a weak container, which must hold now what it held when the call began."""
     source, data = tracer.reads.source_of(container), tracer.call(getattr, container, "data")
-    if source is None or type(data) not in (dict, set) or id(data) in tracer.reads.originals:
+    if source is None or type(data) not in (dict, set) or id(data) in tracer.contents.originals:
         raise Untraceable(f"it counts or lists the items of a {type(container).__name__} that it has made or changed")
     parts = contents_of(data) if type(data) is set else [part for pair in contents_of(data) for part in pair]
     _require_alive(tracer, [_follow(each) for each in parts if issubclass(type(each), weakref.ref)])

@@ -6,8 +6,9 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from fastexec.frontend.python import kinds
+from fastexec.frontend.python.contents import MISSING, concrete_key
 from fastexec.frontend.python.copies import contents_of
-from fastexec.frontend.python.reads import MISSING, Reads, concrete_key
+from fastexec.frontend.python.reads import Reads
 from fastexec.graph.scalars import NUMBER_TYPES, example_of
 from fastexec.guards.records import Equals
 from fastexec.guards.sources import Attribute, Source, item_source
@@ -28,14 +29,14 @@ class Writes:
         """Call a mutating method of a built-in sequence or set, or one that reorders a dict."""
         if self._reads.source_of(container) is None:
             return method(container, *args)
-        copy = self._reads.before_write(container)
+        copy = self._reads.contents.before_write(container)
         result = method(copy, *args)
         self.effects.append((method, (container, *args)))
         return container if result is copy else result
 
     def set_index(self, method: Callable[..., Any], sequence: Any, index: int, value: Any) -> None:
         """Replace one item of a sequence from outside."""
-        method(self._reads.before_write_at(sequence, index), index, value)
+        method(self._reads.contents.before_write_at(sequence, index), index, value)
         self.effects.append((method, (sequence, index, value)))
 
     def set_key(self, mapping: Any, key: Hashable, value: Any = MISSING) -> None:
@@ -48,11 +49,11 @@ class Writes:
             method(mapping, *args)
             return
         self._reads.use_as_key(mapping, key)
-        method(self._reads.before_write(mapping, key), *args)
+        method(self._reads.contents.before_write(mapping, key), *args)
         self.effects.append((method, (mapping, *args)))
 
     def reorder(self, method: Callable[..., Any], mapping: Any, *args: Any) -> Any:
-        self._reads.read_whole(mapping)
+        self._reads.contents.read_whole(mapping)
         return self.change(method, mapping, *args)
 
     def replay(self, step: Invocation) -> None:
@@ -77,9 +78,9 @@ class Writes:
     def _is_as_it_was(self, container: Any) -> bool:
         """Whether the writes to a container are sure to cancel out in each call."""
         reads = self._reads
-        if not (reads.is_read_whole(container) and id(container) in reads.originals):
+        if not (reads.contents.is_read_whole(container) and id(container) in reads.contents.originals):
             return False
-        before, now = reads.originals[id(container)][1], contents_of(reads.copies.now(container))
+        before, now = reads.contents.originals[id(container)][1], contents_of(reads.contents.copies.now(container))
         if kinds.container_base(container) in kinds.MAPPINGS:
             before, now = ([part for pair in pairs for part in pair] for pairs in (before, now))
         return len(before) == len(now) and all(map(operator.is_, before, now))
