@@ -106,6 +106,7 @@ class Call {
     // Another thread may replace a tensor's data while the GIL is away.
     const bool holds = consumes || plan_.calls_aten || releases_gil();
     for (size_t at = 0; at < inputs_.size(); ++at) {
+      prefetch_storage(at + kInputsAhead);
       if (const char* refusal = plan_.inputs[at].is_number ? admit_number(at) : admit_tensor(at, holds)) return refusal;
     }
     if (!plan_.written_inputs) return nullptr;
@@ -162,6 +163,13 @@ class Call {
     Window on_host = window;
     on_host.device = {};
     return has_layout(plan_, on_host, impl_of(inputs_[at]));
+  }
+
+  // The last run of a large model has pushed the storages of its hundreds of weights out of the caches.
+  static constexpr size_t kInputsAhead = 8;
+  void prefetch_storage(size_t at) const {
+    if (at >= inputs_.size() || plan_.inputs[at].is_number) return;
+    __builtin_prefetch(impl_of(inputs_[at])->unsafe_storage().unsafeGetStorageImpl());
   }
 
   // Any call of a device may have to wait for it.

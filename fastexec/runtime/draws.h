@@ -22,6 +22,25 @@ namespace fastexec::draws {
 
 using Generator = at::CPUGeneratorImpl;
 
+// A copy of a generator's engine, whose code is inlined. That repays the copying from a few dozen numbers on.
+struct LocalEngine {
+  static constexpr Index kFewestNumbers = 64;
+  at::mt19937 engine;
+
+  uint32_t random() { return engine(); }
+  uint64_t random64() {
+    const uint64_t high = engine();
+    return high << 32 | engine();
+  }
+};
+
+// By a table, since a branch would be mispredicted all the time.
+template <class T>
+T as_number(bool truth) {
+  static constexpr T kNumbers[] = {0, 1};
+  return kNumbers[truth];
+}
+
 // What a draw knows when it is prepared. Its operands are contiguous.
 struct Shape {
   Index count;       // of the results
@@ -36,7 +55,7 @@ struct Shape {
 template <class T>
 struct Uniform {
   using Result = T;
-  static bool fill(const Shape& shape, T* out, const T*, Generator* generator) {
+  static bool fill(const Shape& shape, T* out, const T*, auto* generator) {
     std::generate_n(out, shape.count, [&] { return at::uniform_real_distribution<T>(0, 1)(generator); });
     return true;
   }
@@ -60,9 +79,9 @@ struct Normal {
 template <class T>
 struct Bernoulli {
   using Result = T;
-  static bool fill(const Shape& shape, T* out, const T*, Generator* generator) {
-    at::bernoulli_distribution<double> coin(shape.probability);
-    for (Index at = 0; at < shape.count; ++at) out[at] = coin(generator);
+  static bool fill(const Shape& shape, T* out, const T*, auto* generator) {
+    at::uniform_real_distribution<double> uniform(0, 1);
+    for (Index at = 0; at < shape.count; ++at) out[at] = as_number<T>(uniform(generator) < shape.probability);
     return true;
   }
   static at::Tensor by_torch(const Shape& shape, const at::Tensor& operand, at::Generator generator) {
@@ -73,9 +92,10 @@ struct Bernoulli {
 template <class T>
 struct BernoulliEach {
   using Result = T;
-  static bool fill(const Shape& shape, T* out, const T* chances, Generator* generator) {
+  static bool fill(const Shape& shape, T* out, const T* chances, auto* generator) {
     if (!std::all_of(chances, chances + shape.count, [](T chance) { return chance >= 0 && chance <= 1; })) return false;
-    for (Index at = 0; at < shape.count; ++at) out[at] = at::bernoulli_distribution<T>(chances[at])(generator);
+    at::uniform_real_distribution<T> uniform(0, 1);
+    for (Index at = 0; at < shape.count; ++at) out[at] = as_number<T>(uniform(generator) < chances[at]);
     return true;
   }
   static at::Tensor by_torch(const Shape&, const at::Tensor& operand, at::Generator generator) {
@@ -86,7 +106,7 @@ struct BernoulliEach {
 template <class T>
 struct Integer {
   using Result = int64_t;
-  static bool fill(const Shape& shape, int64_t* out, const T*, Generator* generator) {
+  static bool fill(const Shape& shape, int64_t* out, const T*, auto* generator) {
     at::uniform_int_from_to_distribution<int64_t> die(shape.high - shape.low, shape.low);
     for (Index at = 0; at < shape.count; ++at) out[at] = die(generator);
     return true;
@@ -100,7 +120,7 @@ struct Integer {
 template <class T>
 struct Category {
   using Result = int64_t;
-  static bool fill(const Shape& shape, int64_t* out, const T* weights, Generator* generator) {
+  static bool fill(const Shape& shape, int64_t* out, const T* weights, auto* generator) {
     const Index length = shape.categories;
     const auto is_weight = [](T weight) { return weight >= 0 && weight < std::numeric_limits<T>::infinity(); };
     for (const T* row = weights; row < weights + shape.count * length; row += length) {
@@ -134,27 +154,44 @@ class Draw : public Kernel {
     Generator* const generator = at::detail::getDefaultCPUGenerator().get<Generator>();
     const std::lock_guard lock(generator->mutex_);
     const T* operand = has_operand_ ? reinterpret_cast<const T*>(data[1]) : nullptr;
-    return Kind<T>::fill(shape_, reinterpret_cast<Result*>(data[0]), operand, generator);
+    return fill(shape_, reinterpret_cast<Result*>(data[0]), operand, generator);
   }
 
   static bool agrees_with_torch() {
-    static const bool agrees = [] {
-      const c10::impl::ForceDispatchKeyGuard no_modes(c10::default_included_set, c10::default_excluded_set);
-      const Shape shape{13, kHasRows ? 5 : 1, -3, 40, 0.3};
-      const at::Tensor operand = at::detail::empty_cpu({shape.count, shape.categories}, c10::CppTypeToScalarType<T>());
-      T* const chances = operand.mutable_data_ptr<T>();
-      for (Index at = 0; at < operand.numel(); ++at) chances[at] = T(at % 7 + 1) / 8;
-      at::Generator ours = at::detail::createCPUGenerator(1), torchs = at::detail::createCPUGenerator(1);
-      std::vector<Result> drawn(shape.count);
-      Kind<T>::fill(shape, drawn.data(), chances, ours.get<Generator>());
-      const at::Tensor expected = Kind<T>::by_torch(shape, operand, torchs);
-      return std::memcmp(drawn.data(), expected.const_data_ptr(), drawn.size() * sizeof(Result)) == 0 &&
-             ours.get<Generator>()->random64() == torchs.get<Generator>()->random64();
-    }();
+    static const bool agrees = agrees_for(13) && (kIsNormal || agrees_for(LocalEngine::kFewestNumbers));
     return agrees;
   }
 
  private:
+  // Normal numbers are made in pairs, of which the generator itself keeps the second.
+  static constexpr bool kIsNormal = std::is_same_v<Kind<T>, Normal<T>>;
+
+  static bool fill(const Shape& shape, Result* out, const T* operand, Generator* generator) {
+    if constexpr (!kIsNormal) {
+      if (shape.count * shape.categories >= LocalEngine::kFewestNumbers) {
+        LocalEngine local{generator->engine()};
+        const bool has_drawn = Kind<T>::fill(shape, out, operand, &local);
+        generator->set_engine(local.engine);
+        return has_drawn;
+      }
+    }
+    return Kind<T>::fill(shape, out, operand, generator);
+  }
+
+  static bool agrees_for(Index count) {
+    const c10::impl::ForceDispatchKeyGuard no_modes(c10::default_included_set, c10::default_excluded_set);
+    const Shape shape{count, kHasRows ? 5 : 1, -3, 40, 0.3};
+    const at::Tensor operand = at::detail::empty_cpu({shape.count, shape.categories}, c10::CppTypeToScalarType<T>());
+    T* const chances = operand.mutable_data_ptr<T>();
+    for (Index at = 0; at < operand.numel(); ++at) chances[at] = T(at % 7 + 1) / 8;
+    at::Generator ours = at::detail::createCPUGenerator(1), torchs = at::detail::createCPUGenerator(1);
+    std::vector<Result> drawn(shape.count);
+    fill(shape, drawn.data(), chances, ours.get<Generator>());
+    const at::Tensor expected = Kind<T>::by_torch(shape, operand, torchs);
+    return std::memcmp(drawn.data(), expected.const_data_ptr(), drawn.size() * sizeof(Result)) == 0 &&
+           ours.get<Generator>()->random64() == torchs.get<Generator>()->random64();
+  }
+
   const Shape shape_;
   const bool has_operand_;
 };

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstring>
+#include <utility>
 
 #include "arch/neon.h"
 #include "kernel.h"
@@ -121,6 +122,18 @@ FASTEXEC_INLINE V multiply_add(V a, V b, V c) {
   return a * b + c;
 }
 
+// Some adjacent lanes. Reading them through the vector's address would make g++ keep a loop's running sum in memory.
+template <size_t First, typename V, size_t... Lane>
+FASTEXEC_INLINE auto lanes_from(V value, std::index_sequence<Lane...>) {
+  using T = std::decay_t<decltype(value[0])>;
+#if __has_builtin(__builtin_shufflevector)
+  if constexpr (sizeof...(Lane) > 1)
+    return __builtin_shufflevector(value, value, (First + Lane)...);
+  else
+#endif
+    return Vec<T, sizeof...(Lane) * sizeof(T)>{value[First + Lane]...};
+}
+
 // Combines the lanes pairwise. `combine` takes vectors of any width.
 template <typename V, typename Combine>
 FASTEXEC_INLINE auto fold(V value, Combine combine) {
@@ -128,9 +141,9 @@ FASTEXEC_INLINE auto fold(V value, Combine combine) {
   if constexpr (sizeof(V) == sizeof(T)) {
     return T{value[0]};
   } else {
-    using Half = Vec<T, sizeof(V) / 2>;
-    const char* bytes = reinterpret_cast<const char*>(&value);
-    return fold(Half{combine(read<Half>(bytes), read<Half>(bytes + sizeof(Half)))}, combine);
+    constexpr size_t half = sizeof(V) / sizeof(T) / 2;
+    constexpr auto lanes = std::make_index_sequence<half>{};
+    return fold(Vec<T, sizeof(V) / 2>{combine(lanes_from<0>(value, lanes), lanes_from<half>(value, lanes))}, combine);
   }
 }
 
