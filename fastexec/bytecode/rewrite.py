@@ -58,6 +58,8 @@ class Division(Protocol):
     #: A weak proxy of a list of callables. The first is given each Moved, and the methods give the places of others.
     callables: Any
     applier: Applier
+    #: Is given what a `for` is about to iterate over, and returns that or an equal iterable. It may be None.
+    before_iterating: Callable[[Any], Any] | None
 
     def segment_at(self, offset: int) -> int | None:
         """What serves the call from this operation on. None if the operation is host code."""
@@ -285,6 +287,11 @@ class _Rewriter:
         elif any(overwrites and slot in self._saved for slot, overwrites in operation.accesses):
             for slot, overwrites in operation.accesses:
                 self._store_or_unbind(slot) if overwrites else out.emit("LOAD_FAST", slot)
+        elif name == "GET_ITER" and self._division.before_iterating and self._starts_loop(operation):
+            out.load(self._division.before_iterating)
+            out.emit("SWAP", 2)
+            self._call(0)
+            self._write_as_it_is(operation)
         elif name == "CALL_FUNCTION_EX":
             self._write_unpacking_call(operation)
         elif name in CALLS and operation.offset in self._host_code:
@@ -293,6 +300,10 @@ class _Rewriter:
             self._write_as_it_is(operation, argument + 1)
         else:
             self._write_as_it_is(operation)
+
+    def _starts_loop(self, operation: Operation) -> bool:
+        """Any other iterator may be passed on to code that can see its type."""
+        return operation.following is not None and self._flow.operations[operation.following].name == "FOR_ITER"
 
     def _write_unpacking_call(self, operation: Operation) -> None:
         """`f(*args, **kwargs)` insists on its null pointer."""

@@ -19,6 +19,7 @@ from fastexec.entry.jitted import Jitted
 from fastexec.entry.miss import Handover
 from fastexec.entry.pipeline import Pipeline
 from fastexec.entry.repeat.front import Repeat
+from fastexec.entry.rows import lazily_if_tensor
 from fastexec.entry.segments import Segment
 from fastexec.entry.stats import Stats
 from fastexec.frontend.python.exits import CodePoint, Departure
@@ -107,6 +108,8 @@ class SplitFunction:
         self._owned = _Callables([functools.partial(_hand_over, weakref.proxy(self))])
         self.callables = weakref.proxy(self._owned)
         self.applier = extension.Applier() if (extension := native.extension()) else Applier()
+        settings = splits.pipeline.settings
+        self.before_iterating = lazily_if_tensor if settings.options.native and settings.has_library else None
 
     def add_exit(self, departure: Departure) -> None:
         offset, retreat = departure.place.offset, departure.retreat

@@ -76,6 +76,7 @@ PYBIND11_MODULE(fastexec_runtime, module) {
   restart_class = py::object(errors.attr("Restart")).release().ptr();
   if (PyModule_AddFunctions(module.ptr(), leaf_functions) < 0) throw py::error_already_set();
   module.def("new_repeat", repeat::new_repeat);
+  define_rows(module);
   py::class_<TorchProgram>(module, "Program", py::module_local())
       .def(py::init([](const py::dict& data, const std::string& kernels, std::vector<at::Generator> generators) {
         const c10::InferenceMode ordinary_constants(false);

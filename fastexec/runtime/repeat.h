@@ -18,7 +18,7 @@ class Slice {
         registers_(code.registers),
         is_armed_(code.entries),
         facts_(code.tensor_tests),
-        views_(code.subscripts),
+        views_(code.takers_of_views),
         runs_(code.bodies.size()) {
     require(arguments.size() == station_->arguments.size(), "a Repeat is given other arguments than its segment");
     for (const auto& [at, constant] : code.constants) registers_[at] = Value(py::handle(constant));
@@ -54,6 +54,12 @@ class Slice {
  private:
   using Clock = std::chrono::steady_clock;
   using Objects = c10::SmallVector<PyObject*, 16>;
+
+  // One that gives its items without running any Python code.
+  struct PlainIterator {
+    Value value;
+    Rows* rows;  // if that is what it is
+  };
 
   // A slice ends by counted work where it can, so that gradients are added up in the same order in each run.
   static constexpr Index kMostWork = 20'000'000, kWorkOfOperation = 50, kWorkOfStep = 400;
@@ -316,12 +322,19 @@ class Slice {
 
   [[gnu::noinline]] bool advance(const Operation& operation) {
     Value& iterator = registers_[operation.first];
-    const auto is_it = [&](const Value& each) { return each.object() == iterator.object(); };
-    if (std::none_of(plain_iterators_.begin(), plain_iterators_.end(), is_it)) {
-      if (!passes(operation.object, iterator)) return false;
-      plain_iterators_.push_back(iterator);
+    const auto is_it = [&](const PlainIterator& each) { return each.value.object() == iterator.object(); };
+    auto known = std::find_if(plain_iterators_.begin(), plain_iterators_.end(), is_it);
+    if (known == plain_iterators_.end()) {
+      const py::handle object = iterator.box();
+      Rows* const rows = py::isinstance<Rows>(object) ? object.cast<Rows*>() : nullptr;
+      if (!rows && !passes(operation.object, iterator)) return false;
+      known = plain_iterators_.insert(plain_iterators_.begin(), {iterator, rows});
     }
-    if (PyObject* const item = PyIter_Next(iterator.object())) {
+    if (known->rows) {
+      if (const Value* row = views_[operation.number].take_next(*known->rows)) {
+        return registers_[operation.out] = *row, true;
+      }
+    } else if (PyObject* const item = PyIter_Next(iterator.object())) {
       return registers_[operation.out] = Value(owned(item)), true;
     }
     if (PyErr_Occurred()) throw py::error_already_set();
@@ -382,7 +395,8 @@ class Slice {
   const Code& code_;
   const Station* station_ = &code_.stations[0];
   const Path* path_ = nullptr;
-  std::vector<Value> registers_, plain_iterators_;
+  std::vector<Value> registers_;
+  std::vector<PlainIterator> plain_iterators_;
   std::vector<char> is_armed_;      // by path
   std::vector<TensorFacts> facts_;  // as they were when their path was armed
   std::vector<MovingViews> views_;

@@ -135,7 +135,7 @@ struct Code {
     int64_t taken, armed, wrong_turns;
   };
 
-  int registers, entries = 0, tensor_tests = 0, subscripts = 0;
+  int registers, entries = 0, tensor_tests = 0, takers_of_views = 0;
   std::vector<std::pair<int, PyObject*>> constants;
   std::vector<Body> bodies;
   std::vector<Station> stations;
@@ -178,7 +178,8 @@ struct Code {
     for (const py::handle each : description.attr("operations")) {
       Operation& added = path.operations.emplace_back(each, registers);
       if (added.op == Op::kTensorIs) added.number = tensor_tests++;
-      if (added.op == Op::kSubscript || added.op == Op::kItem) added.number = subscripts++;
+      if (added.op == Op::kSubscript || added.op == Op::kItem || added.op == Op::kNext)
+        added.number = takers_of_views++;
       if (added.op == Op::kRun) number_in(each, "setting", bodies.size());
     }
     return path;

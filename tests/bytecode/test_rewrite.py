@@ -23,6 +23,7 @@ class ResumeEverywhere:
     """A division with a resume point before each operation, whose segment does nothing and exits where it started."""
 
     applier = Applier()
+    before_iterating = staticmethod(lambda iterable: iterable)
 
     def __init__(self, function):
         self.function, self.flow, self.owned = (

@@ -128,6 +128,42 @@ def test_views_by_the_counter_stay_where_they_were_taken(jit):
         yield [(each.storage_offset(), each._base is table) for each in (*kept, *last)]
 
 
+@exact
+def test_rows_are_the_views_that_torch_makes_at_the_start(jit):
+    @jit
+    def fold(table):
+        kept, total = [], torch.zeros(2)
+        for row in table:
+            total = total.sin() + row.mul_(2)
+            if len(kept) < 3:
+                kept.append(row)
+                table.data = torch.zeros(1, 2)
+        return kept, row, total
+
+    weight = torch.ones(2, requires_grad=True)
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        base = torch.rand(2 * TRIPS, 3)
+        with mode():
+            kept, last, total = fold(base[::2, 1:])
+        yield kept, last, total, base, base._version
+        yield [(each.storage_offset(), each._base is base) for each in (*kept, last)]
+        yield raised(last.add_, weight)[1].split("is a view")[-1][:60]
+
+
+def test_a_loop_over_rows_makes_few_views():
+    @fastexec.jit(compile=True)
+    def fold(table):
+        total = torch.zeros(2)
+        for row in table:
+            total = total.sin() + row
+            if total[0] > 100:
+                break
+        return sum(type(each) is torch.Tensor for each in gc.get_objects())
+
+    before = sum(type(each) is torch.Tensor for each in gc.get_objects())
+    assert fold(torch.arange(40_000.0).view(-1, 2)) < before + 1000 and repeated(fold) > 10
+
+
 @in_a_repeat
 def test_gradients_that_are_replaced_or_kept(jit):
     weight = nn.Parameter(torch.ones(3, dtype=torch.float64))
