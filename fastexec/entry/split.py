@@ -109,7 +109,8 @@ class SplitFunction:
         self.callables = weakref.proxy(self._owned)
         self.applier = extension.Applier() if (extension := native.extension()) else Applier()
         settings = splits.pipeline.settings
-        self.before_iterating = lazily_if_tensor if settings.options.native and settings.has_library else None
+        has_rows = settings.options.native and settings.has_library
+        self.before_iterating: Callable[[Any], Any] | None = lazily_if_tensor if has_rows else None
 
     def add_exit(self, departure: Departure) -> None:
         offset, retreat = departure.place.offset, departure.retreat

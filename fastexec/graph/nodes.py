@@ -165,7 +165,10 @@ def may_fail(node: Node) -> bool:
     """Whether some data makes it raise."""
     if isinstance(node, Kernel):
         return node.may_fail and bool(node.reads)  # a draw is marked so only to be kept
-    return node.name != "item" if isinstance(node, Arithmetic) else isinstance(node, AtenCall)
+    if isinstance(node, Arithmetic):  # int() refuses NaN
+        is_rounded = not node.out.dtype.is_floating_point and any(each.dtype.is_floating_point for each in node.reads)
+        return node.name != "item" or is_rounded
+    return isinstance(node, AtenCall)
 
 
 def map_reads(change: Callable[[Value], Value], node: Node) -> Node:

@@ -6,12 +6,20 @@ several small kernels do.
 
 from dataclasses import replace
 
-from fastexec.graph.nodes import Commit, Graph, Undo, may_fail
+from fastexec.graph.nodes import Commit, Graph, Node, Undo, may_fail
+from fastexec.graph.values import is_static
+
+#: There may be no memory for a larger result, and the function may catch that error.
+_SURE_BYTES = 1 << 20
+
+
+def _may_run_out_of_memory(node: Node) -> bool:
+    return any(not is_static(each.buffer.nbytes) or each.buffer.nbytes > _SURE_BYTES for each in node.writes)
 
 
 def with_earliest_commit(graph: Graph) -> Graph:
     commits = [at for at, node in enumerate(graph.nodes) if type(node) is Commit]
-    if not commits:
+    if not commits or any(map(_may_run_out_of_memory, graph.nodes)):
         return graph
     nodes = list(graph.nodes)
     commit = nodes.pop(commits[-1])

@@ -49,9 +49,8 @@ class MovingViews {
   };
 
   static bool has_plain_rows(const at::Tensor& tensor) {
-    constexpr auto modes = c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
-    return tensor.key_set() - modes == c10::DispatchKeySet(c10::DispatchKey::CPU) && tensor.dim() > 0 &&
-           !tensor.requires_grad() && !tensor._fw_grad(/*level=*/0).defined();
+    return is_plain_on_cpu(tensor) && tensor.dim() > 0 && !tensor.requires_grad() &&
+           !tensor._fw_grad(/*level=*/0).defined();
   }
 
   static std::optional<Part> part_of(const Value& key, Index size) {

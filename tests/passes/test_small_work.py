@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+import fastexec
 from fastexec.codegen.program import optimised
 from fastexec.graph.nodes import Commit, Kernel
 from tests.kernels.trials import Trial
@@ -96,3 +97,17 @@ def test_a_commit_comes_right_after_the_last_risk():
     graph = graph_of(fn, torch.rand(5, 3), torch.tensor([1, 4]), torch.rand(3, 3))[0]
     nodes = optimised(replace(graph, nodes=[*graph.nodes, Commit()]), exact=False).nodes
     assert [getattr(each, "name", "commit") for each in nodes[:3]] == ["gather", "commit", "product"]
+
+
+def test_a_function_still_catches_the_errors_of_int_and_of_memory():
+    @fastexec.jit(compile=True, strict=True)
+    def count(total, x, size):
+        try:
+            total.add_(1)
+            return total + int(x.item()) + torch.ones(size).sum()
+        except (ValueError, RuntimeError) as error:
+            return type(error)
+
+    total = torch.zeros(1)
+    assert [count(total, torch.tensor(each), 1) for each in (2.0, torch.nan)] == [4, ValueError]
+    assert count(total, torch.tensor(2.0), 2**45) is RuntimeError and total == 3
