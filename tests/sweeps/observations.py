@@ -175,7 +175,8 @@ def _tensor_difference(got, want, slack):
 
 def _message(error):
     """Autograd names the node that made a tensor, and ours stands for many."""
-    return re.sub(r"output \d+ of \w+", "an output", str(error).partition("\n")[0])
+    text = re.sub(r", which is output \d+ of \w+,", "", str(error).partition("\n")[0])
+    return re.sub(r"output \d+ of \w+", "an output", text)
 
 
 def _difference(got, want, slack):
