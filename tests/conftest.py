@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+import signal
 
 import pytest
 import torch
@@ -45,6 +46,12 @@ def fresh_torch():
     yield
     before.restore()
     torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ctrl_c_raises():
+    """A shell starts a job in the background with SIGINT ignored, and the tests that send it would never end."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=[True, False], ids=["native", "without_library"])
