@@ -2,11 +2,13 @@ import functools
 import gc
 import os
 import signal
+import threading
 
 import pytest
 import torch
 
 import fastexec
+from fastexec import threads
 from fastexec.artifact import keys as artifact_keys
 from fastexec.state import Snapshot
 
@@ -52,6 +54,14 @@ def fresh_torch():
 def ctrl_c_raises():
     """A shell starts a job in the background with SIGINT ignored, and the tests that send it would never end."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def no_threads_of_earlier_tests(monkeypatch):
+    """Inductor leaves an idle thread behind, which would change how later tests' draws are traced."""
+    earlier, may_draw = set(threading.enumerate()) - {threading.current_thread()}, threads._may_draw
+    monkeypatch.setattr(threads, "_may_draw", lambda thread: thread not in earlier and may_draw(thread))
+    threads._count_that_may_draw.cache_clear()
 
 
 @pytest.fixture(params=[True, False], ids=["native", "without_library"])

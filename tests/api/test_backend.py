@@ -188,8 +188,7 @@ def test_the_choice_of_attention_is_guarded():
     for choice in (SDPBackend.FLASH_ATTENTION, SDPBackend.MATH) * 2:
         with sdpa_kernel(choice):
             assert torch.equal(compiled(x := torch.randn(1, 2, 9, 8)), fn(x))
-    # torch 2.9's math attention does not take symbols.
-    assert [each.calls for each in last_graph().symbolic] == ([2] if torch.__version__ < "2.10" else [2, 2])
+    assert [each.calls for each in last_graph().symbolic] == [2, 2]
 
 
 class Wrapped(torch.Tensor):
