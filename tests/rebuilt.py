@@ -16,6 +16,8 @@ TESTS = (
     "tests/runtime/test_programs.py",
     "tests/runtime/test_mutation.py",
     "tests/product/test_jobs.py",
+    "tests/entry/test_repeat.py",
+    "tests/entry/test_repeat_gradients.py",
     "tests/kernels",
     "tests/export",
 )

@@ -19,6 +19,6 @@ if __name__ == "__main__":
         CXX="env -u LD_PRELOAD g++ -fsanitize=address -g1",
         # The sanitizer must find the C++ library when it starts, to see exceptions.
         LD_PRELOAD=f"{library_file('libasan.so')} {library_file('libstdc++.so')}",
-        ASAN_OPTIONS="detect_leaks=0:alloc_dealloc_mismatch=0",
+        ASAN_OPTIONS="detect_leaks=0:alloc_dealloc_mismatch=0:allocator_may_return_null=1",
     )
     sys.exit(status)
