@@ -12,7 +12,7 @@ import torch
 
 import fastexec
 from benchmarks import jobs, other_jobs, stand_in
-from examples.timing import batch_seconds, batch_size
+from examples.timing import best_seconds
 from tests.processes import run
 
 ROUTES = {
@@ -20,22 +20,30 @@ ROUTES = {
     "executor": fastexec.jit(strict=True),
     "compile_executor": fastexec.jit(compile=True, strict=True),
 }
-ROUNDS, BATCH_SECONDS = 10, 0.01
 
 
-def host_microseconds(job, route):
+def warm_call(job, route):
     torch.manual_seed(0)
     with torch.device(stand_in.NAME):
         step, args, _ = job()
-    jitted = ROUTES[route](step)
-    call = functools.partial(jitted, *args)
+    call = functools.partial(ROUTES[route](step), *args)
     for _ in range(10):
         call()
-    with stand_in.idle(call):
-        size = batch_size(call, BATCH_SECONDS)
-        best = min(batch_seconds(call, size) for _ in range(ROUNDS))
-    assert route == "eager" or " 0 lean, 0 by fallback" in fastexec.explain(jitted)
-    return 1e6 * best
+    return call
+
+
+def host_microseconds(job):
+    calls = {route: warm_call(job, route) for route in ROUTES}
+
+    def call_each():
+        for call in calls.values():
+            torch.manual_seed(1)  # the idle device repeats what was read, so all routes must take the same branches
+            call()
+
+    with stand_in.idle(call_each):
+        best = best_seconds(calls)
+    assert all(" 0 lean, 0 by fallback" in fastexec.explain(calls[route].func) for route in ROUTES if route != "eager")
+    return {route: 1e6 * seconds for route, seconds in best.items()}
 
 
 def measure_all():
@@ -44,7 +52,7 @@ def measure_all():
     # Waking a device's thread for each backward pass would count against eager, and takes what the system makes it.
     torch.autograd.set_multithreading_enabled(False)
     steps = (*jobs.JOBS, *other_jobs.JOBS)
-    return {job.__name__: {route: host_microseconds(job, route) for route in ROUTES} for job in steps}
+    return {job.__name__: host_microseconds(job) for job in steps}
 
 
 @functools.cache
