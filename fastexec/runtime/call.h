@@ -19,10 +19,9 @@ inline PyObject *mismatch_class, *restart_class;  // of errors.py
 
 using Inputs = c10::ArrayRef<PyObject*>;
 
-// The keys that tell a tensor's device and layout, and whether it is a wrapper, lazy or all zero. Empty for a subclass.
+// As `keys_of` a tensor. Empty for a subclass, and for any other object.
 inline c10::DispatchKeySet keys_of(PyObject* object) {
-  constexpr auto modes = c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
-  return is_plain_tensor(object) ? impl_of(object)->key_set() - modes : c10::DispatchKeySet();
+  return is_plain_tensor(object) ? keys_of(impl_of(object)) : c10::DispatchKeySet();
 }
 
 inline bool is_dense(PyObject* object) {
@@ -106,7 +105,6 @@ class Call {
     // Another thread may replace a tensor's data while the GIL is away.
     const bool holds = consumes || plan_.calls_aten || releases_gil();
     for (size_t at = 0; at < inputs_.size(); ++at) {
-      prefetch_storage(at + kInputsAhead);
       if (const char* refusal = plan_.inputs[at].is_number ? admit_number(at) : admit_tensor(at, holds)) return refusal;
     }
     if (!plan_.written_inputs) return nullptr;
@@ -163,13 +161,6 @@ class Call {
     Window on_host = window;
     on_host.device = {};
     return has_layout(plan_, on_host, impl_of(inputs_[at]));
-  }
-
-  // The last run of a large model has pushed the storages of its hundreds of weights out of the caches.
-  static constexpr size_t kInputsAhead = 8;
-  void prefetch_storage(size_t at) const {
-    if (at >= inputs_.size() || plan_.inputs[at].is_number) return;
-    __builtin_prefetch(impl_of(inputs_[at])->unsafe_storage().unsafeGetStorageImpl());
   }
 
   // Any call of a device may have to wait for it.

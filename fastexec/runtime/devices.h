@@ -11,10 +11,6 @@
 
 namespace fastexec {
 
-// The recording was made below these, and has its own casts and version bumps.
-inline constexpr c10::DispatchKeySet kRecordedKeys =
-    c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
-
 inline c10::Storage new_storage_on(Device device, Index bytes) {
   const c10::impl::ExcludeDispatchKeyGuard below(kRecordedKeys);
   return at::empty({bytes}, at::TensorOptions(c10::kByte).device(to_torch(device))).storage();

@@ -12,6 +12,7 @@
 #include <unordered_map>
 
 #include "core/planner.h"
+#include "dispatch_keys.h"
 #include "number_kernels.h"
 #include "samples.h"
 
@@ -54,8 +55,6 @@ struct TorchProgram : Program {
   Index calls = 0;
   Samples samples;
 };
-
-inline constexpr c10::DispatchKeySet kLazyKeys({c10::DispatchKey::Conjugate, c10::DispatchKey::Negative});
 
 inline c10::ScalarType dtype_of(const Window& window) { return static_cast<c10::ScalarType>(window.type.torch_code); }
 

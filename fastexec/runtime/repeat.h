@@ -18,7 +18,7 @@ class Slice {
         registers_(code.registers),
         is_armed_(code.entries),
         facts_(code.tensor_tests),
-        views_(code.takers_of_views),
+        views_(code.view_operations),
         runs_(code.bodies.size()) {
     require(arguments.size() == station_->arguments.size(), "a Repeat is given other arguments than its segment");
     for (const auto& [at, constant] : code.constants) registers_[at] = Value(py::handle(constant));

@@ -135,7 +135,7 @@ struct Code {
     int64_t taken, armed, wrong_turns;
   };
 
-  int registers, entries = 0, tensor_tests = 0, takers_of_views = 0;
+  int registers, entries = 0, tensor_tests = 0, view_operations = 0;
   std::vector<std::pair<int, PyObject*>> constants;
   std::vector<Body> bodies;
   std::vector<Station> stations;
@@ -179,7 +179,7 @@ struct Code {
       Operation& added = path.operations.emplace_back(each, registers);
       if (added.op == Op::kTensorIs) added.number = tensor_tests++;
       if (added.op == Op::kSubscript || added.op == Op::kItem || added.op == Op::kNext)
-        added.number = takers_of_views++;
+        added.number = view_operations++;
       if (added.op == Op::kRun) number_in(each, "setting", bodies.size());
     }
     return path;

@@ -234,9 +234,8 @@ class TensorFacts {
 // Where the buffer of a program's input starts, if this tensor can be that input.
 inline std::optional<char*> base_of_input(const Program& program, const Plan& plan, size_t at,
                                           const c10::TensorImpl* tensor) {
-  constexpr auto modes = c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
   const Window& window = program.windows[program.inputs[at]];
-  if (tensor->key_set() - modes != keys_of(window) || !tensor->has_storage()) return std::nullopt;
+  if (keys_of(tensor) != keys_of(window) || !tensor->has_storage()) return std::nullopt;
   if (!has_layout(plan, window, tensor)) return std::nullopt;
   const Plan::Input& input = plan.inputs[at];
   const c10::Storage& storage = tensor->unsafe_storage();

@@ -49,7 +49,7 @@ class MovingViews {
   };
 
   static bool has_plain_rows(const at::Tensor& tensor) {
-    return is_plain_on_cpu(tensor) && tensor.dim() > 0 && !tensor.requires_grad() &&
+    return is_plain_on_cpu(tensor.unsafeGetTensorImpl()) && tensor.dim() > 0 && !tensor.requires_grad() &&
            !tensor._fw_grad(/*level=*/0).defined();
   }
 

@@ -8,17 +8,13 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/autograd/variable.h>
 
-namespace fastexec {
+#include "dispatch_keys.h"
 
-// Whether it is dense, and has no lazy bits and no names.
-inline bool is_plain_on_cpu(const at::Tensor& tensor) {
-  constexpr auto modes = c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
-  return tensor.key_set() - modes == c10::DispatchKeySet(c10::DispatchKey::CPU);
-}
+namespace fastexec {
 
 // Whether a view would be right at another offset. Some remember the call that made them, with its index.
 inline bool can_move(const at::Tensor& view) {
-  if (!is_plain_on_cpu(view)) return false;
+  if (!is_plain_on_cpu(view.unsafeGetTensorImpl())) return false;
   const auto* history = torch::autograd::impl::get_view_autograd_meta(view);
   return !history || !history->has_bw_view() || !history->get_backward_view().has_view_fn();
 }

@@ -242,9 +242,7 @@ class RepeatBackward : public autograd::Node {
   }
 
   static bool is_plain(const at::Tensor& grad) {
-    constexpr auto modes = c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
-    return !grad.defined() || (grad.key_set() - modes == c10::DispatchKeySet(c10::DispatchKey::CPU) &&
-                               !grad._fw_grad(/*level=*/0).defined());
+    return !grad.defined() || (is_plain_on_cpu(grad.unsafeGetTensorImpl()) && !grad._fw_grad(/*level=*/0).defined());
   }
 
   // `like` is another record that fits, or null. Most of their tensors are the same weights.

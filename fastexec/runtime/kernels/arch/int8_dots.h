@@ -182,7 +182,7 @@ constexpr Index kMostStreamedRows = 2;
 // Taller tiles prefetch this far ahead, since the processor's own prefetcher is slow to follow their short rows.
 constexpr Index kPrefetchBytes = 4096;
 // Each stream is prefetched too. On Zen 5, leads from 1 to 3 KB all read a decoder's weights a sixth faster than none.
-constexpr Index kStreamLeadBytes = 2048, kCacheLineBytes = 64;
+constexpr Index kStreamLeadBytes = 2048;
 
 template <typename Way, Index Rows>
 void multiply_rows(const Dots& dots) {
@@ -204,9 +204,10 @@ void multiply_rows(const Dots& dots) {
     Vec<Sum> sums[round_up(Rows * kColumns, 4)] = {};
     if (depth <= 0) __builtin_unreachable();
     for (Index k = 0; k < depth; k += kStep, x += Rows * kStep) {
-      FASTEXEC_UNROLL for (Index at = 0; !kStreams && at < kColumns * kStep; at += 64) __builtin_prefetch(ahead + at);
+      FASTEXEC_UNROLL for (Index at = 0; !kStreams && at < kColumns * kStep; at += kCacheLine)
+          __builtin_prefetch(ahead + at);
       ahead += kColumns * kStep;
-      if (kStreams && k % kCacheLineBytes == 0) {
+      if (kStreams && k % kCacheLine == 0) {
         FASTEXEC_UNROLL for (const int8_t* stream : weights) __builtin_prefetch(stream + k + kStreamLeadBytes);
       }
       // The shorter side of the tile stays in registers.

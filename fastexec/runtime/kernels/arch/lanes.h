@@ -14,8 +14,9 @@ constexpr Index kLanesOf = sizeof(V) / sizeof(Lane<V>);
 // Calls a function of numbers on each lane.
 template <typename F, typename V, typename... More>
 FASTEXEC_INLINE V each_lane(F function, V first, More... more) {
-  for (Index lane = 0; lane < kLanesOf<V>; ++lane) first[lane] = function(first[lane], more[lane]...);
-  return first;
+  V result{};
+  for (Index lane = 0; lane < kLanesOf<V>; ++lane) result[lane] = function(first[lane], more[lane]...);
+  return result;
 }
 
 // The same, out of line, for arguments that are rare.

@@ -17,6 +17,7 @@
 
 namespace fastexec {
 
+constexpr Index kCacheLine = 64;  // in bytes
 constexpr Index kVectorBytes = FASTEXEC_VECTOR_BYTES;
 #ifdef FASTEXEC_NEON
 constexpr Index kRegisters = 32;

@@ -65,7 +65,7 @@ class Method : public Kernel, protected Problem {
 
   // The last step of a constructor. The scratch memory has the factors, each thread's part, and the packed weight.
   void set_memory(Index part_bytes, Index packed_floats, bool packs_first) {
-    part_bytes_ = round_up(part_bytes, products::kCacheLine);
+    part_bytes_ = round_up(part_bytes, kCacheLine);
     packed_bytes_ = packed_floats * sizeof(float);
     packs_first_ = packs_first;
     scratch_bytes = factor_bytes() + team_.parts * part_bytes_ + (packs_first ? packed_bytes_ : 0);

@@ -70,7 +70,7 @@ class Linear final : public Kernel, Operands {
     Space space{};
     const auto take = [&]<typename T>(T*& place, Index count) {
       if (scratch) place = reinterpret_cast<T*>(scratch + space.bytes);
-      space.bytes += round_up(count * sizeof(T), products::kCacheLine);
+      space.bytes += round_up(count * sizeof(T), kCacheLine);
     };
     take(space.activations, std::min(rows, kPanelRows) * padded_depth_);
     take(space.sums, Way::kTallestTile * block_);

@@ -101,7 +101,7 @@ class Packed final : public Kernel, Operands {
     Space space{};
     const auto take = [&]<typename T>(T*& place, Index count) {
       if (scratch) place = reinterpret_cast<T*>(scratch + space.bytes);
-      space.bytes += round_up(count * sizeof(T), products::kCacheLine);
+      space.bytes += round_up(count * sizeof(T), kCacheLine);
     };
     const Index height = ceil_div(rows, bands_);
     take(space.panel, kPanel * padded_);
@@ -139,7 +139,7 @@ class Packed final : public Kernel, Operands {
       tiles[at] = quantize_tile(space, data[1] + x.bytes_to(first_row, 0), starts[at], starts[at + 1]);
       prefetches += 2 * kWidth * ceil_div(padded_ / kVectorBytes, tiles[at].bundle);
     }
-    const Index step = std::min(ceil_div(kPanel * padded_, prefetches), products::kCacheLine);
+    const Index step = std::min(ceil_div(kPanel * padded_, prefetches), kCacheLine);
     for (Index block = begin; block < end; block += kSumsStride) {
       const Index width = std::min(kSumsStride, end - block);
       for (Index column = block; column < block + width; column += kPanel) {

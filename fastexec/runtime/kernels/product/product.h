@@ -8,7 +8,6 @@
 
 namespace fastexec::products {
 
-constexpr Index kCacheLine = 64;
 // A b of this many bytes is unlikely to be in the core's own caches, so it is prefetched.
 constexpr Index kStreamedBytes = 192 << 10;
 
