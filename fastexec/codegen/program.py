@@ -30,7 +30,7 @@ def optimised(graph: Graph, exact: bool) -> Graph:
         graph = with_layers(graph)
     graph = with_operands_reused(with_journals(graph))
     graph = without_dead_code(without_redundancy(select_kernels(graph, exact)))
-    return fuse(with_earliest_commit(without_dead_code(with_columns_apart(graph))))
+    return fuse(with_earliest_commit(with_columns_apart(graph)))
 
 
 def program_of(graph: Graph, *, exact: bool, disk_cache: bool = True) -> Program:

@@ -66,12 +66,13 @@ class Table:
 
     def _note_change(self) -> None:
         self._on_path = {}
-        candidates = [*reversed(self.entries), *(each for each in self.fallbacks if not each.decisions)]
-        if len(candidates) == 1:
-            self.look_up = candidates[0].serve
+        sure_fallbacks = [each for each in self.fallbacks if not each.decisions]
+        if len(self.entries) + len(sure_fallbacks) == 1:
+            self.look_up = (self.entries or sure_fallbacks)[0].serve
         elif extension := native.extension():
             self.look_up = functools.partial(extension.look_up, self.roots)
         else:
+            candidates = [*reversed(self.entries), *sure_fallbacks]
             self.look_up = functools.partial(without_library.look_up, [each.serve for each in candidates])
 
     def slows_look_up(self, entry: Entry) -> bool:

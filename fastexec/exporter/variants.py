@@ -142,7 +142,7 @@ class Variant:
         """A draw needs torch's generator. A kernel that refuses its data has no ATen to say why, so its remark does."""
         if type(node) is not Kernel or node.otherwise is None:
             return node
-        if node.name.startswith("draw_"):
+        if node.draws:
             return node.otherwise
         name = name_of(node.otherwise.op)
         if node.name not in ("gather", "scatter", "scatter_add"):

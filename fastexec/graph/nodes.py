@@ -1,7 +1,7 @@
 """The graph: operations on values, in the order in which they must appear to run."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from fastexec.graph.values import Size, Value
@@ -69,6 +69,7 @@ class Kernel:
     #: What runs if the kernel declines the sizes or the data, and so what raises eager's error.
     otherwise: AtenCall | None = None
     may_fail: bool = False  # for some data, so that it must run even if nothing reads its results
+    draws: bool = False  # random numbers, so that it too must run even if nothing reads its results
     remark: str = ""  # for the reader of a printed program
 
 
@@ -164,26 +165,22 @@ Node = AtenCall | Primitive | Kernel | Arithmetic | Check | Commit | Undo | Bump
 def may_fail(node: Node) -> bool:
     """Whether some data makes it raise."""
     if isinstance(node, Kernel):
-        return node.may_fail and bool(node.reads)  # a draw is marked so only to be kept
+        return node.may_fail
     if isinstance(node, Arithmetic):  # int() refuses NaN
         is_rounded = not node.out.dtype.is_floating_point and any(each.dtype.is_floating_point for each in node.reads)
         return node.name != "item" or is_rounded
     return isinstance(node, AtenCall)
 
 
-def map_reads(change: Callable[[Value], Value], node: Node) -> Node:
-    """A primitive or a kernel that reads other values. `change` must leave alone what the node writes to."""
-
-    def changed(items: Any) -> Any:
-        if isinstance(items, Value):
-            return change(items)
-        return type(items)(map(changed, items)) if isinstance(items, (list, tuple)) else items
-
-    if type(node) is Primitive:
-        return Primitive(node.name, node.out, changed(node.operands))
-    assert type(node) is Kernel
-    otherwise = node.otherwise and replace(node.otherwise, args=changed(node.otherwise.args))
-    return replace(node, reads=changed(node.reads), otherwise=otherwise)
+def map_values(change: Callable[[Value], Value], part: Any) -> Any:
+    """A copy of a node, or of a list or tuple, in which each value is replaced by what `change` gives for it."""
+    if isinstance(part, Value):
+        return change(part)
+    if isinstance(part, (list, tuple)):
+        return type(part)(map_values(change, each) for each in part)
+    if isinstance(part, Node):
+        return type(part)(*[map_values(change, getattr(part, each.name)) for each in fields(part)])
+    return part
 
 
 @dataclass

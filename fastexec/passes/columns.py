@@ -4,13 +4,14 @@ A simulation takes its state apart with `unbind` and puts it together with `stac
 step. Each `stack` would end a chain. Without them, all of the step is one chain over the columns.
 """
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from fastexec.graph.nodes import Graph, Kernel, Node, Primitive
 from fastexec.graph.values import Buffer, Value
+from fastexec.passes.dead_code import without_dead_code
+from fastexec.passes.final_results import final_results
 
 _MOST_COLUMNS, _MOST_ELEMENTS = 8, 1024
 #: A stack and the chain that it ends take as long as about this many steps of a chain.
@@ -24,7 +25,7 @@ def with_columns_apart(graph: Graph) -> Graph:
     stacks = {node for node in candidates if _joins_columns(node)}
     splitter = _Splitter(stacks, _steps_worth_splitting(graph, stacks, candidates))
     nodes = [new for node in graph.nodes for new in splitter.replacements(node)]
-    return replace(graph, nodes=[*nodes, *splitter.stacks_for(graph.outputs)])
+    return without_dead_code(replace(graph, nodes=[*nodes, *splitter.stacks_for(graph.outputs)]))
 
 
 def _joins_columns(node: Node) -> bool:
@@ -35,14 +36,12 @@ def _joins_columns(node: Node) -> bool:
 
 def _final_nodes(graph: Graph) -> Iterator[Node]:
     """Those that alone write a small contiguous tensor, from values that nothing changes later."""
-    writes = Counter(each.buffer for node in graph.nodes for each in node.writes)
-    writes.update(each.buffer for each in graph.inputs)
+    small = {each for each in final_results(graph) if 0 < each.numel <= _MOST_ELEMENTS}
     written_later: set[Buffer] = set()
     for node in reversed(graph.nodes):
-        if len(node.writes) == 1 and writes[(out := node.writes[0]).buffer] == 1 and out.is_static:
-            is_small = out.is_whole and out.is_contiguous and 0 < out.numel <= _MOST_ELEMENTS
-            if is_small and written_later.isdisjoint(each.buffer for each in node.reads):
-                yield node
+        has_small_result = len(node.writes) == 1 and node.writes[0] in small
+        if has_small_result and written_later.isdisjoint(each.buffer for each in node.reads):
+            yield node
         written_later.update(each.buffer for each in node.writes)
 
 

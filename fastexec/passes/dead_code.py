@@ -1,4 +1,4 @@
-"""Drops the instructions whose results nothing reads, unless they can fail."""
+"""Drops the instructions whose results nothing reads, unless they can fail or draw random numbers."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ def without_dead_code(graph: Graph) -> Graph:
         if type(node) is Bump:
             is_needed = node.value.buffer in visible
         else:
-            is_pure = type(node) is Primitive or (type(node) is Kernel and not node.may_fail)
+            is_pure = type(node) is Primitive or (type(node) is Kernel and not node.may_fail and not node.draws)
             is_pure |= type(node) is Arithmetic and node.name == "item" and not node.reads
             is_needed = not is_pure or any(each.buffer in live for each in node.writes)
         if is_needed:

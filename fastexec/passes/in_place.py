@@ -4,12 +4,11 @@ That spares the host the making of a tensor, and the in-place form runs the same
 On the CPU, chains and the workspace do this job.
 """
 
-from dataclasses import fields, replace
-from typing import Any
+from dataclasses import replace
 
 import torch
 
-from fastexec.graph.nodes import AtenCall, Bump, Graph, Node, Undo
+from fastexec.graph.nodes import AtenCall, Bump, Graph, Undo, map_values
 from fastexec.graph.values import Buffer, Value
 
 aten = torch.ops.aten
@@ -43,21 +42,15 @@ def with_operands_reused(graph: Graph) -> Graph:
     reusing = {each for each in calls if last_users[each.args[0].buffer] is each and each.args[0].buffer not in kept}
     moved: dict[Buffer, Buffer] = {}
 
-    def relocated(part: Any) -> Any:
-        if isinstance(part, Value):
-            return part.on(moved[part.buffer]) if part.buffer in moved else part
-        if isinstance(part, (list, tuple)):
-            return type(part)(map(relocated, part))
-        if isinstance(part, Node):
-            return type(part)(*[relocated(getattr(part, each.name)) for each in fields(part)])
-        return part
+    def relocated(value: Value) -> Value:
+        return value.on(moved[value.buffer]) if value.buffer in moved else value
 
     nodes = []
     for node in graph.nodes:
-        new = relocated(node)
+        new = map_values(relocated, node)
         if node in reusing:
             target = new.args[0]
             moved[node.writes[0].buffer] = target.buffer
             new = AtenCall(_IN_PLACE[new.op], new.args, (target,), (target,))
         nodes.append(new)
-    return replace(graph, nodes=nodes, outputs=relocated(graph.outputs))
+    return replace(graph, nodes=nodes, outputs=map_values(relocated, graph.outputs))

@@ -8,8 +8,9 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from fastexec.graph.nodes import Arithmetic, Graph, Kernel, Node, Primitive, map_reads
+from fastexec.graph.nodes import Arithmetic, Graph, Kernel, Node, Primitive, map_values
 from fastexec.graph.values import Buffer, Number, Value
+from fastexec.passes.final_results import final_results
 
 #: Sharing a larger result could keep its memory alive for much longer.
 _MOST_BYTES = 4096
@@ -26,8 +27,9 @@ class _Finder:
     def __init__(self, graph: Graph) -> None:
         written = [each for node in graph.nodes for each in node.writes]
         self._writes_to_come = Counter(each.buffer for each in written)
-        self._written_once = {buffer for buffer, count in self._writes_to_come.items() if count == 1}
-        self._written_once -= {each.buffer for each in graph.inputs}
+        self._final_results = {
+            each for each in final_results(graph) if type(each) is Value and each.buffer.nbytes <= _MOST_BYTES
+        }
         self._numbers = {each.buffer for each in (*graph.inputs, *written) if type(each) is Number}
         #: For each buffer that holds a copy, the contiguous value that has the same elements.
         self._originals: dict[Buffer, Value] = {}
@@ -37,9 +39,9 @@ class _Finder:
     def simplified(self, node: Node) -> Node:
         # The dispatcher keeps its operands, since the last bits of a library's result can depend on their addresses.
         if self._originals and type(node) in (Primitive, Kernel):
-            node = map_reads(self._original_of, node)
+            node = map_values(self._original_of, node)  # no node writes to a copy again, so only its reads change
         writes = node.writes
-        if len(writes) == 1 and self._is_small_and_final(out := writes[0]):
+        if len(writes) == 1 and (out := writes[0]) in self._final_results:
             work = self._work_of(node)
             if work is not None and (earlier := self._results.setdefault(work, out)) is not out:
                 node = Primitive("copy", out, (earlier,))
@@ -53,11 +55,6 @@ class _Finder:
         if original is None or original.dtype is not value.dtype:
             return value
         return replace(value, buffer=original.buffer, offset=original.offset + value.offset)
-
-    def _is_small_and_final(self, out: Value) -> bool:
-        if out.buffer not in self._written_once or type(out) is not Value or not out.is_static:
-            return False
-        return out.is_whole and out.is_contiguous and out.buffer.nbytes <= _MOST_BYTES
 
     def _can_stand_in(self, source: Any, copy: Value) -> bool:
         if type(source) is not Value or source.buffer in self._numbers or self._writes_to_come[source.buffer]:

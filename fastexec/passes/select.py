@@ -45,11 +45,13 @@ class Emitter:
         *,
         may_decline: bool = False,
         may_fail: bool = False,
+        draws: bool = False,
     ) -> None:
-        """With `may_decline`, or `may_fail` for data that eager refuses, it must be all that the rule emits."""
+        """With any of the flags, it must be all that the rule emits. `may_fail` is for data that eager refuses."""
         require(all(each.ndim <= MOST_DIMENSIONS for each in (*writes, *reads)))
-        otherwise = self.call if may_decline or may_fail else None
-        self.nodes.append(Kernel(name, tuple(writes), tuple(reads), tuple(ints), tuple(floats), otherwise, may_fail))
+        otherwise = self.call if may_decline or may_fail or draws else None
+        operands = tuple(writes), tuple(reads), tuple(ints), tuple(floats)
+        self.nodes.append(Kernel(name, *operands, otherwise=otherwise, may_fail=may_fail, draws=draws))
 
     def aten(self, op: Any, out: Value | Sequence[Value], *args: Any, **kwargs: Any) -> None:
         """Another operator, by its rules or else the dispatcher. `out` is on a new buffer, unless `op` is in place."""

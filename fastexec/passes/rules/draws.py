@@ -13,11 +13,11 @@ _INTEGERS_AND_FLOATS = FLOATS | {torch.int64}
 
 
 def _draw(emit: Emitter, name: str, *reads: Value, ints: tuple[Any, ...] = (), floats: tuple[float, ...] = ()) -> None:
-    """A draw counts as a kernel that may fail, so that it is neither dropped nor moved."""
+    """`reads` are probabilities, and the draw fails if they are not valid."""
     given = dict(zip((each.name for each in schema_of(emit.call.op).arguments), emit.call.args, strict=True))
     require(given.get("generator") is None and not given.get("pin_memory") and emit.out.device.type == "cpu")
     require(all(each.is_contiguous for each in (emit.out, *reads)))
-    emit.kernel(name, [emit.out], reads, ints, floats, may_fail=True)
+    emit.kernel(name, [emit.out], reads, ints, floats, may_fail=bool(reads), draws=True)
 
 
 @rule("rand rand_like", dtypes=FLOATS, exact=True)
