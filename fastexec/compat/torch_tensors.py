@@ -20,11 +20,13 @@ TensorBase = public_names.TensorBase
 _FakeTensorMode = TRACING("torch._subclasses.fake_tensor:FakeTensorMode")
 _as_meta_tensors = TRACING("torch._subclasses.fake_tensor:in_kernel_invocation_manager")
 _swap_tensor_impl = TRACING("torch._C:_swap_tensor_impl")
+is_view = TRACING("torch._C:TensorBase._is_view")
 TRACING("torch:Tensor._version")
 TRACING("torch:UntypedStorage._cdata")
 
 #: A tensor's private attributes that tell of its history, which a fake does not share.
 HISTORY = ("_base", "_backward_hooks")
+BASE = "_base"
 VERSION = "_version"
 
 

@@ -39,6 +39,7 @@ class Gradients:
         self._assignments: dict[tuple[int, str], Invocation] = {}
         self.hooks = Hooks(tracer)
         self._has_run = False
+        self._flagged: set[int] = set()  # the fakes whose `requires_grad` the trace has set
         self._retained: dict[int, torch.Tensor] = {}
         self._swapped: dict[int, list[torch.Tensor]] = {}  # the fakes that have stood for a tensor, in turn
         #: Each raises if the state that an autograd Function's backward reads has changed since its forward.
@@ -81,14 +82,25 @@ class Gradients:
 
     def set_requires_grad(self, tensor: torch.Tensor, requires_grad: Any = True) -> torch.Tensor:
         fake, flag = self._recorder.stand_in(tensor), concrete(requires_grad)
+        if self._inherits_requires_grad(fake) or leaf_guards.inherits_requires_grad(self._tracer.reads, tensor):
+            raise Untraceable("it sets requires_grad of a view taken under no_grad", leaf_guards.VIEW_REMEDY)
         with torch_tensors.DisableTorchFunction():
             changes = fake.requires_grad is not flag
         if changes:
+            self._flagged.add(id(fake))
             if not flag:
                 operators.ask_outside(self._tracer, torch.Tensor.is_leaf, "is_leaf", tensor)
             operators.record(self._tracer, differentiation.set_requires_grad, (tensor, flag), {})
             self._assign(tensor, "requires_grad", flag)
         return tensor
+
+    def _inherits_requires_grad(self, fake: torch.Tensor) -> bool:
+        """Whether it is a view taken under `no_grad`, which reports its base's `requires_grad` but gets no `.grad`."""
+        with torch_tensors.DisableTorchFunction():
+            if not fake.is_leaf or id(fake) in self._flagged:
+                return False
+            base = self._recorder.base_of(fake)
+            return base is not None and base is not fake and base.requires_grad
 
     def retain_grad(self, tensor: torch.Tensor) -> None:
         is_leaf = operators.ask_outside(self._tracer, torch.Tensor.is_leaf, "is_leaf", tensor)
@@ -265,6 +277,9 @@ class Gradients:
             elif kinds.is_tensor(fake) and fake.is_leaf and fake.requires_grad and id(fake) not in needed:
                 result = recorder.call(torch.Tensor.detach, (fake,), {})
                 self._append(torch.Tensor.requires_grad_, result)
+                if self._inherits_requires_grad(fake):
+                    with torch.no_grad():
+                        result = recorder.call(torch.Tensor.__getitem__, (result, ...), {})
             if id(output) in self._retained:
                 self._append(torch.Tensor.retain_grad, result)
             if (grad := self._grads.get(id(output))) is not None:
