@@ -25,6 +25,7 @@ from fastexec.graph.calls import (
     name_of,
 )
 from fastexec.graph.composites import arriving_whole, checking_later
+from fastexec.graph.data_aliases import DataAliases
 from fastexec.graph.draft import Draft, is_array
 from fastexec.graph.facts import describe
 from fastexec.graph.observer import Observer
@@ -76,6 +77,7 @@ class Recorder(Draft):
         self.takes_custom_ops = False
         self._copied_items: list[items.CopiedItem] = []
         self._unversioned: set[int] = set()  # views, such as `.data`, whose writes their base does not count
+        self._data_aliases = DataAliases()
 
     def is_unversioned(self, fake: Any) -> bool:
         return id(fake) in self._unversioned
@@ -130,6 +132,7 @@ class Recorder(Draft):
             returns_operand = bool(tensors) and not seen.ops and set(map(id, tensors)) <= set(map(id, operands))
             if not (returns_operand and run is None and self._is_no_op(name, result)):
                 facts = describe(function, operands, counted, tensors, seen, run is not None)
+                self._data_aliases.note(name, facts, operands, tensors, self.memory)
                 if facts.is_view and (name == "data" or name.startswith("unsafe_") or not counted):
                     self._unversioned.update(map(id, tensors))
                 self._record(function, facts, args, kwargs, result, renames=returns_operand and name == "contiguous")

@@ -114,7 +114,7 @@ class Stages:
     def _pieces(self, cuts: set[int]) -> list[tuple[range, bool]]:
         calls, histories = self._calls, self._histories
         is_mark = [getattr(bsym.sym, "function", None) is differentiation.set_requires_grad for bsym in calls]
-        alone = {at for at, bsym in enumerate(calls) if self._runs_as_it_is(bsym)}
+        alone = {at for at, bsym in enumerate(calls) if self._runs_as_it_is(bsym)} | self._returned_data_aliases()
         marks = {at for at, flag in enumerate(is_mark) if flag}
         forks = self._heads.forks()
         for span in spans_of(calls, histories):
@@ -131,6 +131,22 @@ class Stages:
         alone |= marks
         edges = sorted({0, len(calls), *cuts, *forks, *alone, *(at + 1 for at in alone)})
         return [(range(start, stop), start not in alone) for start, stop in itertools.pairwise(edges)]
+
+    def _returned_data_aliases(self) -> set[int]:
+        """The positions of the calls of `.data` whose result autograd may save, and the caller may write to.
+
+        A stage would save an alias of its own, whose version would not show that write.
+        """
+        base = self._histories.base
+        returned = set(map(base, names_in(leaves(self._trace.output))))
+        in_graph = {
+            base(name) for bsym in self._calls if facts_of(bsym).uses_grad for name in names_in(bsym.flat_proxy_args)
+        }
+        return {
+            at
+            for at, bsym in enumerate(self._calls)
+            if name_of(getattr(bsym.sym, "function", None)) == "data" and bsym.output.name in returned & in_graph
+        }
 
     def _is_one_plain_pass(self, passes: list[int]) -> bool:
         """Whether autograd can run this pass over linked stages, as it does one outside."""

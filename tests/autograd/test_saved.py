@@ -194,3 +194,53 @@ def test_a_write_through_data_leaves_the_version_alone(jit):
     jitted, weight, average = jit(forward), torch.randn(3, requires_grad=True), torch.ones(3)
     (jitted(weight, average) + jitted(weight, average)).sum().backward()
     yield weight, weight.grad, average._version
+
+
+def gradient_or_none(result, weight):
+    """The gradient, or None if autograd has seen a write to what it saved."""
+    try:
+        return torch.autograd.grad(result.sum(), weight)
+    except RuntimeError as error:
+        assert "modified by an inplace operation" in str(error)
+        return None
+
+
+@pytest.mark.parametrize("writes_to_a_view", [False, True])
+def test_a_write_to_a_saved_result_of_data_is_seen(writes_to_a_view):
+    def function(x, weight):
+        alias = x.data
+        result = alias * weight
+        (alias[1:] if writes_to_a_view else alias).add_(1)
+        return result
+
+    def story(jit):
+        jitted, weight = jit(function), torch.ones(2, requires_grad=True)
+        for _ in range(2):
+            result = jitted(x := torch.ones(2), weight)
+            assert gradient_or_none(result, weight) is None
+            yield x
+
+    compare(story)
+
+
+@natively
+def test_a_later_write_to_a_returned_result_of_data_is_seen(jit):
+    def function(x, weight):
+        alias = x.data
+        return (alias * weight).sin(), alias
+
+    jitted, weight = jit(function), torch.ones(2, requires_grad=True)
+    yield gradient_or_none(jitted(torch.ones(2), weight)[0], weight)
+    result, alias = jitted(torch.ones(2), weight)
+    alias.add_(1)
+    assert gradient_or_none(result, weight) is None
+
+
+@natively
+def test_a_write_to_another_result_of_data_stays_native(jit):
+    def step(x, weight):
+        (x * weight.data * weight).sum().backward()
+        weight.data.sub_(weight.grad)
+
+    jit(step, strict=True)(torch.ones(2), weight := torch.full((2,), 3.0, requires_grad=True))
+    yield weight, weight.grad
