@@ -133,20 +133,20 @@ class Stages:
         return [(range(start, stop), start not in alone) for start, stop in itertools.pairwise(edges)]
 
     def _returned_data_aliases(self) -> set[int]:
-        """The positions of the calls of `.data` whose result autograd may save, and the caller may write to.
+        """The positions of the calls of `.data` whose result autograd may save, on memory that the caller gets.
 
-        A stage would save an alias of its own, whose version would not show that write.
+        Such an alias has its own version. A stage would save another tensor in its place, and so would miss the
+        caller's write to the alias, or refuse one to its base.
         """
-        base = self._histories.base
-        returned = set(map(base, names_in(leaves(self._trace.output))))
-        in_graph = {
-            base(name) for bsym in self._calls if facts_of(bsym).uses_grad for name in names_in(bsym.flat_proxy_args)
-        }
-        return {
-            at
+        returned = set(map(buffer_of, tensors_in(leaves(self._trace.output))))
+        recorded = (bsym for bsym in self._calls if facts_of(bsym).uses_grad)
+        in_graph = {self._histories.base(each.name) for bsym in recorded for each in bsym.flat_proxy_args}
+        aliases = {
+            at: bsym.output
             for at, bsym in enumerate(self._calls)
-            if name_of(getattr(bsym.sym, "function", None)) == "data" and bsym.output.name in returned & in_graph
+            if name_of(getattr(bsym.sym, "function", None)) == "data"
         }
+        return {at for at, alias in aliases.items() if alias.name in in_graph and buffer_of(alias) in returned}
 
     def _is_one_plain_pass(self, passes: list[int]) -> bool:
         """Whether autograd can run this pass over linked stages, as it does one outside."""

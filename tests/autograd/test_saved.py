@@ -237,6 +237,17 @@ def test_a_later_write_to_a_returned_result_of_data_is_seen(jit):
 
 
 @natively
+def test_a_write_to_the_base_of_a_saved_result_of_data_is_allowed(jit):
+    def function(x, weight):
+        scaled = x * weight
+        return scaled, scaled.data * weight
+
+    scaled, result = jit(function)(torch.ones(2), weight := torch.full((2,), 3.0, requires_grad=True))
+    scaled.mul_(2)
+    yield torch.autograd.grad(result.sum(), weight)
+
+
+@natively
 def test_a_write_to_another_result_of_data_stays_native(jit):
     def step(x, weight):
         (x * weight.data * weight).sum().backward()
