@@ -42,6 +42,9 @@ def _unique(op: Any, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
 def _covariance(rows: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     if rows.dim() > 2 or not rows.is_floating_point():
         raise RuntimeError("cov() is traced only for floating-point tensors of two or fewer dimensions")
+    has_weights = any(kwargs.get(name) is not None for name in ("fweights", "aweights"))
+    if has_weights and (rows.dim() == 0 or rows.shape[-1] == 1):
+        raise RuntimeError("cov() may write zeros into a single observation that has a weight, which no schema tells")
     return rows.new_empty((len(rows),) * 2 if rows.dim() == 2 and len(rows) != 1 else ())
 
 

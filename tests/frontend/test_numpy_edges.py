@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import fastexec
+from tests.python_harness import equals_eager
 from tests.step_harness import compare, in_turn, native, raised
 
 SPACE = types.SimpleNamespace(high=np.array([2.0, 3.0], dtype=np.float32), shape=(1, 3))
@@ -163,6 +164,14 @@ def test_statistics_that_read_their_own_results(jit):
     step = jit(lambda x: (torch.cov(x.T), torch.corrcoef(x.T) * 1, torch.cov(x[0], correction=0)))
     for _ in range(2):
         yield step(torch.randn(6, 2))
+
+
+@pytest.mark.filterwarnings("ignore:cov.*degrees of freedom")
+@equals_eager
+def test_the_covariance_of_one_weighted_observation_may_write_to_it(jit):
+    step = jit(lambda x, weights: (torch.cov(x, aweights=weights), x + 1))
+    for count in (2, 3, 4, 1, 5, 1):
+        yield step(x := torch.randn(2, count), torch.ones(count)), x, x._version
 
 
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="it reads values even on fakes")
