@@ -183,3 +183,33 @@ def test_a_backend_trains_on_changing_lengths(backend, recordings):
         assert "Fastexec" in results[0].grad_fn.name()
         assert_close(*(torch.autograd.grad(each.square().sum(), model.layer.weight) for each in results))
     assert len(recordings) == 1
+
+
+SQUARES = {
+    "whole": lambda x: x,
+    "transposed": torch.t,
+    "cut": lambda x: x[3:, 3:],
+    "strided": lambda x: x[2::3, 2::3],
+}
+FACTORING = {
+    "det": torch.linalg.det,
+    "slogdet": lambda a: torch.linalg.slogdet(a).logabsdet,
+    "solve": lambda a: torch.linalg.solve(a, a.new_ones(a.shape[0])).sum(),
+}
+
+
+@pytest.mark.parametrize("square", SQUARES)
+@pytest.mark.parametrize("function", FACTORING)
+def test_the_gradient_through_a_factorization_is_not_transposed(square, function):
+    """torch factors the transpose of a contiguous matrix, which one of a computed size is without showing it."""
+
+    def step(x):
+        matrix = SQUARES[square](x) * 0.5
+        return torch.autograd.grad(FACTORING[function](matrix), x)
+
+    def story(jit):
+        jitted = jit(step)
+        for size in (8, 11, 14):
+            yield jitted((torch.eye(size) * 2 + torch.rand(size, size) / 4).requires_grad_())
+
+    compare(story, lambda jitted, compiles: compiles and assert_native(jitted))

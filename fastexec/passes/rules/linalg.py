@@ -39,10 +39,19 @@ def _call(emit: Emitter, kernel: str, writes: Sequence[Value], reads: Sequence[V
 
 
 @functools.cache
-def _factors_the_transpose(op: Any, operands: int) -> bool:
-    """Some versions of torch save a copy so, if the matrix is contiguous, and their derivatives count on it."""
+def _transposes_contiguous_matrices(op: Any, operands: int) -> bool:
+    """Some versions of torch factor the transpose of a contiguous matrix, which saves a copy."""
     matrix = torch.tensor([[2.0, 0.0], [1.0, 2.0]], dtype=torch.float32, device="cpu")
     return any(each.ndim == 2 and each[0, 1] == 1 for each in op(*[matrix] * operands))
+
+
+def _factors_the_transpose(emit: Emitter, a: Value, operands: int) -> bool:
+    """Whether torch would, for this matrix. Its derivatives count on that, so the rule declines if it cannot tell."""
+    if not _transposes_contiguous_matrices(emit.call.op, operands):
+        return False
+    # Strides that are formulas may be those of a contiguous matrix without showing it.
+    require(a.ndim >= 2 and (a.is_contiguous or a.is_static or a.strides[-1] != 1))
+    return a.is_contiguous
 
 
 @rule("_linalg_solve_ex", dtypes=_DTYPES)
@@ -51,7 +60,7 @@ def solve(emit: Emitter, a: Value, b: Value, left: bool, checks: bool) -> None:
     require(left)
     if b.ndim == 1 or b.sizes == a.sizes[:-1]:
         out, b = _padded(out, 1), _padded(b, 1)
-    transposes = a.is_contiguous and _factors_the_transpose(emit.call.op, 2)
+    transposes = _factors_the_transpose(emit, a, 2)
     _call(emit, "solve", [out, lu, _row(pivots), _padded(status, 2)], [_transposed(a, transposes), b], transposes)
 
 
@@ -72,7 +81,7 @@ def inverse(emit: Emitter, a: Value, checks: bool) -> None:
 def determinant(emit: Emitter, a: Value) -> None:
     *numbers, lu, pivots = results_of(emit)
     writes = [*(_padded(each, 2) for each in numbers), lu, _row(pivots)]
-    a = _transposed(a, a.is_contiguous and _factors_the_transpose(emit.call.op, 1))
+    a = _transposed(a, _factors_the_transpose(emit, a, 1))
     _call(emit, "det" if len(numbers) == 1 else "slogdet", writes, [a], len(numbers) == 2)
 
 
