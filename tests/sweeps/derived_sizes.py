@@ -19,6 +19,14 @@ CUTS = {
 }
 #: The sizes after the cut, call by call. The fourth call is traced with symbols, at a large size or at a small one.
 ORDERS = ((2, 3, 4, 5, 1, 0, 6), (2, 3, 4, 1, 5, 0), (2, 3, 4, 0, 5, 1))
+#: Eager is no oracle for these on an empty tensor, so they are not cut to 0.
+NEVER_EMPTY = {
+    "nn.functional.pdist",  # its backward pass crashes the process
+    "nn.functional.multilabel_margin_loss",  # it returns what lies in memory
+    "nn.functional.pixel_unshuffle",  # its backward pass refuses the shape that its forward pass gave
+}
+#: The softmax of its samples is saturated, so that some gradients are nothing but the rounding of far larger terms.
+FORWARD_ONLY = {"nn.functional.multi_head_attention_forward"}
 
 
 def _lengthened(tensor, dims, length):
@@ -73,6 +81,7 @@ def _case(op, sample, trains, chooser):
     calls = [
         (weight, *(_lengthened(*pair, length_for(left)) for pair in zip(plain, dims, strict=True)))
         for left in chooser.choice(ORDERS)
+        if left or op.name not in NEVER_EMPTY
     ]
     name = f"{op.full_name} {'step' if trains else 'forward'}, {cut_name} for the size {size}"
     return Case(name, function, calls[0], later_args=tuple(calls[1:]), differentiates=trains)
@@ -87,7 +96,7 @@ def cases(seed, share=1.0, names=()):
         if torch.float32 not in op.supported_dtypes("cpu"):
             continue
         can_train = op.supports_autograd and torch.float32 in op.supported_backward_dtypes("cpu")
-        for trains in (False, True) if can_train else (False,):
+        for trains in (False, True) if can_train and op.name not in FORWARD_ONLY else (False,):
             samples = _first(lambda: op.sample_inputs_func(op, "cpu", torch.float32, trains))  # noqa: B023
             chooser.shuffle(samples)
             if case := next(filter(None, (_case(op, each, trains, chooser) for each in samples)), None):
